@@ -1,6 +1,6 @@
 //! A draft is a policy entry that has not been added to the policy yet.
 //!
-//! Learning, questions and proposals all produce drafts. Drafts are serialized as part of a proposal, so their field names are a stored format.
+//! An entry is one key of `network_policies`: a list of programs, and the endpoints (hosts with their rules) that those programs may reach. Drafts come from traffic seen under `--learn` or `--ask`, and from the proposals of the AI agent in the sandbox. They are serialized as part of a proposal, so their field names are a stored format.
 
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +39,7 @@ pub struct EndpointDraft {
     pub access: String,
     pub allowed_ips: Vec<String>,
     pub allow_encoded_slash: bool,
+    /// Marks an endpoint that an agent proposed. Its host is then not allowed to resolve to an internal address.
     pub proposed: bool,
     pub rules: Vec<RuleDraft>,
     pub deny_rules: Vec<RuleDraft>,

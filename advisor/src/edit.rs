@@ -24,7 +24,7 @@ const IMPLIED_MCP_METHODS: [&str; 5] =
 
 /// The policy's text has a form that cannot be edited in place, such as an anchor on `network_policies`.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("weir cannot find the place for it in the policy's text; add it by hand")]
+#[error("weir cannot find where to insert the rule in the policy's text; add it by hand")]
 pub struct EditError;
 
 /// The result of adding an entry to a policy. The new text has not been validated.
@@ -161,6 +161,7 @@ fn replace_graphql_preset(text: &str, endpoint: YamlNode<'_>, new_rules: Vec<Rul
 
 /// Removes the rules for MCP methods that need none. A rule for `initialize` would make the other implied methods need one too.
 fn without_implied_mcp_rules(mut endpoint: EndpointDraft) -> EndpointDraft {
+    // A proposed endpoint keeps every rule that the agent asked for.
     if endpoint.protocol != "mcp" || endpoint.proposed {
         return endpoint;
     }

@@ -1,4 +1,4 @@
-//! This module implements `--learn`. It collects missing rules, and produces the smallest entries that allow them all.
+//! This module implements `--learn`, under which traffic that has no rule is allowed and recorded. When the run ends, the [`Learner`] produces the smallest policy entries that allow all of that traffic.
 
 mod destination;
 pub(crate) mod path_patterns;
@@ -169,6 +169,7 @@ impl LearnedPolicy {
         let amended = add_entry(&self.text, entry)?;
         store.validate(&amended.text).map_err(AdvisorError::Store)?;
 
+        // Each rule is one `- allow:` line of the added text.
         let endpoints_without_rules = amended.entry.endpoints.iter().filter(|endpoint| endpoint.rules.is_empty());
         self.rules_added += amended.added.matches("- allow:").count() + endpoints_without_rules.count();
         self.warnings.extend(review::warnings(&amended, &store.operator_context()));

@@ -18,13 +18,16 @@ use weir_policy::{BodyInspection, escape_glob};
 use crate::draft::{ANY_PROGRAM, RuleDraft};
 use crate::text::clipped;
 
+/// No rule is written for a JSON-RPC method or a GraphQL name that is longer than this.
 const MAX_NAME_BYTES: usize = 128;
+/// A description for the operator shows at most this much of a method and of a path.
 const METHOD_COLUMNS: usize = 32;
 const PATH_COLUMNS: usize = 200;
 
 /// A JSON-RPC method that starts with one of these is taken to be MCP.
 const MCP_METHOD_PREFIXES: [&str; 6] =
     ["initialize", "server/discover", "tools/", "resources/", "prompts/", "notifications/"];
+/// A request with one of these headers is taken to be MCP too.
 const MCP_HEADERS: [&str; 2] = ["mcp-protocol-version", "mcp-session-id"];
 
 /// Describes traffic that the policy has no allow rule for.
@@ -132,6 +135,7 @@ impl MissingRule {
         let resolved = request.target.without_dot_segments()?;
         let readings = resolved.as_ref().unwrap_or(&request.target).readings()?;
         let path = readings.raw().to_owned();
+        // The first reading is the raw path itself.
         let other_readings: Vec<_> = readings.for_allow_rules().skip(1).map(str::to_owned).collect();
 
         // Body rules belong to an endpoint with one `path`, which could not cover several readings.

@@ -1,6 +1,6 @@
 //! These are the messages that `weir top`, `weir answer` and `weir proposals` exchange with a running supervisor.
 //!
-//! They are sent as JSON over the operator's socket. The two ends may be different versions of weir, so variants and fields can be added but never renamed.
+//! They are sent as JSON over the supervisor's Unix socket. The two ends may be different versions of weir, so variants and fields can be added, but their serialized names must never change.
 
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +56,7 @@ pub struct StatusSnapshot {
     /// Is `--learn`, `--ask` or empty.
     pub mode: String,
     /// Gives the supervisor's uptime.
+    #[serde(rename = "seconds")]
     pub seconds: u64,
     /// Lists the traffic by `host:port`, the busiest destination first.
     pub destinations: Vec<(String, TrafficCounts)>,
@@ -76,6 +77,7 @@ pub struct LimitGauge {
     /// Identifies the limit, such as `egress.connections`.
     pub id: String,
     /// Gives the limit's configured value.
+    #[serde(rename = "figure")]
     pub figure: u64,
     /// Gives the amount that is in use now.
     pub in_use: u64,

@@ -1,6 +1,6 @@
-//! A proposal is a policy entry that an agent has asked for, and that a person approves or rejects.
+//! A proposal is a policy entry that the AI agent in a sandbox has asked for, and that a person approves or rejects.
 //!
-//! Proposals are sent over the operator's socket and stored by the gateway, so their field names are a stored format.
+//! Proposals are sent to `weir proposals` as JSON, and are stored by the gateway (the optional server for a fleet of sandboxes), so their serialized field names must not change.
 
 use std::fmt;
 

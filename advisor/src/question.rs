@@ -1,6 +1,6 @@
-//! Under `--ask`, a request that has no rule becomes a question for the operator. This module defines questions and their answers.
+//! Under `--ask`, a request that has no rule becomes a question for the operator, who is the person that runs weir. This module defines questions and their answers.
 //!
-//! Both are sent over the operator's socket, so their field names must not change.
+//! Both are sent as JSON between a supervisor and `weir answer`, so their serialized field names must not change.
 
 use serde::{Deserialize, Serialize};
 use weir_text::escape_to_ascii;
@@ -11,14 +11,18 @@ pub struct Question {
     /// Identifies the question to `weir answer`.
     pub id: String,
     /// Describes the request.
+    #[serde(rename = "asked")]
     pub asked: String,
     /// Names the program that sent the request.
     pub program: String,
     /// Says why the policy denies the request.
+    #[serde(rename = "why")]
     pub why: String,
     /// Holds the lines that [`Answer::Always`] would add to the policy.
+    #[serde(rename = "always")]
     pub always: String,
     /// Lists the warnings about those lines.
+    #[serde(rename = "flags")]
     pub flags: Vec<String>,
     /// Gives the time until the question times out and the request is denied.
     pub seconds_left: u64,

@@ -23,6 +23,7 @@ pub struct ChangeReview {
     /// Says who may do what, with one line for each endpoint and an indented line for each of its rules.
     pub changes: Vec<String>,
     /// Warns of new access for a credential or to an internal address, and of anything that allows more than it seems to.
+    #[serde(rename = "flags")]
     pub flags: Vec<String>,
     /// Holds the lines that would be added to the policy.
     pub added: String,
@@ -97,6 +98,7 @@ pub(crate) fn warnings(amended: &AmendedPolicy, context: &OperatorContext) -> Ve
     escaped.filter(|warning| seen.insert(warning.clone())).collect()
 }
 
+/// Warns if weir would inject a secret into requests to the endpoint.
 fn warn_of_credentials(endpoint: &EndpointDraft, context: &OperatorContext, warnings: &mut Vec<String>) {
     const PREFIX: &str = "new reach for a credential";
     let host = &endpoint.host;
@@ -110,6 +112,7 @@ fn warn_of_credentials(endpoint: &EndpointDraft, context: &OperatorContext, warn
     }
 }
 
+/// Warns if the endpoint can lead to a private address: as its host, through `allowed_ips`, or through a name that the operator has pinned to a fixed address.
 fn warn_of_internal_addresses(endpoint: &EndpointDraft, context: &OperatorContext, warnings: &mut Vec<String>) {
     const PREFIX: &str = "new reach to an internal address";
     let host = &endpoint.host;
@@ -126,6 +129,7 @@ fn warn_of_internal_addresses(endpoint: &EndpointDraft, context: &OperatorContex
     }
 }
 
+/// Warns if the endpoint has a wildcard host, has no rules, or does not enforce them.
 fn warn_of_broad_access(endpoint: &EndpointDraft, warnings: &mut Vec<String>) {
     let host = &endpoint.host;
     if host.contains('*') {

@@ -31,8 +31,8 @@ pub trait PolicyStore: Send + Sync + 'static {
 /// The settings outside the policy that affect what a new rule would allow.
 #[derive(Clone, Debug, Default)]
 pub struct OperatorContext {
-    /// Pairs the name of each attached provider with a pattern of the hosts that receive its credentials.
+    /// Pairs the name of each credential provider (a service whose secrets weir injects) with a pattern of the hosts that receive its secrets.
     pub credentials: Vec<(String, String)>,
-    /// Lists the names that `[network.hosts]` pins to an address.
+    /// Lists the names to which `[network.hosts]` in the operator file gives a fixed address, in place of a DNS lookup.
     pub pins: Vec<(Host, IpAddr)>,
 }

@@ -108,7 +108,8 @@ fn allows(policy: &str, line: &str, body: &str) -> bool {
         return false;
     };
 
-    let decision = grant.evaluate_request(request.method.as_str(), &request.target, false);
+    let is_websocket_upgrade = false;
+    let decision = grant.evaluate_request(request.method.as_str(), &request.target, is_websocket_upgrade);
     let allows_body = decision.inspection.is_none_or(|inspection| {
         grant.evaluate_body(&inspection, &request, body.as_bytes(), &Limits::default()).verdict == Verdict::Allow
     });

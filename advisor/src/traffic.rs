@@ -1,4 +1,4 @@
-//! This module keeps recent decisions in memory, for `weir top` and for `GET /v1/denials` on policy.local.
+//! This module keeps the proxy's recent decisions in memory. `weir top` shows them to the operator, and `http://policy.local/v1/denials` shows the denials to the sandbox.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -55,12 +55,15 @@ impl TrafficCounts {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RecentDenial {
     /// Gives the time since the denial.
+    #[serde(rename = "seconds")]
     pub seconds: u64,
     /// Describes the request, or the destination of a connection.
+    #[serde(rename = "what")]
     pub what: String,
     /// Gives the caller's executable.
     pub program: String,
     /// Gives the reason for the denial.
+    #[serde(rename = "why")]
     pub why: String,
 }
 

@@ -102,10 +102,13 @@ pub(super) fn find_extendable_endpoint<'a>(entry: YamlNode<'a>, draft: &Endpoint
     extendable.max_by_key(|&endpoint| path_scope(endpoint).len())
 }
 
+/// Returns whether the rules of `draft` can be appended to those of the existing `endpoint`.
 fn can_extend(endpoint: YamlNode<'_>, draft: &EndpointDraft) -> bool {
     let protocol = endpoint.keyword_of("protocol");
     let has_same_protocol = protocol == draft.protocol || (protocol == "websocket" && draft.protocol == "rest");
-    let covers_path = ["", &draft.path].contains(&path_scope(endpoint));
+    let scope = path_scope(endpoint);
+    let covers_path = scope.is_empty() || scope == draft.path;
+    // An endpoint with a YAML anchor or alias is used elsewhere too, where the new rules must not apply.
     if !has_same_protocol || !covers_path || endpoint.is_shared() {
         return false;
     }
@@ -118,6 +121,7 @@ fn can_extend(endpoint: YamlNode<'_>, draft: &EndpointDraft) -> bool {
     has_own_rules && endpoint.keyword_of("host") == draft.host && ports(endpoint) == draft.ports
 }
 
+/// Returns whether `endpoint` and `draft` share a host and a port. An endpoint without a host matches every host.
 fn overlaps(endpoint: YamlNode<'_>, draft: &EndpointDraft) -> bool {
     let host = endpoint.text_of("host");
     let shares_port = ports(endpoint).iter().any(|port| draft.ports.contains(port));

@@ -60,6 +60,7 @@ impl RequesterTraffic {
             BodySummary::Opaque => {
                 let known_paths = self.paths_by_method.get(&request.method);
                 let is_new = |pattern: &str| !known_paths.is_some_and(|paths| paths.covers(pattern));
+                // Each further way in which a server may interpret the path needs a pattern too.
                 let new_readings = request.other_readings.iter().filter(|path| is_new(&generalize_path(path)));
                 usize::from(is_new(pattern)) + new_readings.count()
             }
@@ -129,6 +130,7 @@ impl DestinationTraffic {
 
     /// Returns the endpoints that allow one program's `traffic`. `base` has only the host and the port.
     pub(super) fn endpoints(&self, traffic: &RequesterTraffic, base: &EndpointDraft) -> Vec<EndpointDraft> {
+        // No rule can match traffic that is not HTTP, so the endpoint gets none and allows everything.
         if traffic.used_tunnel {
             return vec![base.clone()];
         }
@@ -145,6 +147,7 @@ impl DestinationTraffic {
         let mut endpoints = Vec::new();
         for (path, calls) in &traffic.calls_by_path {
             match self.rpc_paths.get(path) {
+                // An endpoint needs at least one rule, unless it is for MCP, whose handshake is allowed without any.
                 Some(&RpcPath { protocol: Some(protocol), max_body_bytes })
                     if protocol == BodyProtocol::Mcp || !calls.rules.is_empty() =>
                 {
@@ -156,6 +159,7 @@ impl DestinationTraffic {
                 None if calls.http_methods.contains("GET") && self.has_post_only_mcp_path(traffic) => {
                     endpoints.push(inspected("mcp", path, self.all_mcp_rules(traffic)));
                 }
+                // Any other path falls back to REST rules on its HTTP methods.
                 _ => {
                     for method in &calls.http_methods {
                         rest_paths.entry(method.clone()).or_default().insert(path);

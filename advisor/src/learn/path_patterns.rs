@@ -12,7 +12,7 @@ const LOOKAHEAD_SEGMENTS: usize = 3;
 /// A word of this length is taken for a digest or a token.
 const MIN_DIGEST_CHARS: usize = 32;
 
-/// Returns the pattern for one reading of a path, with `*` for each segment that looks like an id, a version or a secret.
+/// Returns the pattern for `path`, with `*` for each segment that looks like an id, a version or a secret.
 pub(crate) fn generalize_path(path: &str) -> String {
     let segments: Vec<_> = path.split('/').skip(1).take(MAX_SEGMENTS + LOOKAHEAD_SEGMENTS).collect();
     let mut pattern = String::new();
@@ -42,6 +42,7 @@ fn looks_variable(segment: &str) -> bool {
     let is_parameter = segment.contains('=');
     // A leading `@` is an npm scope.
     let is_mail_address = segment.rfind('@').is_some_and(|offset| offset > 0);
+    // The sandbox has placeholders such as `openshell:resolve:env:KEY` instead of secrets.
     let is_credential_placeholder = segment.matches(':').count() > 1;
 
     is_numeric(segment)
@@ -60,6 +61,7 @@ fn looks_random(word: &str) -> bool {
     let is_case_change = |pair: &&[u8]| pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase();
     let case_changes = word.as_bytes().windows(2).filter(is_case_change).count();
 
+    // The thresholds are heuristics. A false positive widens a rule, and a false negative may copy a token into the policy.
     let is_short_hash = word.len() >= 7 && is_hex(word) && digit_count(word) > 0;
     let has_many_digits = word.len() >= 8 && digit_count(word) >= 3;
     let changes_case_more_than_camel_case = word.len() >= 12 && case_changes * 5 >= word.len();

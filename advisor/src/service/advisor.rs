@@ -1,4 +1,6 @@
 //! This module defines the state of an [`Advisor`], and the access to the policy that all its features share.
+//!
+//! Each supervisor has one advisor, which turns denials into policy rules. It learns them from traffic (`--learn`), asks the operator questions (`--ask`), or takes proposals from the AI agent in the sandbox.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -50,6 +52,7 @@ pub struct Advisor {
     learner: Mutex<Learner>,
     pub(super) questions: Mutex<Vec<PendingQuestion>>,
     pub(super) proposals: Mutex<Vec<Proposal>>,
+    /// These budgets bound the waiting questions, the requests to policy.local, and its long polls.
     pub(super) question_budget: Budget,
     pub(super) local_request_budget: Budget,
     pub(super) long_poll_budget: Budget,

@@ -1,4 +1,4 @@
-//! This module defines the JSON responses of policy.local.
+//! This module defines the JSON responses of `http://policy.local`, the API through which the AI agent in a sandbox reads its policy and proposes rules.
 
 use std::fmt::Display;
 use std::sync::Arc;

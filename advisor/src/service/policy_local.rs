@@ -1,6 +1,6 @@
-//! This module serves `http://policy.local`, where an agent reads its policy and its denials, and proposes rules.
+//! This module serves `http://policy.local`, where the AI agent in a sandbox reads its policy and its denials, and proposes rules.
 //!
-//! The routes and JSON keys are OpenShell's, which calls a proposal a chunk.
+//! The routes and JSON keys are those of OpenShell, the sandbox whose formats weir is compatible with. OpenShell calls a proposal a chunk.
 
 use std::path::Path;
 use std::time::Duration;
@@ -165,7 +165,7 @@ fn numeric_parameter(target: &Target, name: &str) -> Option<u64> {
 
 fn proposal_json(proposal: &Proposal, poll: PollResult) -> Value {
     let [current_hash, candidate_hash] = &proposal.hashes;
-    // The agent is not shown the warnings themselves, because they name providers and pins that its policy does not reveal.
+    // The agent is not shown the warnings themselves, because they name credential providers and internal addresses that its policy does not reveal.
     let validation_result =
         if proposal.review.flags.is_empty() { "valid" } else { "valid, with notes for the reviewer" };
     let mut document = json!({

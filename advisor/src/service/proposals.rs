@@ -1,4 +1,4 @@
-//! This module stores proposals, from their submission by an agent until a person approves or rejects them.
+//! This module stores proposals, which are policy entries that the AI agent in the sandbox asks for, from their submission until a person approves or rejects them.
 
 use sha2::{Digest, Sha256};
 use weir_limits::advisor::{DECIDED_PROPOSALS, PENDING_PROPOSALS, PROPOSAL_PARTS};
@@ -121,7 +121,7 @@ impl Advisor {
         })
     }
 
-    /// Marks a proposal as approved without changing the policy. This is for an entry that a gateway has added.
+    /// Marks a proposal as approved without changing the policy. This is for an entry that the gateway, the server that holds a fleet's policies, has already added.
     pub fn mark_approved(&self, id: &str) -> Result<Proposal, AdvisorError> {
         self.require_pending(id)?;
         self.update_proposal(id, |proposal| proposal.status = ProposalStatus::Approved)

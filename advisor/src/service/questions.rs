@@ -64,6 +64,7 @@ impl Advisor {
         self.notify_change();
 
         let answer = timeout.run(answer_receiver).await?;
+        // The sender is dropped only if the question is removed unanswered, which counts as a denial.
         Ok(answer.unwrap_or(Answer::No(String::new())))
     }
 

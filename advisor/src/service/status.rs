@@ -1,4 +1,4 @@
-//! This module collects the snapshot that `weir top` shows.
+//! This module collects the snapshot of a supervisor's traffic, questions and limit usage that `weir top` shows.
 
 use weir_limits::{Limit, LimitKind, LimitScope, Limits};
 

@@ -1,4 +1,4 @@
-//! This module defines the reasons for rejecting a proposal. Their messages are sent back to the agent.
+//! This module defines the reasons for rejecting a proposal, which is a policy entry that the AI agent in the sandbox asks for. The messages are sent back to the agent.
 
 use weir_policy::AllowFlagError;
 
@@ -28,7 +28,7 @@ pub enum ProposalError {
     #[error("an endpoint needs `host`, and `port` or `ports`")]
     NoDestination,
     /// The path of an allow rule contains `?`.
-    #[error("the `path` of a rule holds no query")]
+    #[error("the `path` of a rule may not contain a query")]
     QueryInPath,
     /// This item of `binaries` is not an absolute path, so it could never match.
     #[error("a program is known by its absolute path, which {} is not", clipped(.0, SHORT_COLUMNS))]
@@ -45,7 +45,7 @@ pub enum ProposalError {
         source: AllowFlagError,
     },
     /// This item of `allowed_ips` is malformed, or includes addresses that are always blocked.
-    #[error("{} is no range of addresses, or takes in loopback or blocked ones", clipped(.0, SHORT_COLUMNS))]
+    #[error("{} is not an address range, or includes loopback or blocked addresses", clipped(.0, SHORT_COLUMNS))]
     InvalidRange(String),
     /// An endpoint's `access` is not a preset.
     #[error("`access` is read-only, read-write or full")]

@@ -1,6 +1,6 @@
-//! This module converts the JSON body of `POST /v1/proposals` into draft entries.
+//! This module converts the JSON body of `POST /v1/proposals`, in which the AI agent in the sandbox asks for new rules, into draft policy entries.
 //!
-//! The JSON uses OpenShell's field names, in both of the spellings that protobuf's JSON mapping allows. Unknown keys are ignored, as they are in OpenShell.
+//! The JSON has the field names of OpenShell, the sandbox whose formats weir is compatible with, in both of the spellings that protobuf's JSON mapping allows. Unknown keys are ignored, as they are in OpenShell.
 
 use serde::Deserialize;
 use weir_l7::Host;

@@ -1,4 +1,4 @@
-//! This module rejects proposals that nobody may approve, before they are shown to a person.
+//! This module validates the policy entries that the AI agent in the sandbox proposes. One that nobody may approve is rejected before it is shown to a person.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 

@@ -8,7 +8,8 @@ use crate::Answer;
 /// Asks about `missing`, answers as the operator, and returns the answer that the waiting request received.
 async fn ask_and_answer(advisor: &Advisor, missing: &MissingRule, answer: Answer) -> Answer {
     let operator = async { advisor.answer(&advisor.questions()[0].id, answer).await.unwrap() };
-    tokio::join!(biased; advisor.ask(missing, "why"), operator).0.unwrap()
+    let (received, _message) = tokio::join!(biased; advisor.ask(missing, "no rule"), operator);
+    received.unwrap()
 }
 
 #[tokio::test]
@@ -33,10 +34,11 @@ async fn waiting_requests_have_a_budget_and_a_timeout() {
     let missing = missing_rule("GET a.test/", "");
     let started = Instant::now();
     let ask_until_error = async || {
-        let exceeded = advisor.ask(&missing, "why").await.unwrap_err();
+        let exceeded = advisor.ask(&missing, "no rule").await.unwrap_err();
         (exceeded.limit().id(), started.elapsed().as_secs())
     };
 
+    // Two requests wait for the default of 120 seconds. The third exceeds the budget, and fails at once.
     let timed_out = ("advisor.answer_wait", 120);
     assert_eq!(
         tokio::join!(biased; ask_until_error(), ask_until_error(), ask_until_error()),

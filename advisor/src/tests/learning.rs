@@ -50,6 +50,7 @@ fn many_paths_become_few_patterns_and_the_rest_stay_exact() {
     let name = |n: usize| format!("{}{}", char::from(b"ghijklmnop"[n % 10]), char::from(b"qrstuvwxyz"[n / 10 % 10]));
     let mut paths = PathPatterns::default();
     paths.insert("/login");
+    // Eight siblings stay exact, beside `/login`. The ninth merges them into one wildcard.
     (0..8).for_each(|n| paths.insert(&format!("/simple/{}/", name(n))));
     assert_eq!(paths.patterns().len(), 9);
     paths.insert("/simple/ninth/");
@@ -153,6 +154,7 @@ fn a_call_that_opens_every_tool_gets_a_warning() {
 
 #[test]
 fn an_oversized_batch_gets_a_rule_on_method_and_path() {
+    // By default, the rules for one request may have at most 64 names.
     let batch = |n| format!("[{}]", (0..n).map(|n| mcp_call(&format!("m{n}"), "")).collect::<Vec<_>>().join(","));
     assert!(learn_policy(&[("POST a.test/rpc", batch(64))]).contains("m63"));
     assert!(learn_policy(&[("POST a.test/rpc", batch(65))]).contains("{ method: POST, path: /rpc }"));
@@ -176,11 +178,14 @@ fn learning_is_bounded_and_warns_of_skipped_requests() {
     let (advisor, _) = new_advisor("", &[("advisor.learnt_destinations", "2"), ("advisor.learnt_rules", "3")]);
     let learn = |line: &str| advisor.learn(&missing_rule(line, ""));
     ["GET a.test/x", "GET b.test/x", "GET b.test/z/1"].into_iter().for_each(learn);
+    // These all match the pattern `/z/*` that is already stored, so they use up no more of the limit.
     (0..1000).for_each(|n| learn(&format!("GET b.test/z/{n}")));
-    assert_eq!(advisor.learned_policy().unwrap().warnings, [""; 0]);
+    assert_eq!(advisor.learned_policy().unwrap().warnings, Vec::<String>::new());
 
+    // The first of these is a third destination, and the second is a fourth rule.
     ["GET c.test/x", "PUT a.test/x"].into_iter().for_each(learn);
     let learned = advisor.learned_policy().unwrap();
-    assert_eq!((learned.requests_allowed, learned.rules_added), (1005, 3));
+    assert_eq!(learned.requests_allowed, 3 + 1000 + 2);
+    assert_eq!(learned.rules_added, 3);
     assert!(learned.warnings[0].contains("2 requests: see the limits advisor.learnt_destinations"));
 }

@@ -1,4 +1,4 @@
-//! These tests cover proposals, from their submission through policy.local to the operator's decision.
+//! These tests cover proposals, the policy entries that the AI agent in a sandbox asks for, from their submission through `http://policy.local` to the operator's decision.
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -47,8 +47,8 @@ async fn a_proposal_is_shown_in_words_and_waits_for_a_person() {
     assert_eq!((&state["status"], &state["policy_reloaded"]), (&json!("approved"), &json!(true)));
     assert!(allows(&store.text(), "GET a.test/x/1", "") && !allows(&store.text(), "PUT a.test/x/1", ""));
     assert!(advisor.reject(&id, "").unwrap_err().to_string().contains("approved already"));
-    let grant =
-        load(&store.text()).unwrap().evaluate_connection(&request("GET a.test/", "").0, Caller::Unchecked).unwrap();
+    let (destination, _) = request("GET a.test/", "");
+    let grant = load(&store.text()).unwrap().evaluate_connection(&destination, Caller::Unchecked).unwrap();
     assert!(!grant.is_named_exactly(), "a proposed name may not have an internal address");
 
     let id = propose(&advisor, get_endpoint("b.test")).await.unwrap();
@@ -65,7 +65,7 @@ async fn new_access_to_credentials_and_internal_addresses_is_flagged() {
         endpoint[key] = value;
         endpoint
     };
-    for (endpoint, flag) in [
+    for (endpoint, expected) in [
         (get_endpoint("api.vault.test"), "a credential: requests to api.vault.test can carry that of work"),
         (get_endpoint("**.vault.test"), "a credential"),
         (get_endpoint("10.1.2.3"), "an internal address"),
@@ -74,8 +74,9 @@ async fn new_access_to_credentials_and_internal_addresses_is_flagged() {
         (with_setting("a.test", "enforcement", json!("audit")), "only audited"),
         (with_setting("a.test", "tls", json!("skip")), "no rule applies"),
     ] {
-        let flags = advisor.show(&propose(&advisor, endpoint).await.unwrap()).await.unwrap().review.flags;
-        assert!(flags.iter().any(|found| found.contains(flag)), "{flags:?}");
+        let id = propose(&advisor, endpoint).await.unwrap();
+        let warnings = advisor.show(&id).await.unwrap().review.flags;
+        assert!(warnings.iter().any(|warning| warning.contains(expected)), "{warnings:?}");
     }
 }
 
@@ -109,6 +110,7 @@ async fn a_proposal_whose_effect_changed_must_be_reviewed_again() {
 
 #[tokio::test]
 async fn each_invalid_request_has_its_error_code() {
+    // The comment needs escaping in JSON, and is long enough to be sent in several chunks.
     let policy = format!("version: 1 # {}\n", "\"é\\".repeat(3000));
     let (enabled, _) = new_advisor(&policy, &[]);
     assert_eq!(
@@ -141,6 +143,7 @@ async fn each_invalid_request_has_its_error_code() {
 async fn a_long_poll_is_clamped() {
     let (advisor, _) = new_advisor("", &[]);
     let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
+    // The timeout is 60 seconds by default, and is clamped to between 1 and 300.
     for (timeout, seconds) in [("", 60), ("x", 60), ("0", 1), ("7", 7), ("300", 300), ("301", 300)] {
         let started = Instant::now();
         let (status, state) =
@@ -156,17 +159,18 @@ async fn proposals_are_bounded() {
         let operations: Vec<_> = (0..count).map(|n| operation(&get_endpoint(&format!("h{n}.test")))).collect();
         json!({ "operations": operations }).to_string()
     };
-    assert_eq!(
-        request_local(&advisor, "POST /v1/proposals", &many(17)).await.1["limit"],
-        "advisor.proposal_operations"
-    );
-    assert_eq!(request_local(&advisor, "POST /v1/proposals", &many(16)).await.1["accepted_chunks"], 16);
+    // By default, a request may have 16 operations, and 16 proposals may be pending.
+    let (_, too_many) = request_local(&advisor, "POST /v1/proposals", &many(17)).await;
+    assert_eq!(too_many["limit"], "advisor.proposal_operations");
+    let (_, accepted) = request_local(&advisor, "POST /v1/proposals", &many(16)).await;
+    assert_eq!(accepted["accepted_chunks"], 16);
     assert!(propose(&advisor, get_endpoint("a.test")).await.unwrap_err().contains("advisor.pending_proposals"));
 
     let first = advisor.proposals();
     for proposal in &first {
         advisor.reject(&proposal.id, "").unwrap();
     }
+    // A proposal may have 64 parts, and its one program counts as a part beside the ports.
     let ports = |count: u16| json!({ "host": "a.test", "ports": (1..=count).collect::<Vec<_>>() });
     assert!(propose(&advisor, ports(64)).await.unwrap_err().contains("advisor.proposal_parts"));
 

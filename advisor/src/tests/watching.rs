@@ -25,6 +25,7 @@ fn record(advisor: &Advisor, line: &str, outcome: Outcome) {
 
 #[test]
 fn denials_are_bounded_in_count_and_length() {
+    // By default the advisor keeps 100 denials, of at most 4096 bytes each.
     let (advisor, _) = new_advisor("", &[]);
     (0..100).for_each(|n| record(&advisor, &format!("GET a.test/{n}/?key=hush"), Outcome::Denied));
     record(&advisor, "GET a.test/fine", Outcome::Allowed);
