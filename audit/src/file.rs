@@ -34,6 +34,7 @@ enum Destination {
     /// The log is a pipe, a device or a redirected file, and is not rotated.
     Stream {
         file: File,
+        /// Is set if a failed write left a line without its newline.
         has_partial_line: bool,
     },
     Rotating(Box<RotatingFile>),
@@ -100,9 +101,9 @@ fn open_for_appending(path: &Path, limits: &Limits) -> io::Result<File> {
                 rustix::fs::fcntl_setfl(&file, OFlags::APPEND)?;
                 return Ok(file);
             }
-            // `ENXIO` from a pipe means that it has no reader yet.
             Err(error) if Errno::from_io_error(&error) != Some(Errno::NXIO) => return Err(error),
             Err(error) if !path.metadata()?.file_type().is_fifo() => return Err(error),
+            // `ENXIO` from a pipe means that it has no reader yet.
             Err(_) if started.elapsed() < limits.time(AUDIT_PIPE_READER) => std::thread::sleep(POLL_INTERVAL),
             Err(_) => return Err(io::Error::new(ErrorKind::TimedOut, "it is a pipe that nothing reads")),
         }

@@ -38,6 +38,7 @@ pub struct AuditEvent {
 pub fn format_line(record: &Record<'_>) -> String {
     let mut json = Vec::new();
     write_record(record, Progress::Decided, &mut json);
+    // The one-line form shows no sandbox, host name or event id, so the encoder needs none.
     Encoder::new("", "", 0).finish_event(now_millis(), None, &mut json);
     AuditEvent::parse(&json).map(|event| event.to_string()).unwrap_or_default()
 }

@@ -1,6 +1,6 @@
 //! This module defines the bounded queue between traffic and the thread that writes the audit log.
 //!
-//! Traffic never waits for the log. When the queue is full, a record is dropped and counted.
+//! Traffic never waits for the log. When the queue is full, a record is dropped and counted. Part of the queue is reserved for *changes*, the records of traffic that may have had a side effect, such as a POST.
 #![expect(clippy::disallowed_methods, reason = "these waits block a thread, and no runtime's clock governs them")]
 
 use std::hash::{BuildHasher, RandomState};
@@ -45,6 +45,7 @@ struct LogInner {
 struct QueueState {
     /// Holds the encoded lines that are waiting for the writer.
     queued: Vec<u8>,
+    /// Counts repeated denials, which are written as one event for each window of time.
     folds: DenialFolder,
     /// Counts the bytes that the writer has taken but not yet written. They still count against the limit.
     writing: usize,
@@ -54,6 +55,7 @@ struct QueueState {
     write_failed: bool,
     /// Counts what a full queue has dropped since the writer last took a batch.
     unreported: Loss,
+    /// Is set while the writer sleeps, so that the next record wakes it.
     writer_idle: bool,
     /// Is set when `close` asks the writer to finish.
     closing: bool,
@@ -102,7 +104,7 @@ impl AuditLog {
         });
     }
 
-    /// Records a reload. `generation` is the one now in force, and `failure` says why the new one was rejected, if it was.
+    /// Records a reload. `generation` numbers the configuration that is now in force, and `failure` says why the new one was rejected, if it was.
     pub fn record_reload(&self, generation: u64, failure: Option<&str>) {
         let change = if failure.is_none() { Some(self.new_change()) } else { None };
         self.0.enqueue(lock(&self.0.state), now_millis(), change, |out| write_reload(generation, failure, out));
@@ -208,7 +210,7 @@ impl LogInner {
                 break;
             }
             let paused = self.changed.wait_timeout_while(state, BATCH_INTERVAL, |state| !state.closing);
-            state = paused.unwrap_or_else(PoisonError::into_inner).0;
+            (state, _) = paused.unwrap_or_else(PoisonError::into_inner);
         }
         state.closed = true;
         self.changed.notify_all();
@@ -223,7 +225,9 @@ impl LogInner {
         state.writer_idle = true;
         let is_idle = |state: &mut QueueState| state.writer_idle && !state.closing;
         if has_unfinished_work {
-            self.changed.wait_timeout_while(state, RETRY_INTERVAL, is_idle).unwrap_or_else(PoisonError::into_inner).0
+            let waited = self.changed.wait_timeout_while(state, RETRY_INTERVAL, is_idle);
+            let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            state
         } else {
             self.changed.wait_while(state, is_idle).unwrap_or_else(PoisonError::into_inner)
         }

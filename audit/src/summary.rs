@@ -34,7 +34,7 @@ struct SummaryState {
     denials: Vec<(SummaryEntry, u64)>,
     /// Counts the denials that came after `audit.summary_entries` was reached.
     unlisted: u64,
-    /// Counts the denials that an agent is known to cause and to work without, by `HOST` or `HOST/PATH-PREFIX`.
+    /// Counts the denials that the sandboxed AI agent is known to cause and to work without, such as its telemetry. The key is `HOST` or `HOST/PATH-PREFIX`.
     expected: BTreeMap<String, u64>,
 }
 
@@ -150,6 +150,7 @@ mod tests {
 
     #[test]
     fn the_summary_is_bounded_and_counts_the_rest() {
+        // By default, the summary lists 64 distinct denials.
         let summary = DenialSummary::new(&Limits::default());
         (0..64).for_each(|n| summary.add(&denial(&n.to_string())));
         assert!(!summary.to_string().contains("not listed"));

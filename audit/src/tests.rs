@@ -34,8 +34,8 @@ impl TestHarness {
         for (id, value) in [("audit.file_bytes", "64KiB"), ("audit.final_flush", "1m")].iter().chain(limits) {
             settings.set(Layer::Operator, id, value).unwrap();
         }
-        let folder = tempfile::tempdir().unwrap();
-        Self { path: folder.path().join("log"), directory: folder, limits: Limits::new(&settings) }
+        let directory = tempfile::tempdir().unwrap();
+        Self { path: directory.path().join("log"), directory, limits: Limits::new(&settings) }
     }
 
     fn open_file(&self) -> LogFile {
@@ -69,7 +69,7 @@ fn parse(lines: &str) -> Vec<Value> {
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-/// Records a request. A GET is an allowed read, a PUT is denied, and any other method is a change.
+/// Records a request. A GET is an allowed read, a PUT is denied, and any other method is a change: allowed traffic with a side effect, whose record is kept longest.
 fn record(log: &AuditLog, method: &str, path: impl std::fmt::Display) {
     let url = Url::parse(format!("https://a.test/{path}").as_bytes(), &Limits::default()).unwrap();
     let record = Record {
@@ -108,7 +108,7 @@ fn wait_until(condition: impl Fn() -> bool) {
     panic!("the condition never became true");
 }
 
-/// Returns enough lines to fill one file exactly, each starting with `mark`.
+/// Returns enough lines of 1 KiB to fill one file exactly, each starting with `mark`.
 fn full_file(mark: char) -> String {
     format!("{mark:-<1023}\n").repeat(FILE_BYTES / 1024)
 }

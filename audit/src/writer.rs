@@ -1,4 +1,6 @@
-//! This module writes batches of encoded records to their sinks. If the file does not accept a batch, it retries the changes and counts the rest as lost.
+//! This module writes batches of encoded records to their sinks.
+//!
+//! If the file does not accept a batch, the *changes* in it (the records of traffic that may have had a side effect) are kept for a retry. The other records are counted as lost.
 
 use std::fs::File;
 
@@ -14,6 +16,7 @@ pub struct AuditSinks {
     pub copy: Option<LineConsumer>,
 }
 
+/// A callback that is given complete lines of the log.
 type LineConsumer = Box<dyn FnMut(&[u8]) + Send>;
 
 impl From<LogFile> for AuditSinks {
@@ -35,8 +38,9 @@ pub(crate) struct BatchWriter<'a> {
     encoder: &'a Encoder,
     /// Holds the records of changes that a failed write left over, for a retry.
     retry_lines: Vec<u8>,
-    /// These count the losses for which the file has no marker yet.
+    /// Counts the records that were dropped or could not be written, and for which the file has no loss marker yet.
     unwritten: Loss,
+    /// Counts the records that rotation deleted, and for which the file has no loss marker yet.
     rotated: Loss,
 }
 

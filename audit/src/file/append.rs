@@ -8,6 +8,15 @@ use rustix::process::{Resource, getrlimit};
 use weir_limits::Limits;
 use weir_limits::reload::AUDIT_FILE_BYTES;
 
+/// Says whether another process may append to the same file at the same time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum WriteAccess {
+    /// The caller holds the log's lock.
+    Exclusive,
+    /// The caller could not get the lock.
+    Shared,
+}
+
 /// Returns the size at which a file is full, which is `audit.file_bytes` or a lower `ulimit -f`.
 pub(super) fn max_file_bytes(limits: &Limits) -> u64 {
     limits.get(AUDIT_FILE_BYTES).min(getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX))
@@ -24,8 +33,8 @@ pub(super) fn fitting_len(lines: &[u8], size: u64, max_bytes: u64) -> usize {
 
 /// Appends to a regular file, and returns the length of the lines that were written completely, which is never 0.
 ///
-/// A partial line that another process left is terminated first. A partial line from this call is truncated away, if the caller is the only writer.
-pub(super) fn append_lines(mut file: &File, lines: &[u8], is_only_writer: bool) -> io::Result<usize> {
+/// A partial line that another process left is terminated first. A partial line from this call is truncated away, if the caller has exclusive `access`.
+pub(super) fn append_lines(mut file: &File, lines: &[u8], access: WriteAccess) -> io::Result<usize> {
     let mut size = file.metadata()?.len();
     let mut last_byte = [b'\n'];
     if size > 0 && file.read_at(&mut last_byte, size - 1).is_ok() && last_byte != *b"\n" {
@@ -36,7 +45,7 @@ pub(super) fn append_lines(mut file: &File, lines: &[u8], is_only_writer: bool) 
     let written = write_some(file, lines);
     let complete = complete_lines_len(&lines[..written]);
     if written > complete
-        && is_only_writer
+        && access == WriteAccess::Exclusive
         && file.metadata().is_ok_and(|metadata| metadata.len() == size + written as u64)
     {
         // If this fails too, the next write terminates the partial line.

@@ -1,6 +1,8 @@
 //! This module names and opens the files that make up one audit log.
 //!
 //! Each file is named by adding a suffix to the log's own name. The older files are next to the log, unless a directory `NAME.d` exists. That protected directory is created when a sandbox can write to the log's directory, and is hidden from the sandbox.
+//!
+//! A *change* is the record of traffic that may have had a side effect, such as a POST. Changes are copied out of the oldest file before it is deleted, so they have files of their own.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -11,6 +13,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use weir_limits::reload::AUDIT_FILES;
 
+/// This empty suffix names the log itself, to which new records are appended.
+pub(super) const CURRENT: &str = "";
 /// This suffix names the oldest file while its records of changes are being copied out.
 pub(super) const EXPIRING: &str = ".expiring";
 /// This suffix names the file that records how far that copying has come.
@@ -18,6 +22,7 @@ pub(super) const PROGRESS: &str = ".expiring.progress";
 /// These suffixes name the newer and the older half of the changes that were saved from deleted files.
 pub(super) const CHANGES: &str = ".changes";
 pub(super) const OLDER_CHANGES: &str = ".changes.1";
+/// This suffix names the protected directory.
 const PROTECTED: &str = ".d";
 
 /// A directory that holds files of a log. It is kept open, so that nobody can replace it with another.

@@ -1,4 +1,4 @@
-//! This module deletes a log's oldest file without losing its records of changes.
+//! This module deletes a log's oldest file without losing its *changes*, which are the records of traffic that may have had a side effect, such as a POST.
 //!
 //! Those records move to `NAME.changes`. When that file reaches half of `audit.file_bytes` it replaces `NAME.changes.1`, so only later changes can push a change out. The work is done in slices, and new records are written between them. The progress is stored on disk, so whichever process holds the log's lock can do the next slice.
 
@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use weir_limits::Limits;
 use weir_limits::reload::{AUDIT_FILES, LOG_LINE_BYTES};
 
-use super::append::{append_lines, fitting_len, max_file_bytes};
+use super::append::{WriteAccess, append_lines, fitting_len, max_file_bytes};
 use super::directory::{CHANGES, EXPIRING, LogDirectory, OLDER_CHANGES, PROGRESS};
 use crate::ocsf::encoder::is_change;
 use crate::ocsf::loss::Loss;
@@ -89,7 +89,7 @@ fn save_changes(directory: &LogDirectory, changes: &[u8], limits: &Limits, loss:
     let file = directory.open_append(CHANGES)?;
     let length = fitting_len(changes, file.metadata()?.len(), max_file_bytes(limits) / 2);
     if length > 0 {
-        let written = append_lines(&file, &changes[..length], true)?;
+        let written = append_lines(&file, &changes[..length], WriteAccess::Exclusive)?;
         file.sync_data()?;
         return Ok(written);
     }

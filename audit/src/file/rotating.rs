@@ -1,6 +1,8 @@
 //! This module writes to a log file that is rotated at a bounded size, and that several processes may share.
 //!
 //! Each write takes a file lock, and checks that the log's name still refers to the open file, since another process may have rotated it.
+//!
+//! The oldest file is not simply deleted. It *expires*: `expiry` first copies out the records that must be kept longer, in slices between writes. If a sandbox can write to the log's directory, the older files are in a *protected* directory, `NAME.d`, that is hidden from the sandbox.
 #![expect(clippy::disallowed_methods, reason = "these waits block a thread, and no runtime's clock governs them")]
 
 use std::fs::{File, TryLockError};
@@ -12,8 +14,8 @@ use weir_limits::Limits;
 use weir_limits::process::AUDIT_LOCK;
 use weir_limits::reload::{AUDIT_FILE_BYTES, AUDIT_FILES};
 
-use super::append::{append_lines, fitting_len, max_file_bytes};
-use super::directory::{EXPIRING, LogDirectory, numbered_suffix};
+use super::append::{WriteAccess, append_lines, fitting_len, max_file_bytes};
+use super::directory::{CURRENT, EXPIRING, LogDirectory, numbered_suffix};
 use super::expiry;
 use crate::ocsf::loss::Loss;
 
@@ -44,7 +46,7 @@ impl RotatingFile {
         let path = path.canonicalize()?;
         let directory = LogDirectory::containing(&path)?;
         // Read access shows whether the last line is complete, but the log may be write-only.
-        let file = directory.open_append("").unwrap_or(file);
+        let file = directory.open_append(CURRENT).unwrap_or(file);
         // A process that was killed may have left an expiry unfinished.
         let expiring = directory.protected().as_ref().unwrap_or(&directory).exists(EXPIRING);
         Ok(Self {
@@ -98,14 +100,17 @@ impl RotatingFile {
             return Ok(0);
         }
 
-        // The process that holds the lock may be rotating, so the file may grow to twice its size while that finishes.
-        let max_bytes = max_file_bytes(&self.limits).saturating_mul(if lock.is_some() { 1 } else { 2 });
+        let (access, max_bytes) = match lock {
+            Some(_) => (WriteAccess::Exclusive, max_file_bytes(&self.limits)),
+            // The process that holds the lock may be rotating, so the file may grow to twice its size while that finishes.
+            None => (WriteAccess::Shared, max_file_bytes(&self.limits).saturating_mul(2)),
+        };
         let length = fitting_len(lines, self.file.metadata()?.len(), max_bytes);
         if length == 0 {
             self.rotate(protected.as_ref())?;
             return Ok(0);
         }
-        append_lines(&self.file, &lines[..length], lock.is_some())
+        append_lines(&self.file, &lines[..length], access)
     }
 
     /// Does one slice of the expiry, and returns whether there is more to do now.
@@ -140,10 +145,10 @@ impl RotatingFile {
 
     /// Opens the log by name again, after a rotation or after the file or its directory was deleted.
     fn reopen(&mut self) -> io::Result<()> {
-        self.file = match self.directory.open_append("") {
+        self.file = match self.directory.open_append(CURRENT) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 self.directory = LogDirectory::containing(&self.path)?;
-                self.directory.open_append("")?
+                self.directory.open_append(CURRENT)?
             }
             file => file?,
         };
@@ -168,7 +173,7 @@ impl RotatingFile {
 
         match protected {
             Some(protected) => copy_and_truncate(&self.file, protected)?,
-            None => archive.rename("", &numbered_suffix(1))?,
+            None => archive.rename(CURRENT, &numbered_suffix(1))?,
         }
         self.limits.hit(AUDIT_FILE_BYTES);
         Ok(())

@@ -1,4 +1,6 @@
 //! This module writes the end of every OCSF event: its time, its id, and the fields that describe the sandbox.
+//!
+//! It also labels each *change*, which is the record of traffic that may have had a side effect, such as a POST. The log keeps changes longer than other records.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
@@ -42,7 +44,8 @@ impl Encoder {
     /// Completes the event whose body is at the end of `out`, with its time, id and metadata.
     pub(crate) fn finish_event(&self, time: u64, change: Option<ChangeId>, out: &mut Vec<u8>) {
         let mut json = JsonWriter(out);
-        json.raw(r#","time":"#).number(time).0.extend_from_slice(&self.common_fields);
+        json.raw(r#","time":"#).number(time);
+        json.0.extend_from_slice(&self.common_fields);
         self.write_id(self.new_id(), &mut json);
         match change {
             Some(ChangeId(id)) => self.write_id(id, json.raw(r#","correlation_uid":"#)).raw(CHANGE_ENDING),

@@ -25,7 +25,8 @@ impl JsonWriter<'_> {
         let needs_no_escapes =
             text.bytes().fold(true, |plain, byte| plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\'));
         if needs_no_escapes {
-            self.raw("\"").0.extend_from_slice(text.as_bytes());
+            self.raw("\"");
+            self.0.extend_from_slice(text.as_bytes());
             return self.raw("\"");
         }
         // Writing to a `Vec` cannot fail.

@@ -10,7 +10,7 @@ const LOSS_OPENING: &str = r#"{"class_uid":0,"class_name":"Base Event","#;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Loss {
     pub(crate) records: u64,
-    /// Counts those of the records that were changes.
+    /// Counts those of the records that were changes, which means that their traffic may have had a side effect.
     pub(crate) changes: u64,
 }
 

@@ -1,4 +1,6 @@
 //! This module encodes the OCSF event for a reload of the configuration.
+//!
+//! Each configuration that a supervisor loads is a *generation*, and generations are numbered in order.
 
 use super::json::JsonWriter;
 

@@ -104,6 +104,7 @@ fn write_actor(programs: &[CallerProcess], json: &mut JsonWriter<'_>) {
     let Some((caller, ancestors)) = programs.split_first() else { return };
     json.raw(r#","actor":{"process":{"name":"#).path(&caller.path);
     json.raw(r#","pid":"#).number(caller.pid.into());
+    // In OCSF, `type_id` 1 is a regular file, and `algorithm_id` 3 is SHA-256.
     json.raw(r#","file":{"type_id":1,"name":"#).path(caller.path.file_name().unwrap_or_default().as_ref());
     json.raw(r#","hashes":[{"algorithm_id":3,"value":"#).text(&caller.sha256).raw("}]}");
     if let Some(parent) = ancestors.first() {

@@ -1,4 +1,6 @@
 //! These tests cover the queue: failed writes, overflow, the final flush, and the folding of repeated denials.
+//!
+//! A DELETE stands for a *change*, traffic with a side effect, whose record the queue tries hardest to keep. A GET stands for a read, and a PUT for a denial.
 
 use super::*;
 
@@ -6,11 +8,13 @@ use super::*;
 fn a_change_is_retried_after_a_failed_write() {
     let harness = TestHarness::new(&[]);
     let log = harness.start(harness.open_file());
+    // A directory in place of the log makes every write fail.
     fs::remove_file(&harness.path).unwrap();
     fs::create_dir(&harness.path).unwrap();
     ["DELETE", "GET", "GET"].iter().for_each(|method| record(&log, method, "a"));
     wait_until(|| log.dropped() == 2);
     fs::remove_dir(&harness.path).unwrap();
+    // The two lines are the retried DELETE, and the marker that counts the lost GETs.
     wait_until(|| harness.read("log").is_some_and(|text| text.matches('\n').count() == 2));
     let events = harness.events();
     assert_eq!((paths(&events, "DELETE").len(), lost_count(&events, "dropped")), (1, 2));
@@ -28,6 +32,7 @@ fn a_failed_write_is_counted() {
 fn a_full_queue_drops_and_counts() {
     let harness = TestHarness::new(&[("audit.queue_bytes", "16KiB")]);
     let (log, mut reader) = harness.start_stalled();
+    // Reads may fill three quarters of the queue, and changes all of it. A record is smaller than 1 KiB.
     for (method, capacity) in [("GET", 12 * 1024), ("DELETE", 16 * 1024)] {
         (0..100).for_each(|_| record(&log, method, "a"));
         assert!((capacity - 1024..=capacity).contains(&harness.limits.reading(AUDIT_QUEUE).in_use), "{method}");
@@ -76,6 +81,7 @@ fn the_number_of_folded_denials_is_bounded() {
     }
     assert!(log.close());
     let events = harness.events();
+    // The first 10 of the 30 denials get an event each, and the other 20 share one. No slot is left to fold `/c`.
     let folded = [vec![1; 10], vec![20]].concat();
     assert_eq!([counts(&events, "/a"), counts(&events, "/b")], [folded.clone(), folded]);
     assert_eq!([counts(&events, "/c"), counts(&events, "/allowed")], [[1; 30], [1; 30]]);

@@ -1,4 +1,6 @@
 //! These tests cover how a log file is shared, rotated and expired.
+//!
+//! A DELETE or a POST stands for a *change*, traffic with a side effect, whose record is saved when its file is deleted. A GET stands for a read, and a PUT for a denial.
 
 use super::*;
 
@@ -12,6 +14,7 @@ fn files_rotate_between_lines_and_the_oldest_is_deleted() {
     for (name, mark) in [("log.2", 'a'), ("log.1", 'b'), ("log", 'c')] {
         assert!(harness.read(name) == Some(full_file(mark)), "{name}");
     }
+    // By default a log has three files, so this write expires the file of `a`, with its 64 lines.
     append(&mut file, "d\n");
     assert_eq!((file.expire().records, file.is_expiring()), (64, false));
     assert!(harness.read("log").unwrap() == "d\n" && harness.read("log.2") == Some(full_file('b')));
@@ -77,6 +80,7 @@ fn a_lock_that_is_never_released_loses_nothing() {
     let mut file = harness.open_file();
     let lock_holder = File::open(&harness.path).unwrap();
     lock_holder.lock().unwrap();
+    // Without the lock, the file may grow to twice its size before it is rotated.
     append(&mut file, &full_file('a').repeat(2));
     assert!(harness.read("log.1").is_none() && harness.limits.reading(AUDIT_LOCK).hits > 0);
     append(&mut file, "b\n");
@@ -102,7 +106,7 @@ fn denials_and_reads_never_push_out_a_change_and_every_loss_is_marked() {
         let events = harness.events();
         assert_eq!(paths(&events, "DELETE"), ["/wanted", "/wanted"]);
         let kept = paths(&events, "GET").len() + paths(&events, "PUT").len();
-        assert!(kept < 500);
+        assert!(kept < 500, "most of the 2000 records were rotated out");
         assert_eq!((kept + lost_count(&events, "dropped"), lost_count(&events, "dropped_changes")), (2000, 0));
         let ids: HashSet<_> = events.iter().map(|event| event["metadata"]["uid"].as_str().unwrap()).collect();
         assert_eq!(ids.len(), events.len());
@@ -124,6 +128,7 @@ fn later_changes_push_out_the_oldest_and_the_disk_stays_bounded() {
     assert_eq!(paths(&events, "POST"), (lost..1000).map(|number| format!("/{number}")).collect::<Vec<_>>());
     let bytes: u64 =
         fs::read_dir(&harness.directory).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    // The log has three files, and the saved changes together take the space of a fourth.
     assert!(lost > 0 && bytes <= 4 * FILE_BYTES as u64, "{bytes}");
 }
 
@@ -131,13 +136,16 @@ fn later_changes_push_out_the_oldest_and_the_disk_stays_bounded() {
 fn the_next_run_resumes_an_interrupted_expiry() {
     let harness = TestHarness::new(&[("audit.file_bytes", "4MiB")]);
     let log = harness.start(harness.open_file());
-    (0..2002).for_each(|number| record(&log, if number % 2001 == 0 { "DELETE" } else { "GET" }, number));
+    record(&log, "DELETE", "first");
+    (0..2000).for_each(|number| record(&log, "GET", number));
+    record(&log, "DELETE", "last");
     assert!(log.close());
     fs::rename(&harness.path, harness.directory.path().join("log.expiring")).unwrap();
     harness.open_file().expire();
     assert!(harness.directory.path().join("log.expiring.progress").exists(), "one slice was not enough");
     assert!(harness.start(harness.open_file()).close() && harness.read("log.expiring").is_none());
     let events = harness.events();
+    // What remains is the two changes, and one marker that counts the deleted reads.
     assert_eq!((events.len(), paths(&events, "DELETE").len(), lost_count(&events, "dropped")), (3, 2, 2000));
 }
 
