@@ -19,6 +19,10 @@ use crate::{Caller, Decision, Diagnostic, Grant, Policy, Verdict};
 
 const CURL: &str = "/usr/bin/curl";
 
+/// These values of `evaluate_request`'s last argument say whether the request is a WebSocket upgrade.
+const UPGRADE: bool = true;
+const NO_UPGRADE: bool = false;
+
 /// Loads a policy under the default limits. The error is the text that a user would see.
 fn parse(text: &str) -> Result<Policy, String> {
     parse_with_limits(text, &Settings::default())
@@ -64,14 +68,14 @@ fn grant(policy: &Policy, to: &str) -> Grant {
 
 /// Evaluates the head of a request from curl.
 fn decide(policy: &Policy, method: &str, to: &str) -> Decision {
-    grant(policy, to).evaluate_request(method, &url(to).target, false)
+    grant(policy, to).evaluate_request(method, &url(to).target, NO_UPGRADE)
 }
 
 /// Returns the verdict on the connection and the request together.
 fn verdict_for(policy: &Policy, program: &str, method: &str, to: &str) -> Verdict {
     let Url { authority, target, .. } = url(to);
     match policy.evaluate_connection(&authority, Caller::Programs(&[PathBuf::from(program)])) {
-        Ok(grant) => grant.evaluate_request(method, &target, false).verdict,
+        Ok(grant) => grant.evaluate_request(method, &target, NO_UPGRADE).verdict,
         Err(denial) => Verdict::Deny(denial.reason),
     }
 }

@@ -1,6 +1,6 @@
 //! This module evaluates the buffered body of a GraphQL, JSON-RPC or MCP request.
 //!
-//! It parses the body, has `message` evaluate each call or operation in it, and returns the most severe verdict.
+//! It parses the body, has `message` evaluate each call or operation in it, and returns the most severe verdict. The methods belong to [`Grant`], the policy's permission for one connection. The `handler` is the endpoint that was selected for the request.
 
 use weir_l7::http::Request;
 use weir_l7::jsonrpc::{RequestIds, RpcMessages};

@@ -1,4 +1,6 @@
 //! This module decides whether a caller may connect to a destination, and collects the rules that then apply into a [`Grant`].
+//!
+//! The caller is the process that opened the connection. It is allowed by an endpoint of the policy whose `binaries` list matches it, or by an `--allow` flag, which applies to every program.
 
 use std::sync::Arc;
 
@@ -33,6 +35,7 @@ impl Policy {
         self.evaluate_with_flag(destination, caller, Some(&AllowFlag::for_destination(destination)), flag_name)
     }
 
+    /// Evaluates a connection with `extra_flag` added to the policy's own `--allow` flags. What only a flag allows is attributed to `flag_name`.
     fn evaluate_with_flag(
         &self,
         destination: &Authority,
@@ -51,7 +54,8 @@ impl Policy {
         let host_flags =
             || self.allow_flags.iter().chain(extra_flag).filter(|flag| flag.host.matches(&destination.host));
         let port_flags = || host_flags().filter(|flag| flag.ports.contains(&destination.port));
-        let cli_allow = port_flags().next().map(|_| RuleSource::named(flag_name));
+        let is_opened_by_flag = port_flags().next().is_some();
+        let cli_allow = if is_opened_by_flag { Some(RuleSource::named(flag_name)) } else { None };
 
         let first = first_endpoint(&groups);
         let Some(source) = first.map(|endpoint| &endpoint.source).or(cli_allow.as_ref()).cloned() else {

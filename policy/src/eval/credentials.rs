@@ -1,4 +1,6 @@
 //! This module tells the credential injector what a policy says about secrets: where they are bound, how they are injected, and where no rule would limit their use.
+//!
+//! The sandbox has only placeholders, which the proxy replaces with secrets in outgoing requests. A secret belongs to a *provider*, whose *profile* describes one service and adds that service's endpoints to the policy.
 
 use weir_l7::Target;
 

@@ -107,7 +107,7 @@ impl Grant {
         self.groups.iter().filter_map(|group| group.select(path)).min_by_key(|endpoint| endpoint.precedence())
     }
 
-    /// Returns the endpoints from provider profiles that could handle a request for `path`.
+    /// Returns the endpoints that could handle a request for `path`, and that come from the profile of a credential provider instead of the policy file.
     pub(super) fn select_from_profiles(&self, path: &str) -> impl Iterator<Item = &Arc<Endpoint>> {
         self.groups.iter().filter_map(move |group| group.select(path)).filter(|endpoint| endpoint.is_from_profile())
     }

@@ -32,7 +32,10 @@ impl Grant {
         let deniers = self.groups.iter().chain(other_binaries).flat_map(|group| group.content_deniers());
         let mut git_endpoints = deniers.filter(|endpoint| endpoint.git.is_some()).peekable();
         // Most connections have no `git` section, and must not pay for parsing the path.
-        git_endpoints.peek()?;
+        let has_git_section = git_endpoints.peek().is_some();
+        if !has_git_section {
+            return None;
+        }
 
         let mut endpoints: Vec<_> = match target.readings() {
             Ok(readings) if !readings.all().any(is_receive_pack) => return None,
@@ -61,6 +64,7 @@ impl PushRules {
         match PushRequest::check_head(fields).and_then(|()| PushRequest::parse(body_prefix, limits)) {
             Ok(push) => {
                 let violations = push.commands().filter_map(|update| self.evaluate_ref(update));
+                // `false` sorts first, so this prefers a denial to a violation that is only audited.
                 violations.min_by_key(|(verdict, _)| !matches!(verdict, Verdict::Deny(_)))
             }
             Err(error) => {

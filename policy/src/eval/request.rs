@@ -1,6 +1,8 @@
 //! This module evaluates the head of an HTTP request, and decides whether its body must be inspected too.
 //!
-//! Servers disagree about what a path means, so every reading of the path is evaluated. Allow rules must cover all the readings, and a deny rule applies if it matches any.
+//! Servers disagree about what a path such as `/a//b;c` means. Each possible interpretation is called a *reading*, and all of them are evaluated. Allow rules must cover all the readings, and a deny rule applies if it matches any.
+//!
+//! The methods belong to [`Grant`], the policy's permission for one connection. Its `cli_allow` is set if an `--allow` flag opens the destination, in which case only deny rules can stop a request.
 
 use std::sync::Arc;
 
@@ -29,10 +31,10 @@ impl Grant {
 
     fn evaluate_head(&self, method: &str, target: &Target, websocket_upgrade: bool) -> Result<Decision, TargetError> {
         // Only the parts of the target that some rule matches on have to be well-formed.
-        if self.all_groups().any(|group| group.matches_on_query) {
-            for pair in target.query_pairs() {
-                pair?;
-            }
+        if self.all_groups().any(|group| group.matches_on_query)
+            && let Some(error) = target.query_pairs().find_map(Result::err)
+        {
+            return Err(error);
         }
         let matches_on_path = self.matches_on_path();
         let rewritten_target = if matches_on_path { target.without_dot_segments()? } else { None };
@@ -64,7 +66,7 @@ impl Grant {
         Ok(decision)
     }
 
-    /// Returns whether the path may contain `%2F`. An endpoint that adds rules to a profile's need not repeat the profile's `allow_encoded_slash`.
+    /// Returns whether the path may contain `%2F`. An endpoint that adds rules to those of a credential provider's profile need not repeat the profile's `allow_encoded_slash`.
     fn accepts_encoded_slash(&self, path: &str, selected: Option<&Arc<Endpoint>>) -> bool {
         let mut endpoints = selected.into_iter().chain(self.select_from_profiles(path));
         endpoints.any(|endpoint| endpoint.handling.allow_encoded_slash)

@@ -39,8 +39,10 @@ impl OperationContext {
 impl Grant {
     /// Returns the rules for the messages that follow an allowed upgrade to `target`, or `None` if no rule applies to them.
     pub fn message_rules(&self, target: &Target) -> Option<MessageRules> {
-        let Decision { verdict, source, .. } = self.evaluate_request(WEBSOCKET_TEXT, target, true);
+        let websocket_upgrade = true;
+        let Decision { verdict, source, .. } = self.evaluate_request(WEBSOCKET_TEXT, target, websocket_upgrade);
         let mut rules = MessageRules { text_verdict: verdict, text_source: source, operation_rules: None };
+        // A malformed path selects no endpoint, so the verdict above decides on every message.
         let Ok(path) = self.path_readings(target) else { return Some(rules) };
 
         // Under `--allow`, only deny rules make it necessary to parse messages.
@@ -72,8 +74,8 @@ impl Grant {
 impl MessageRules {
     /// Returns the memory that evaluating `text` needs, or `None` if the message does not have to be parsed.
     pub fn scratch_bytes(&self, text: &TextMessage, limits: &Limits) -> Option<usize> {
-        self.operation_rules.as_ref()?;
-        Some(graphql::scratch_bytes(text.as_str().len(), limits))
+        let parses_messages = self.operation_rules.is_some();
+        if parses_messages { Some(graphql::scratch_bytes(text.as_str().len(), limits)) } else { None }
     }
 
     /// Evaluates a text message. One that operation rules cannot parse is denied, in audit mode too.

@@ -13,6 +13,7 @@ const ALWAYS_BLOCKED: [IpNet; 5] = [
     IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 0)), 8),
     IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(169, 254, 0, 0)), 16),
     IpNet::new_assert(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 32),
+    // This prefix covers both `::` and `::1`.
     IpNet::new_assert(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 127),
     IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10),
 ];

@@ -1,4 +1,4 @@
-//! This module reads the `agent` section of a profile, which sets up a coding agent inside the sandbox.
+//! This module reads the `agent` section of a profile, the YAML file that describes a service and its credentials. The section sets up an AI coding agent inside the sandbox.
 
 use weir_l7::Host;
 

@@ -69,6 +69,7 @@ impl<'a> PortEndpoints<'a> {
 
         budget.spend(self.classes.len() + self.first.allowed_ips.len(), self.first)?;
         for (position, class) in self.classes.iter().enumerate() {
+            // Within one set, each pair of classes is compared only once.
             let start = if std::ptr::eq(self, other) {
                 position + 1
             } else {
@@ -145,7 +146,7 @@ fn first_difference<const N: usize>(comparisons: [(bool, &'static str); N]) -> O
 
 /// Reports that two endpoints differ in `setting`, at whichever of them was read later.
 fn report_conflict(a: &Endpoint, b: &Endpoint, port: u16, setting: &str, report: &Report<'_>) {
-    // The policy's endpoint takes precedence over a profile's. That does not hold for one without a host, which is about addresses and says nothing of this name.
+    // An endpoint of the policy file takes precedence over one that a credential provider's profile adds, so the two may differ. That does not hold for an endpoint without a host, which is about addresses and says nothing of this name.
     if a.is_from_profile() != b.is_from_profile() && !a.host.is_any() && !b.host.is_any() {
         return;
     }

@@ -20,7 +20,7 @@ pub(super) fn read_item(node: Node<'_>) -> Option<TextNode<'_>> {
     }
 
     let fields = node.fields("a binary", keys::BINARY);
-    // OpenShell's `harness` is only checked.
+    // `harness` has no effect in weir, but policies written for OpenShell have it. Reading it reports a value that is not a boolean.
     fields.boolean("harness");
     let path = fields.require("path")?.text_node()?;
     if !path.text.starts_with(['/', '*', '{']) {

@@ -1,4 +1,6 @@
 //! This module reads one item of a profile's `credentials`, with its `refresh` and `token_grant` sections.
+//!
+//! A profile is the YAML file that describes a service: its credentials, and the endpoints to which they may be sent. The hosts, ports and paths of such an endpoint are called a [`Binding`].
 
 use std::collections::HashSet;
 
@@ -91,6 +93,7 @@ pub(super) fn read_keyword(fields: &Fields<'_>, name: &str, keywords: &[&'static
     found
 }
 
+/// Reads `auth_style`, and the key that goes with the chosen style. With a `token_grant`, the default is a bearer token in `Authorization`.
 fn read_auth_style(fields: &Fields<'_>, has_token_grant: bool) -> Option<AuthStyle> {
     let style = read_keyword(fields, "auth_style", &["basic", "bearer", "header", "query", "path"]);
     match style {
@@ -113,6 +116,7 @@ fn read_auth_style(fields: &Fields<'_>, has_token_grant: bool) -> Option<AuthSty
             }
             Some(AuthStyle::Path(parts[0].into()))
         }
+        // Only `basic` remains.
         Some(_) => Some(AuthStyle::Basic),
     }
 }

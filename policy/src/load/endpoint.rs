@@ -16,7 +16,7 @@ use crate::syntax::keys;
 use crate::syntax::message::Message;
 use crate::syntax::node::{Node, lookup_keyword};
 
-/// A profile's endpoint may have these keys in addition to a policy's.
+/// An endpoint in the profile of a credential provider may have these keys in addition to a policy's.
 const PROFILE_KEYS: [&str; 2] = ["json_rpc_max_body_bytes", "secrets"];
 
 const PROTOCOLS: [(&str, Protocol); 7] = [
@@ -39,7 +39,9 @@ pub(super) fn read(node: Node<'_>, entry_key: &Arc<str>, binaries_id: usize, set
     let enforce = fields.keyword("enforcement", &[("enforce", true), ("audit", false)]);
 
     // With an invalid protocol, the meaning of the other keys is unknown, and errors about them would mislead.
-    if protocol.is_none() && fields.get("protocol").is_some_and(|node| node.is_null() || !node.is_empty()) {
+    let has_invalid_protocol =
+        protocol.is_none() && fields.get("protocol").is_some_and(|node| node.is_null() || !node.is_empty());
+    if has_invalid_protocol {
         return None;
     }
     if protocol == Some(Protocol::Tcp) {

@@ -73,6 +73,7 @@ fn check_overlaps(
             host_index.overlapping(&host.first.host)
         };
         budget.spend(steps, host.first)?;
+        // Two wildcards find each other, so only the one with the lower id makes the comparison.
         pattern_ids.retain(|&other_id| other_id >= id || is_exact(other_id));
         pattern_ids.sort_unstable();
 

@@ -1,4 +1,4 @@
-//! This module reads the `network_middlewares` section.
+//! This module reads the `network_middlewares` section. Each entry names a middleware, which inspects or rewrites traffic, and selects the hosts whose traffic passes through it.
 
 use std::sync::Arc;
 
@@ -78,7 +78,7 @@ fn check_limit(node: Node<'_>, amount: usize, limit: Limit, problem: &str, setti
 
 fn read_entry(pair: Pair<'_>, settings: &Settings) -> Option<MiddlewareConfig> {
     let fields = pair.value.fields("a middleware entry", keys::MIDDLEWARE);
-    // `name` is only checked.
+    // `name` is a label that weir does not use. Reading it reports a value that is not text.
     fields.non_empty("name").and_then(Node::text);
     let middleware = fields.require("middleware").and_then(Node::text);
     if pair.name.is_empty() || middleware == Some("") {

@@ -33,7 +33,7 @@ pub(super) fn compile_matcher(patterns: &[TextNode<'_>], dialect: Dialect) -> Ma
     Matcher(patterns.iter().map(|&pattern| compile_glob(pattern, dialect)).collect())
 }
 
-/// Reads the patterns of a matcher, which is one pattern or `{ any: [...] }`. A profile may also write `{ glob: ... }`.
+/// Reads the patterns of a matcher, which is one pattern or `{ any: [...] }`. The profile of a credential provider may also write `{ glob: ... }`.
 pub(super) fn read_matcher(node: Node<'_>) -> Vec<TextNode<'_>> {
     match node.kind() {
         NodeKind::Map if node.report().is_profile => {

@@ -76,6 +76,7 @@ fn read_sections(policy: &mut Policy, report: &Report<'_>) {
 
     // The YAML tree is larger than the index, which can reuse its memory.
     drop(document);
+    // If the budget runs out, the report has an error, so the empty index is never used.
     policy.index = index::build(&endpoints, report, &mut budget).unwrap_or_default();
 }
 
@@ -133,7 +134,7 @@ fn read_entries(entries: Vec<Pair<'_>>, policy: &mut Policy) -> Vec<Arc<Endpoint
             );
         }
         let fields = value.fields("an entry", keys::ENTRY);
-        // `name` is only checked.
+        // `name` is a label that weir does not use. Reading it reports a value that is not text.
         fields.non_empty("name").and_then(Node::text);
 
         let mut paths: Vec<_> = fields.list("binaries").filter_map(binaries::read_item).collect();
@@ -144,6 +145,7 @@ fn read_entries(entries: Vec<Pair<'_>>, policy: &mut Policy) -> Vec<Arc<Endpoint
                 "for every program, write `binaries: [{ path: \"/**\" }]`",
             );
         }
+        // Entries with the same list share its compiled form.
         let binaries_id = *binaries_ids.entry(paths.iter().map(|path| path.text).collect()).or_insert_with(|| {
             policy.binaries.push(binaries::compile(&paths));
             policy.binaries.len() - 1

@@ -1,6 +1,6 @@
 //! This module loads a provider's profile, and adds a profile's endpoints to a policy.
 //!
-//! A profile's endpoints have the same form as a policy's, with a few more keys.
+//! A profile is the YAML file that describes a service such as GitHub: its credentials, and the endpoints to which they may be sent. A provider is a profile together with the sources of its secrets. A profile's endpoints have the same form as a policy's, with a few more keys.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -108,7 +108,7 @@ fn read_profile(file: &str, report: &Report<'_>, settings: &Settings) -> Option<
     };
     let fields = root.fields("a profile", &PROFILE_KEYS);
 
-    // These keys are only checked here.
+    // The values of these keys are not needed here. Reading them reports any mistakes in them.
     fields.require("display_name").and_then(Node::text);
     credential::read_keyword(&fields, "category", &CATEGORIES);
     read_binaries(&fields);
@@ -154,7 +154,9 @@ fn read_id(node: Node<'_>) -> Option<&str> {
 /// Validates an endpoint, and returns its binding. It returns `None` for one with `secrets: false`, which is opened but gets no secret.
 fn read_binding(node: Node<'_>, has_secrets: bool, settings: &Settings) -> Option<Binding> {
     // The entry key and the `binaries` list do not matter until the profile is added to a policy.
-    let endpoint = endpoint::read(node, &"".into(), 0, settings)?;
+    let entry_key: Arc<str> = Arc::default();
+    let binaries_id = 0;
+    let endpoint = endpoint::read(node, &entry_key, binaries_id, settings)?;
     let mut gets_secrets = true;
     for pair in node.map() {
         match pair.name {

@@ -13,6 +13,7 @@ use crate::syntax::fields::{Fields, Pair};
 use crate::syntax::keys;
 use crate::syntax::message::{Message, quote, suggest};
 use crate::syntax::node::{Node, TextNode, lookup_keyword, suggest_keyword};
+use crate::syntax::yaml::NodeKind;
 
 const REQUEST_KEYS: [&str; 3] = ["method", "path", "query"];
 const OPERATION_KEYS: [&str; 3] = ["operation_type", "operation_name", "fields"];
@@ -55,12 +56,15 @@ pub(super) fn read(endpoint: &Fields<'_>, context: RuleContext) -> EndpointRules
     let report = endpoint.node.report();
     let errors_before = report.error_count();
     let mut any_allow_has_content = false;
-    // This gets the node of each call rule: the allow rules, and then the deny rules.
+    // This gets the node of each call rule: the allow rules, and then the deny rules. Each `resize` below appends `node` if it became such a rule.
     let mut call_nodes = Vec::new();
     for item in endpoint.list("rules") {
         let Some(node) = item.fields("an item of `rules`", keys::ALLOW).require("allow") else { continue };
-        let mut values = node.children().skip(1).step_by(2);
-        any_allow_has_content |= values.any(|value| !value.is_empty());
+        any_allow_has_content |= match node.kind() {
+            NodeKind::Map => node.raw_pairs().any(|(_, value)| !value.is_empty()),
+            // Any other value is empty, or gets an error of its own from `read_rule`.
+            _ => false,
+        };
         read_rule(node, Effect::Allow, context, &mut allow);
         call_nodes.resize(allow.calls.len(), node);
     }

@@ -1,4 +1,4 @@
-//! An endpoint is one item of an entry's `endpoints`: a destination, with its rules and settings. This module defines its compiled form.
+//! A policy's `network_policies` is a map of *entries*, each with a list of programs and a list of *endpoints*. An endpoint is a destination with its rules and settings. This module defines its compiled form.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -31,7 +31,7 @@ pub(crate) struct Endpoint {
     pub(crate) allowed_ips: Arc<[IpNet]>,
     /// Is set if an item of `allowed_ips` is malformed or always blocked. Every connection is then denied.
     pub(crate) has_invalid_ips: bool,
-    /// Is set if an agent proposed the endpoint. Its host may then not resolve to an internal address, even though it is named exactly.
+    /// Is set if the AI agent in the sandbox proposed the endpoint. Its host may then not resolve to an internal address, even though it is named exactly.
     pub(crate) proposed: bool,
     /// Is set if the endpoint says anything about how requests are handled. Overlapping endpoints that are equally specific must then have the same `handling`.
     pub(crate) sets_handling: bool,
@@ -143,7 +143,7 @@ impl Endpoint {
         self.handling.max_body_bytes.is_some()
     }
 
-    /// Returns whether a provider's profile added the endpoint, and not the policy file.
+    /// Returns whether the endpoint comes from the profile of a credential provider, such as GitHub's, and not from the policy file.
     pub(crate) fn is_from_profile(&self) -> bool {
         self.source.entry.starts_with(PROVIDER_ENTRY_PREFIX)
     }
@@ -178,7 +178,7 @@ impl Endpoint {
         self.scope.as_ref().is_none_or(|scope| scope.selector.matches(path) || scope.wide.matches(path))
     }
 
-    /// Returns whether the endpoint's allow rules apply under every reading of a path.
+    /// Returns whether the endpoint's allow rules apply under every reading of a path, that is, however a server may interpret it.
     pub(crate) fn may_allow_all(&self, readings: &PathReadings<'_>) -> bool {
         readings.for_allow_rules().all(|path| self.may_allow(path))
     }

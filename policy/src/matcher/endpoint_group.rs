@@ -1,6 +1,6 @@
 //! An endpoint group holds the endpoints that have the same host pattern, port and `binaries` list, with their rules indexed by path.
 //!
-//! A connection matches either all of a group or none of it, so a grant refers to whole groups and never copies rules.
+//! A connection matches either all of a group or none of it, so its [`Grant`](crate::Grant) refers to whole groups and never copies rules.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -124,6 +124,7 @@ impl EndpointGroup {
         };
         let mut first: Option<(RuleId, RuleMatch<'_>)> = None;
         for id in index.candidates(request.path) {
+            // Candidates come in no particular order, and one that is written after the best match so far cannot win.
             if first.is_some_and(|(first_id, _)| first_id < id) {
                 continue;
             }

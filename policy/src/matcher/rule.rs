@@ -186,6 +186,7 @@ impl CallRule {
 }
 
 fn argument_matches(argument: &NamedMatcher, call: CallFacts<'_>, effect: Effect) -> bool {
+    // A listed tool has no arguments yet, so they are assumed to satisfy an allow rule and to escape a deny rule.
     let CallFacts::Mcp(message) = call else { return effect == Effect::Allow };
     match message.argument(&argument.name) {
         Some(value) if !argument.matcher.is_path_traversal(&value) => argument.matcher.matches(&value),

@@ -37,7 +37,7 @@ impl Binding {
         self.scope.is_some()
     }
 
-    /// Returns whether the binding covers every reading of a path.
+    /// Returns whether the binding covers every reading of a path, that is, every way in which a server may interpret it.
     pub fn covers_path(&self, path: &PathReadings<'_>) -> bool {
         self.scope.as_ref().is_none_or(|scope| path.all().all(|reading| scope.selector.matches(reading)))
     }

@@ -32,6 +32,7 @@ fn comma_separated(count: usize, item: impl Fn(usize) -> String) -> String {
 fn a_file_is_bounded_before_and_after_expansion() {
     let padded = |size: usize| format!("version: 1\n#{}", "x".repeat(size - "version: 1\n#".len()));
     assert_bound(policy::FILE_BYTES, &Settings::default(), 16 << 20, padded);
+    // The anchor and two aliases expand to 900 bytes, and a third alias takes that past 1024.
     let copies =
         |count| policy_with_config(&format!("[&a {}, {}]", "x".repeat(300), comma_separated(count, |_| "*a".into())));
     assert_bound(policy::FILE_BYTES, &operator_settings(policy::FILE_BYTES, 1024), 2, copies);
@@ -42,6 +43,7 @@ fn nesting_is_bounded() {
     let nest = |depth: usize, inner: &str| format!("{}{inner}{}", "[".repeat(depth), "]".repeat(depth));
     // The policy around the value takes 4 of the 32 levels.
     assert_bound(policy::DEPTH, &Settings::default(), 28, |depth| policy_with_config(&nest(depth, "")));
+    // With the outer list and the 20 levels of the anchor, 7 levels remain around the alias.
     let aliased = |depth| policy_with_config(&format!("[&a {}, {}]", nest(20, ""), nest(depth, "*a")));
     assert_bound(policy::DEPTH, &Settings::default(), 7, aliased);
     assert_load_error(&"[".repeat(100_000), "policy.yaml_depth");
@@ -68,11 +70,13 @@ fn indexing_work_is_bounded() {
     let ports = |count| {
         policy_with_endpoints(&[&format!("host: a.test, ports: [{}]", comma_separated(count, |n| (n + 1).to_string()))])
     };
+    // The host costs 16 steps and each port 64, so 15 ports fit in 1000 steps and 16 do not.
     assert_bound(policy::COMPILE_STEPS, &operator_settings(policy::COMPILE_STEPS, 1000), 15, ports);
 }
 
 #[test]
 fn indexing_work_is_linear_in_the_number_of_endpoints() {
+    // This allows 150 steps for each of the 2000 endpoints, which is far too few to compare every pair.
     let settings = operator_settings(policy::COMPILE_STEPS, 2000 * 150);
     // Each `#` is replaced with the number of the endpoint.
     for host in ["h#.a.test", "*.h#.test", "**.h#.a.test", "same.test"] {
@@ -90,6 +94,7 @@ fn indexing_work_is_linear_in_the_number_of_endpoints() {
         )
         .unwrap();
         let to = format!("https://{}/1999/x", host.replace('#', "1999").replace('*', "x"));
+        // The endpoints start on line 6, so number 1999 is on line 2005.
         assert_eq!(decide(&policy, "GET", &to).source.line, Some(2005));
     }
 }
@@ -105,6 +110,7 @@ fn further_diagnostics_are_only_counted() {
 
 #[test]
 fn patterns_are_bounded() {
+    // This is `/{,,,}` with `size` bytes from the opening brace on. Commas compile to the most states.
     let path = |size: usize| format!("/{{{}}}", ",".repeat(size - 2));
     let rule = |size| format!("access: full, deny_rules: [{{ path: '{}' }}]", path(size));
     assert_bound(policy::PATTERN_BYTES, &Settings::default(), 1024, |size| {
@@ -119,6 +125,7 @@ fn filesystem_paths_are_bounded() {
     assert_bound(policy::FILESYSTEM_PATHS, &Settings::default(), 256, |count| {
         section(comma_separated(count, |n| format!("/{n}")))
     });
+    // The leading slash makes the path one byte longer, and the limit is 4096.
     assert_bound(policy::FILESYSTEM_PATH_BYTES, &Settings::default(), 4095, |size| {
         section(format!("/{}", "a".repeat(size)))
     });
@@ -134,6 +141,7 @@ fn middleware_entries_are_bounded() {
         policy_with_config("1")
             .replace("[a]", &format!("[a], exclude: [{}]", comma_separated(count, |n| format!("h{n}"))))
     };
+    // The limit is 32 hosts, of which `include` has one.
     assert_bound(policy::MIDDLEWARE_SELECTORS, &settings, 31, hosts);
     assert_bound(policy::MIDDLEWARE_CONFIG_BYTES, &settings, 65_536 - r#"{"x":""}"#.len(), |size| {
         policy_with_config(&"a".repeat(size))

@@ -33,6 +33,7 @@ network_policies:
   all: { binaries: [{ path: '/**' }], endpoints: [{ host: c.test, port: 443 }] }",
     )
     .unwrap();
+    // This pretends that `/usr/bin/python3` is a symbolic link to `/usr/bin/python3.13`.
     policy.resolve_binaries(|path| Some(path.with_extension("13")));
     let connect =
         |to, caller| policy.evaluate_connection(&url(to).authority, caller).map(|grant| grant.source().clone());
@@ -276,7 +277,7 @@ fn the_most_specific_path_picks_the_enforcement() {
 #[test]
 fn a_websocket_endpoint_takes_only_upgrades_even_in_audit_mode() {
     let sockets = parse(&policy_with_endpoint("protocol: websocket, access: full")).unwrap();
-    let upgrade = |policy: &Policy| grant(policy, "/").evaluate_request("GET", &url("/").target, true).verdict;
+    let upgrade = |policy: &Policy| grant(policy, "/").evaluate_request("GET", &url("/").target, UPGRADE).verdict;
     assert_eq!(verdict(&sockets, "GET", "/"), Deny(UpgradeRequired));
     assert_eq!(upgrade(&sockets), OK);
     assert_eq!(upgrade(&rest_policy("access: read-only")), OK);

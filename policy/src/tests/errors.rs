@@ -28,6 +28,7 @@ fn every_error_of_a_file_is_reported_once_and_in_order() {
 #[test]
 fn a_diagnostic_is_short_and_escapes_control_characters() {
     let text = format!("{}\x1b[2J\u{202e}{}", "é".repeat(500), "b".repeat(500));
+    // Each `é` takes two bytes, so the span is the `[2J` after the escape character.
     let rendered = Diagnostic::at("f", &text, 1001..1004, "bad \x07").to_string();
     assert!(rendered.len() < 400 && rendered.contains("\\u{1b}[2J\\u{202e}"), "{rendered}");
     assert!(!rendered.contains(['\x1b', '\x07']));

@@ -67,6 +67,7 @@ fn unreadable_files_get_an_error_that_names_the_cause() {
         (b"\xff\xfe\0\0v\0\0\0".into(), "save the file as UTF-8"),
         (utf16("version: 1", u16::to_le_bytes), "save the file as UTF-8"),
         (utf16(POLICY, u16::to_be_bytes), "save the file as UTF-8"),
+        // These are UTF-16 with an odd number of bytes, and with a lone surrogate.
         (b"\xff\xfev\0e".into(), "p.yaml:1:2: error: the file looks like UTF-16"),
         (b"\xff\xfev\0\0\xd8e\0".into(), "damaged"),
         (b"version: 1\n\0\nother: 2".into(), "NUL"),

@@ -135,5 +135,5 @@ fn arbitrary_patterns_compile_or_fail_without_a_panic() {
             compiled += 1;
         }
     }
-    assert!(compiled > 5000);
+    assert!(compiled > 5000, "too few of the patterns were well-formed to test anything");
 }

@@ -137,5 +137,6 @@ fn a_policy_decides_as_a_linear_matcher_does() {
             }
         }
     }
+    // The outcomes are `Allow` and the five reasons for a denial in `linear_verdict`.
     assert_eq!(seen.len(), 6, "some outcome never came up: {seen:?}");
 }

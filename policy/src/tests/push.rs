@@ -3,28 +3,34 @@
 use weir_l7::http::Fields;
 use weir_limits::Limits;
 
-use super::{grant, parse, policy_with_endpoint, policy_with_endpoints, rest_policy, url};
+use super::{NO_UPGRADE, grant, parse, policy_with_endpoint, policy_with_endpoints, rest_policy, url};
 use crate::DenyReason::{RefDeletion, RefNotListed};
 use crate::Verdict::{Allow, Audit, Deny};
 use crate::{Policy, Verdict};
 
 const PUSH_PATH: &str = "/r.git/git-receive-pack";
 const AGENT_BRANCHES_ONLY: &str = "access: full, git: { push: ['refs/heads/agent/**'] }";
+const OBJECT_ID_DIGITS: usize = 40;
 
 /// Returns the verdict on a push of these refs. A ref that starts with `:` is deleted.
 fn push(policy: &Policy, path: &str, refs: &[&str]) -> Verdict {
     let mut body = String::new();
     for name in refs {
         // A command is the old object id, the new one and the ref, as a pkt-line. A new id of zeros deletes the ref.
-        let (new, name) = name.strip_prefix(':').map_or(("1", *name), |name| ("0", name));
-        let line = format!("{} {} {name}", "2".repeat(40), new.repeat(40));
+        let (new_id_digit, name) = match name.strip_prefix(':') {
+            Some(deleted) => ("0", deleted),
+            None => ("1", *name),
+        };
+        let line = format!("{} {} {name}", "2".repeat(OBJECT_ID_DIGITS), new_id_digit.repeat(OBJECT_ID_DIGITS));
+        // A pkt-line starts with its length in four hex digits, which count themselves.
         body += &format!("{:04x}{line}", line.len() + 4);
     }
+    // A flush packet ends the commands, and the pack file follows.
     body += "0000PACK";
 
     let grant = grant(policy, path);
     let target = url(path).target;
-    let head = grant.evaluate_request("POST", &target, false);
+    let head = grant.evaluate_request("POST", &target, NO_UPGRADE);
     if head.verdict != Allow {
         return head.verdict;
     }

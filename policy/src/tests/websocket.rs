@@ -3,7 +3,7 @@
 use weir_l7::websocket::TextMessage;
 use weir_limits::Limits;
 
-use super::{CURL, grant, parse, policy_with_endpoint, policy_with_endpoints, rest_policy, url};
+use super::{CURL, UPGRADE, grant, parse, policy_with_endpoint, policy_with_endpoints, rest_policy, url};
 use crate::DenyReason::{BinaryMessage, DenyRule, InvalidContent, NoOperationRule, NoRule, UnregisteredQuery};
 use crate::Verdict::{Allow, Audit, Deny};
 use crate::{MessageRules, Policy, Verdict};
@@ -18,14 +18,15 @@ fn websocket_policy(fields: &str) -> Policy {
 fn message_rules(policy: &Policy, to: &str) -> Option<MessageRules> {
     let grant = grant(policy, to);
     let target = url(to).target;
-    assert_eq!(grant.evaluate_request("GET", &target, true).verdict, Allow, "the upgrade to {to}");
+    assert_eq!(grant.evaluate_request("GET", &target, UPGRADE).verdict, Allow, "the upgrade to {to}");
     grant.message_rules(&target)
 }
 
 fn text_verdict(policy: &Policy, to: &str, message: &str) -> Verdict {
     let limits = Limits::default();
     let text = TextMessage::new(message.into(), &limits).unwrap();
-    message_rules(policy, to).unwrap().evaluate_text(&text, &limits).0
+    let (verdict, _) = message_rules(policy, to).unwrap().evaluate_text(&text, &limits);
+    verdict
 }
 
 /// Wraps a GraphQL document in a `subscribe` message of the graphql-ws protocol.
@@ -83,7 +84,8 @@ fn operation_rules_apply_to_each_graphql_message() {
         assert!(matches!(text_verdict(&policy, "/", unreadable), Deny(InvalidContent(_))), "{unreadable}");
     }
     assert!(policy.warnings().is_empty());
-    assert_eq!(message_rules(&policy, "/").unwrap().evaluate_binary().unwrap().0, Deny(BinaryMessage));
+    let (binary_verdict, _) = message_rules(&policy, "/").unwrap().evaluate_binary().unwrap();
+    assert_eq!(binary_verdict, Deny(BinaryMessage));
 }
 
 #[test]

@@ -167,6 +167,7 @@ impl Compiler<'_> {
 
         let mut class = ByteClass::default();
         let mut members = &rest[..length];
+        // Each member is a range such as `a-z`, or else a single byte, which is both `low` and `high`.
         while let [low, b'-', high, tail @ ..] | [low @ high, tail @ ..] = members {
             if low > high || !high.is_ascii() {
                 return Err(GlobError::InvalidClass);
