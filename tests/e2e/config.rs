@@ -1,4 +1,4 @@
-//! These tests check how the operator file is read: its encodings and spellings, its errors, and its size limit.
+//! These tests check how the operator file, weir's TOML configuration, is read: its encodings and spellings, its errors, and its size limit.
 
 use std::process::Command;
 

@@ -1,9 +1,13 @@
 //! These tests check that start-up validates credential providers and the corporate proxy, and never reveals a secret.
+//!
+//! A provider supplies the secrets of one service. The sandbox gets a placeholder for each secret, which weir replaces in outgoing requests. Providers are configured with `--provider`, or in the operator file, `config.toml`.
 
 use std::fs;
 use std::process::Command;
 
 use tempfile::TempDir;
+
+use crate::user::EXIT_WEIR_FAILED;
 
 /// The secret that every run has in its environment, as `GH_TOKEN` and as `COPY`.
 const SECRET: &str = "canary-0123456789";
@@ -11,6 +15,13 @@ const PROVIDER: &str = "[[provider]]\nname = 'work'\nprofile = 'github'\n";
 
 /// A temporary directory whose subdirectory `project` is the working directory for weir.
 struct Project(TempDir);
+
+/// The result of running weir once.
+struct RunOutput {
+    status: i32,
+    /// Holds standard output, followed by standard error.
+    printed: String,
+}
 
 impl Project {
     fn new() -> Self {
@@ -26,27 +37,29 @@ impl Project {
         fs::write(self.0.path().join("project").join(name), text).unwrap();
     }
 
-    /// Runs weir with the words of `command` and then `extra_args`. Returns its exit status and everything it printed.
+    /// Runs weir with the words of `command` and then `extra_args`.
     ///
     /// It also asserts that the output does not contain the secret.
-    fn weir(&self, command: &str, extra_args: &[&str]) -> (i32, String) {
+    fn weir(&self, command: &str, extra_args: &[&str]) -> RunOutput {
         let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
-        weir.args(command.split(' ')).args(extra_args).current_dir(self.0.path().join("project"));
+        weir.args(command.split_whitespace()).args(extra_args).current_dir(self.0.path().join("project"));
         weir.env("WEIR_STATE_DIR", self.0.path().join("state")).env("XDG_CONFIG_HOME", self.0.path());
         weir.env_remove("GITHUB_API_URL").env_remove("OPENAI_BASE_URL").env_remove("OPENAI_API_BASE");
         let output = weir.env("GH_TOKEN", SECRET).env("COPY", SECRET).env_remove("OPENAI_API_KEY").output().unwrap();
         let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(!printed.contains(SECRET), "{printed}");
-        (output.status.code().unwrap(), printed)
+        RunOutput { status: output.status.code().unwrap(), printed }
     }
 
-    /// Asserts that `weir run` fails with `cause` before it starts the command. `flags` is empty or ends with a space.
-    fn assert_startup_fails(&self, config: &str, flags: &str, cause: &str) {
+    /// Asserts that `weir run`, with `config` as its operator file, fails with `cause` before it starts the command.
+    fn assert_startup_fails(&self, config: &str, flags: &[&str], cause: &str) {
         self.write("config.toml", config);
-        let (status, printed) = self.weir(&format!("run --config config.toml {flags}-- echo started"), &[]);
+        let flags = flags.join(" ");
+        let RunOutput { status, printed } =
+            self.weir(&format!("run --config config.toml {flags} -- echo started"), &[]);
         assert!(
-            status == 125 && printed.contains(cause) && !printed.contains("started"),
-            "{config} {flags}gave: {printed}"
+            status == EXIT_WEIR_FAILED && printed.contains(cause) && !printed.contains("started"),
+            "{config} {flags} gave: {printed}"
         );
     }
 }
@@ -54,27 +67,28 @@ impl Project {
 #[test]
 fn the_provider_flag_needs_no_operator_file_and_gives_the_same_placeholder_in_every_run() {
     let project = Project::new();
-    for flags in ["", "--env GH_TOKEN "] {
-        let printed = project.weir(&format!("run --provider github {flags}-- printenv GH_TOKEN"), &[]);
-        assert_eq!(printed, (0, "openshell:resolve:env:v1_GH_TOKEN\n".into()));
+    for flags in ["", "--env GH_TOKEN"] {
+        let output = project.weir(&format!("run --provider github {flags} -- printenv GH_TOKEN"), &[]);
+        assert_eq!((output.status, &*output.printed), (0, "openshell:resolve:env:v1_GH_TOKEN\n"));
     }
-    assert!(project.weir("run --provider github --dry-run -- true", &[]).1.contains("  api.github.com:443\n"));
-    assert_eq!(project.weir("policy explain --provider openai POST https://api.openai.com/v1/responses", &[]).0, 0);
+    assert!(project.weir("run --provider github --dry-run -- true", &[]).printed.contains("  api.github.com:443\n"));
+    let explained = project.weir("policy explain --provider openai POST https://api.openai.com/v1/responses", &[]);
+    assert_eq!(explained.status, 0);
 }
 
 #[test]
 fn a_secret_that_is_missing_or_would_leak_stops_start_up() {
     let project = Project::new();
     let source = |source: &str| format!("{PROVIDER}credentials = {{ GH_TOKEN = {source} }}");
-    project.assert_startup_fails("", "--provider openai ", "set OPENAI_API_KEY");
-    project.assert_startup_fails("", "--provider gitlub ", "there is no profile `gitlub`");
-    project.assert_startup_fails(&source("{ file = 'absent' }"), "", "absent: No such file");
-    project.assert_startup_fails(&source("{ command = ['false'] }"), "", "`false`: it ended with");
-    project.assert_startup_fails(&source(&format!("'{SECRET}'")), "", "config.toml:4:");
-    project.assert_startup_fails(&source(SECRET), "", "config.toml:4:");
-    project.assert_startup_fails(PROVIDER, "--env COPY ", "--env COPY would hand");
-    let (status, printed) = project.weir("run --provider github -- echo", &[&format!("Bearer {SECRET}")]);
-    assert!(status == 125 && printed.contains("the command holds a provider's secret"), "{printed}");
+    project.assert_startup_fails("", &["--provider", "openai"], "set OPENAI_API_KEY");
+    project.assert_startup_fails("", &["--provider", "gitlub"], "there is no profile `gitlub`");
+    project.assert_startup_fails(&source("{ file = 'absent' }"), &[], "absent: No such file");
+    project.assert_startup_fails(&source("{ command = ['false'] }"), &[], "`false`: it ended with");
+    project.assert_startup_fails(&source(&format!("'{SECRET}'")), &[], "config.toml:4:");
+    project.assert_startup_fails(&source(SECRET), &[], "config.toml:4:");
+    project.assert_startup_fails(PROVIDER, &["--env", "COPY"], "--env COPY would hand");
+    let RunOutput { status, printed } = project.weir("run --provider github -- echo", &[&format!("Bearer {SECRET}")]);
+    assert!(status == EXIT_WEIR_FAILED && printed.contains("the command holds a provider's secret"), "{printed}");
 }
 
 #[test]
@@ -86,10 +100,10 @@ fn a_secrets_file_is_hidden_and_a_commands_script_is_read_only() {
                  protocols = ['model_discovery']\napi_key = { command = ['sh', 'get.sh'] }";
     project.write("config.toml", &format!("{PROVIDER}credentials = {{ token = {{ file = '../token' }} }}\n{route}"));
     let script = "! cat ../token && ! (echo >> get.sh) && cat get.sh";
-    let (status, printed) = project.weir("run --config config.toml -- sh -c", &[script]);
+    let RunOutput { status, printed } = project.weir("run --config config.toml -- sh -c", &[script]);
     assert_eq!(status, 0, "{printed}");
     let config = format!("{PROVIDER}credentials.token.file = '../token'");
-    project.assert_startup_fails(&config, "--env COPY ", "--env COPY would hand");
+    project.assert_startup_fails(&config, &["--env", "COPY"], "--env COPY would hand");
 }
 
 #[test]
@@ -105,7 +119,7 @@ fn a_secret_file_that_the_sandbox_could_later_read_is_rejected() {
         (format!("{proxy}upstream_proxy_auth_file = 'login'"), "login"),
         ("[delegate.model]\napi = 'openai'\nname = 'm'\napi_key.file = 'not-yet'".into(), "not-yet"),
     ] {
-        project.assert_startup_fails(&config, "", file);
+        project.assert_startup_fails(&config, &[], file);
     }
 }
 
@@ -129,12 +143,14 @@ fn the_scripts_and_skills_of_delegation_are_read_only() {
                   command = ['./server', '--script=server.py']\n\
                   env.TOKEN.command = ['sh', 'token.sh']";
     project.write("config.toml", config);
+    // The script prints the name of each file that it can append to or replace.
     let script = format!(
         "for f in {} server skills/new; \
          do (echo >>$f || (touch x && mv x $f)) 2>/dev/null && echo $f; done; touch ok",
         files.join(" ")
     );
-    assert_eq!(project.weir("run --config config.toml -- sh -c", &[&script]), (0, String::new()));
+    let output = project.weir("run --config config.toml -- sh -c", &[&script]);
+    assert_eq!((output.status, &*output.printed), (0, ""));
 }
 
 #[test]
@@ -155,15 +171,16 @@ fn no_error_quotes_a_secret_that_was_written_into_a_file() {
         format!("{PROVIDER}credentials = '{SECRET}'"),
         format!("provider = '{SECRET}'"),
     ] {
-        project.assert_startup_fails(&config, "", "config.toml:");
+        project.assert_startup_fails(&config, &[], "config.toml:");
     }
-    project.assert_startup_fails(&format!("{PROVIDER}credentials.token.env = '{SECRET}'"), "", "a name, not a key");
+    project.assert_startup_fails(&format!("{PROVIDER}credentials.token.env = '{SECRET}'"), &[], "a name, not a key");
 
     let key = "ghp_16C7e42F292c6912E7710c838347Ae178B4a";
+    let part_of_key = &key["ghp_".len()..][..16];
     for text in [format!("GH_TOKEN={key}"), format!("version: 1\nlimits: {key}"), format!("version: {key}")] {
         project.write("policy.yaml", &text);
-        let (status, printed) = project.weir("policy check policy.yaml", &[]);
-        assert!(status == 1 && printed.contains("policy.yaml:") && !printed.contains(&key[4..20]), "{printed}");
+        let RunOutput { status, printed } = project.weir("policy check policy.yaml", &[]);
+        assert!(status == 1 && printed.contains("policy.yaml:") && !printed.contains(part_of_key), "{printed}");
     }
 }
 
@@ -186,7 +203,7 @@ fn endless_and_blocking_files_are_rejected() {
             PROVIDER.replace("'github'", &format!("'{path}'")),
             format!("{proxy}upstream_proxy_auth_file = '{path}'"),
         ] {
-            project.assert_startup_fails(&config, "", &format!("{path}: it is"));
+            project.assert_startup_fails(&config, &[], &format!("{path}: it is"));
         }
         for command in [
             format!("run --config {path} -- true"),
@@ -196,7 +213,7 @@ fn endless_and_blocking_files_are_rejected() {
             format!("policy explain --policy policy.yaml --body {path} POST https://a.test/"),
             format!("proxy --policy policy.yaml --listen 127.0.0.1:0 --client-token-file {path}"),
         ] {
-            let (status, printed) = project.weir(&command, &[]);
+            let RunOutput { status, printed } = project.weir(&command, &[]);
             assert!(status != 0 && printed.contains(&format!("{path}: ")), "{command} gave: {printed}");
         }
     }
@@ -208,18 +225,20 @@ fn a_bad_proxy_setting_stops_start_up_and_shows_no_password() {
     let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\n";
     let login = format!("{proxy}upstream_proxy_auth_file = '../login'\n");
     let accepted = format!("{login}upstream_proxy_auth_allow_insecure = true");
-    project.assert_startup_fails(&proxy.replace("//", &format!("//u:{SECRET}@")), "", "config.toml:2:");
-    project.assert_startup_fails(&proxy.replace(":3128", ""), "", "with the port written out");
-    project.assert_startup_fails(&format!("{proxy}upstream_no_proxy = ['a.test', 'a b']"), "", "a no-proxy entry is");
-    project.assert_startup_fails("[network]\nupstream_no_proxy = 'a.test'", "", "needs `upstream_proxy`");
-    project.assert_startup_fails(&login, "", "upstream_proxy_auth_allow_insecure");
-    project.assert_startup_fails(&accepted, "", "login: No such file");
+    project.assert_startup_fails(&proxy.replace("//", &format!("//u:{SECRET}@")), &[], "config.toml:2:");
+    project.assert_startup_fails(&proxy.replace(":3128", ""), &[], "with the port written out");
+    project.assert_startup_fails(&format!("{proxy}upstream_no_proxy = ['a.test', 'a b']"), &[], "a no-proxy entry is");
+    project.assert_startup_fails("[network]\nupstream_no_proxy = 'a.test'", &[], "needs `upstream_proxy`");
+    project.assert_startup_fails(&login, &[], "upstream_proxy_auth_allow_insecure");
+    project.assert_startup_fails(&accepted, &[], "login: No such file");
     project.write("../login", SECRET);
-    project.assert_startup_fails(&accepted, "", "USER:PASSWORD");
+    project.assert_startup_fails(&accepted, &[], "USER:PASSWORD");
+    // With `u:`, these files are one byte over the limit of 4096, and exactly at it.
     project.write("../login", &format!("u:{SECRET:4095}"));
-    project.assert_startup_fails(&accepted, "", "upstream_proxy.auth_file_bytes");
+    project.assert_startup_fails(&accepted, &[], "upstream_proxy.auth_file_bytes");
     project.write("../login", &format!("u:{SECRET:4094}"));
-    assert_eq!(project.weir("run --config config.toml -- cat ../login", &[]).0, 1);
+    // weir now starts, and it is `cat` that fails, because the file is hidden from the sandbox.
+    assert_eq!(project.weir("run --config config.toml -- cat ../login", &[]).status, 1);
 }
 
 #[test]
@@ -228,9 +247,9 @@ fn a_proxy_injects_no_credentials_beyond_loopback_by_default() {
     let proxy = "proxy --policy policy.yaml --listen 192.0.2.1:3128";
     let project = Project::new();
     project.write("token", "sesame");
-    assert!(project.weir(proxy, &["--provider", "github"]).1.contains("--client-token-file"));
+    assert!(project.weir(proxy, &["--provider", "github"]).printed.contains("--client-token-file"));
     for flags in ["", " --provider github --allow-any-client", " --provider github --client-token-file token"] {
-        assert!(project.weir(&format!("{proxy}{flags}"), &[]).1.contains("cannot listen"));
+        assert!(project.weir(&format!("{proxy}{flags}"), &[]).printed.contains("cannot listen"));
     }
 }
 
@@ -241,12 +260,12 @@ fn only_an_operator_file_resolves_a_credential_binding() {
                     credential_binding: { provider: work } }";
     let entry = format!("{{ binaries: [{{ path: /bin/a }}], endpoints: [{endpoint}] }}");
     project.write("policy.yaml", &format!("version: 1\nnetwork_policies:\n  a: {entry}"));
-    let (status, printed) = project.weir("policy check policy.yaml", &[]);
+    let RunOutput { status, printed } = project.weir("policy check policy.yaml", &[]);
     assert!(status == 0 && printed.contains("policy.yaml:3: warning"), "{printed}");
-    assert_eq!(project.weir("policy check --config config.toml policy.yaml", &[]).0, 1);
-    project.assert_startup_fails("", "--policy policy.yaml ", "it is not attached");
+    assert_eq!(project.weir("policy check --config config.toml policy.yaml", &[]).status, 1);
+    project.assert_startup_fails("", &["--policy", "policy.yaml"], "it is not attached");
 
     project.write("own.yaml", "{ id: own, display_name: Own, credentials: [{ name: key, env_vars: [UNSET] }] }");
     project.write("config.toml", &PROVIDER.replace("github", "own.yaml"));
-    assert_eq!(project.weir("policy check --strict --config config.toml policy.yaml", &[]).0, 0);
+    assert_eq!(project.weir("policy check --strict --config config.toml policy.yaml", &[]).status, 0);
 }

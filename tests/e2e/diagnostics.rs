@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::thread;
 
-use crate::user::{User, assert_fails};
+use crate::user::{EXIT_WEIR_FAILED, User, assert_fails};
 
 const SECRET: &str = "canary-0123456789";
 /// Text that the client and the upstream both send, and that no diagnostic may quote.
@@ -69,6 +69,6 @@ fn an_invalid_value_stops_the_command() {
         ("verbose", "cannot use WEIR_LOG: \"verbose\" is not a level"),
         ("h2=trace", "cannot use WEIR_LOG: \"h2\" is not one of weir's crates"),
     ] {
-        assert_fails(user.sandbox_command(&[], "echo ran").env("WEIR_LOG", value), 125, expected);
+        assert_fails(user.sandbox_command(&[], "echo ran").env("WEIR_LOG", value), EXIT_WEIR_FAILED, expected);
     }
 }

@@ -41,6 +41,7 @@ fn filters_apply_across_rotated_files() {
     let log = scratch.path().join("log");
     fs::write(scratch.path().join("log.2"), event("a.test", "Denied", "/bin/curl")).unwrap();
     fs::write(scratch.path().join("log.1"), event("x.a.test", "Allowed", "/bin/git")).unwrap();
+    // U+009B starts a control sequence on a terminal, so even `--json` must escape it.
     fs::write(&log, event("xa.test", "Denied", "/tmp/\u{9b}2Jcurl")).unwrap();
     for (flags, expected) in [
         (&[][..], &["a.test", "x.a.test", "xa.test"][..]),
@@ -60,7 +61,7 @@ fn follow_continues_through_partial_lines_and_rotation_by_rename() {
     let scratch = tempfile::tempdir().unwrap();
     let log = scratch.path().join("log");
     let second_event = allowed_event("b");
-    let (first_half, second_half) = second_event.split_at(9);
+    let (first_half, second_half) = second_event.split_at(second_event.len() / 2);
     fs::write(&log, allowed_event("a") + first_half).unwrap();
     let mut weir = weir_logs(&log, &["-f"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut printed = BufReader::new(weir.stdout.take().unwrap()).lines().map(|line| host(&line.unwrap()));
@@ -110,11 +111,14 @@ fn an_endless_device_and_a_pipe_without_a_writer_are_rejected() {
 fn a_line_that_is_not_an_event_is_skipped_and_reported() {
     let scratch = tempfile::tempdir().unwrap();
     let log = scratch.path().join("log");
+    // This pads an event with leading spaces to `length` bytes, not counting its newline.
     let padded = |host, length: usize| {
         let line = allowed_event(host);
         " ".repeat(length + 1 - line.len()) + &line
     };
-    fs::write(&log, padded("a", 1 << 20) + &padded("b", (1 << 20) + 1) + "{torn\n\n" + &padded("c", 999)).unwrap();
+    let max_line_bytes = 1 << 20;
+    fs::write(&log, padded("a", max_line_bytes) + &padded("b", max_line_bytes + 1) + "{torn\n\n" + &padded("c", 999))
+        .unwrap();
     let output = weir_logs(&log, &[]).output().unwrap();
     assert_eq!(hosts(&output), ["a", "c"]);
     let warnings = String::from_utf8(output.stderr).unwrap().replace(&format!("weir: {}", log.display()), "");

@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
-use crate::user::{User, assert_fails, assert_success};
+use crate::user::{EXIT_WEIR_FAILED, User, assert_fails, assert_success};
 
 #[test]
 fn piped_bytes_pass_unchanged() {
@@ -46,7 +46,7 @@ fn output_truncated_by_a_full_disk_exits_125() {
         );
         let cause = "cannot write the command's standard output, \
              so it is incomplete: No space left on device";
-        assert_fails(user.command("unshare").args(["-Urm", "sh", "-ec", &script]), 125, cause);
+        assert_fails(user.command("unshare").args(["-Urm", "sh", "-ec", &script]), EXIT_WEIR_FAILED, cause);
     }
 }
 
@@ -57,7 +57,11 @@ fn an_audit_log_truncated_by_a_full_disk_exits_125() {
          head -c 4096 /dev/zero >$TOP/small/ballast
         exec $WEIR run --audit-log $TOP/small/log -- curl -so /dev/null \
             http://denied.example.test/";
-    assert_fails(user.command("unshare").args(["-Urm", "sh", "-ec", script]), 125, "a write to the audit log failed");
+    assert_fails(
+        user.command("unshare").args(["-Urm", "sh", "-ec", script]),
+        EXIT_WEIR_FAILED,
+        "a write to the audit log failed",
+    );
 }
 
 #[test]
@@ -68,11 +72,11 @@ fn a_file_size_limit_fails_weirs_write_and_still_signals_the_command() {
         prlimit.args(["--fsize=5000000", "--core=0", "sh", "-c", &format!("exec $WEIR run -- {command}")]);
         prlimit
     };
-    assert_fails(&mut limited("yes >$TOP/file"), 125, "File too large");
+    assert_fails(&mut limited("yes >$TOP/file"), EXIT_WEIR_FAILED, "File too large");
     assert_fails(&mut limited("sh -c 'exec yes >file'"), 128 + Signal::XFSZ.as_raw(), "");
     assert_fails(
         user.command("prlimit").args(["--fsize=1000", "sh", "-c", "exec $WEIR run -- true"]),
-        125,
+        EXIT_WEIR_FAILED,
         "ulimit -f",
     );
 }
@@ -95,7 +99,7 @@ fn a_command_fails_if_its_output_cannot_be_written_but_not_on_a_closed_pipe() {
         ("logs $TOP/audit.log", 1),
         ("policy check policy.yaml", 1),
         ("policy explain --policy policy.yaml GET https://example.test/", 2),
-        ("run --dry-run -- true", 125),
+        ("run --dry-run -- true", EXIT_WEIR_FAILED),
     ] {
         let full = &format!("exec $WEIR {arguments} >/dev/full");
         assert_fails(

@@ -108,6 +108,7 @@ fn an_endless_file_is_rejected_by_its_limit() {
 #[test]
 fn explain_gives_the_decision_its_line_and_an_exit_status() {
     let dir = TestDir::with(&[("p.yaml", RULES), ("audit.yaml", &RULES.replace(": enforce", ": audit"))]);
+    // The exit status is 0 if the request is allowed, 1 if it is denied, and 2 for an error.
     for (arguments, status, text) in [
         ("GET https://api.test/public/a#top", 0, "p.yaml:11, in `api`"),
         ("GET https://api.test/public/a", 0, "pass --binary"),
@@ -153,6 +154,7 @@ fn a_binary_that_is_a_link_matches_its_target() {
 #[test]
 fn explain_evaluates_a_body_as_a_message_after_a_websocket_upgrade() {
     let subscribe = |query| json!({ "id": "1", "type": "subscribe", "payload": { "query": query } }).to_string();
+    // Each file after the policy is a message. `large` is one byte over the limit on a text message.
     let dir = TestDir::with(&[
         ("p.yaml", include_str!("../../examples/websocket.yaml")),
         ("hello", "hello"),

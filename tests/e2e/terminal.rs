@@ -15,6 +15,7 @@ use crate::user::User;
 const READ_TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
 
 const CTRL_C: &str = "\x03";
+const CTRL_D: &str = "\x04";
 const CTRL_Z: &str = "\x1a";
 
 /// An interactive shell on the host, running on a pseudo-terminal whose master side the test reads and writes.
@@ -85,6 +86,8 @@ impl Drop for TestTerminal {
 
 // The terminal echoes what is typed. So a word that a test waits for is typed with an empty pair of quotes in it, as in
 // rea''dy, and only the command's output has the plain word.
+//
+// A shell reports death by a signal as 128 plus its number, which is 130 for SIGINT and 143 for SIGTERM.
 
 #[test]
 fn a_shell_inside_has_a_size_and_job_control() {
@@ -145,6 +148,7 @@ fn a_background_job_takes_the_keyboard_after_fg() {
 fn the_host_terminal_is_never_passed_into_the_sandbox() {
     for user in User::all() {
         let mut terminal = TestTerminal::new(&user);
+        // This counts the distinct devices behind the sandbox's own /dev/pts and the descriptor `$1`. One means that the descriptor is a terminal of the sandbox.
         let probe = "stat -L -c %d /dev/pts/ptmx /proc/$$/fd/$1 | uniq | wc -l | \
              sed s/^/devices=/ >/dev/tty";
         fs::write(user.path("home/repo/probe"), probe).unwrap();
@@ -165,7 +169,7 @@ fn in_a_pipeline_the_terminal_keeps_its_modes_and_keys() {
         let modes = terminal.modes();
         terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; wc -l' | cat\n", "ready");
         assert_eq!(terminal.modes(), modes);
-        terminal.send_and_expect("a\nb\n\x04", "2\r\nhost> ");
+        terminal.send_and_expect(&format!("a\nb\n{CTRL_D}"), "2\r\nhost> ");
         terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; exec sleep 1000' </dev/null\n", "ready");
         terminal.send_and_expect(CTRL_Z, "host> ");
         terminal.send_and_expect("kill %1; fg; echo status $?\n", "status 143");
@@ -176,6 +180,7 @@ fn in_a_pipeline_the_terminal_keeps_its_modes_and_keys() {
 fn the_terminal_is_not_asked_for_its_clipboard_and_still_copies() {
     let user = User::current();
     let mut terminal = TestTerminal::new(&user);
+    // These are two OSC 52 sequences. The first asks for the clipboard's content, and the second copies `hi` to it.
     fs::write(user.path("home/repo/output"), "<\x1b]52;c;?\x07|\x1b]52;c;aGk=\x07>\n").unwrap();
     for command in [
         "$WEIR run -- cat output",

@@ -6,10 +6,15 @@ use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 
+/// `weir run` exits with this status when weir itself fails, as opposed to the command.
+pub(crate) const EXIT_WEIR_FAILED: i32 = 125;
+
 /// The user id and group id of the unprivileged user that the tests add when they run as root.
 const ORDINARY_ID: u32 = 4321;
 
 /// The start of every Python script. Its `fails(f)` calls `f`, which must raise `OSError`, and returns the errno's name.
+///
+/// If `f` succeeds, the script exits with the number of the calling line, not counting the six lines of this prelude.
 const PYTHON_PRELUDE: &str = r#"
 import ctypes, errno, os, socket, sys
 def fails(f):

@@ -1,10 +1,14 @@
 //! These tests check which of the host's files a sandbox can see and change, and how its private home behaves.
+//!
+//! Each [`User`] has a temporary directory, which scripts know as `$TOP`. Commands run in `$TOP/home/repo`, so `../..` is that directory too. In a Python script, `fails(f)` asserts that `f` raises an `OSError`, and returns the errno's name.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::PathBuf;
 
-use crate::user::{User, assert_fails, assert_success};
+use crate::user::{EXIT_WEIR_FAILED, User, assert_fails, assert_success};
+
+const SET_USER_ID_BIT: u32 = 0o4000;
 
 #[test]
 fn unlisted_and_root_only_files_are_hidden() {
@@ -27,6 +31,7 @@ print(fails(lambda: open("/etc/new", "w")), fails(lambda: open("/usr/new", "w"))
 fn root_with_no_other_uid_is_warned_and_still_kept_from_its_files() {
     let user = User::current();
     let weir = r#""$WEIR" run -- sh -c 'id -u; test ! -r /etc/shadow && touch made' 2>&1"#;
+    // `unshare -Ur` makes the user root in a namespace that maps no other uid. The command still sees itself as uid 1000.
     let output = assert_success(user.command("unshare").args(["-Ur", "sh", "-c", weir]));
     assert!(output.contains("root's uid on the host") && output.ends_with("\n1000\n"), "{output}");
 }
@@ -41,7 +46,7 @@ fn what_the_command_writes_belongs_to_the_user() {
         );
         let file = user.path("home/repo/made/file").metadata().unwrap();
         assert_eq!((file.uid(), file.gid()), (user.uid, user.gid));
-        assert!(file.uid() != 0 || file.mode() & 0o4000 == 0, "a set-user-id file of root's");
+        assert!(file.uid() != 0 || file.mode() & SET_USER_ID_BIT == 0, "a set-user-id file of root's");
     }
 }
 
@@ -61,7 +66,11 @@ open("config/other", "w")
 "#;
         user.run_python(&["--rw", "../..", "--policy", "config/policy.yaml", "--audit-log", "audit.log"], script);
         assert_eq!(fs::read_to_string(policy).unwrap(), "version: 1\n");
-        assert_fails(&mut user.sandbox_command(&["--ro", "../../state/secret"], "echo ran"), 125, "state directory");
+        assert_fails(
+            &mut user.sandbox_command(&["--ro", "../../state/secret"], "echo ran"),
+            EXIT_WEIR_FAILED,
+            "state directory",
+        );
     }
 }
 
@@ -71,13 +80,13 @@ fn a_working_directory_that_exposes_too_much_is_rejected() {
         for directory in [PathBuf::from("/"), user.path("home")] {
             assert_fails(
                 user.sandbox_command(&[], "echo ran").current_dir(directory),
-                125,
+                EXIT_WEIR_FAILED,
                 "change to a project directory",
             );
         }
         assert_fails(
             user.sandbox_command(&[], "echo ran").env("WEIR_STATE_DIR", user.path("home/repo/state")),
-            125,
+            EXIT_WEIR_FAILED,
             "WEIR_STATE_DIR",
         );
         assert!(!user.path("home/repo/state").exists());
@@ -94,10 +103,14 @@ fn the_ro_and_rw_flags_share_paths() {
              touch $TOP/data/new || touch src/new || echo refused";
         assert_eq!(user.run_in_sandbox(&flags, script), "data\nrefused\n");
         assert!(user.path("out/new").exists());
-        assert_fails(&mut user.sandbox_command(&["--ro", "absent"], "echo ran"), 125, "absent");
+        assert_fails(&mut user.sandbox_command(&["--ro", "absent"], "echo ran"), EXIT_WEIR_FAILED, "absent");
 
         user.run_in_sandbox(&[], "ln -s ~/.ssh planted");
-        assert_fails(&mut user.sandbox_command(&["--ro", "planted"], "cat planted/key"), 125, "symbolic link");
+        assert_fails(
+            &mut user.sandbox_command(&["--ro", "planted"], "cat planted/key"),
+            EXIT_WEIR_FAILED,
+            "symbolic link",
+        );
     }
 }
 

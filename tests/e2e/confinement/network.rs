@@ -1,4 +1,6 @@
-//! These tests check that a sandbox cannot reach the host's network or sockets, and that its connections are captured.
+//! These tests check that a sandbox cannot reach the host's network or sockets, and that its connections are captured, which means redirected to weir's proxy.
+//!
+//! No run here has a policy, so a 403 shows that a request reached the proxy. In a Python script, `fails(f)` asserts that `f` raises an `OSError`, and returns the errno's name.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -29,7 +31,7 @@ print(os.readlink("/proc/self/ns/net") == {:?})
         fs::read_link("/proc/self/ns/net").unwrap()
     );
     for user in User::all() {
-        // 28 is the first byte of a fake IP, which is all that the sandbox's DNS hands out.
+        // The sandbox's DNS server answers every query with a fake IP address, whose first byte is 28.
         let expected = format!("{}28\nEAFNOSUPPORT EAFNOSUPPORT\nFalse\n", "ECONNREFUSED\n".repeat(4));
         assert_eq!(user.run_python(&[], &script), expected);
     }

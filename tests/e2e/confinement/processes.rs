@@ -1,4 +1,6 @@
 //! These tests check a sandbox's processes: their privileges, environment, number, core dumps and exit status.
+//!
+//! In a Python script, `fails(f)` asserts that `f` raises an `OSError`, and returns the errno's name.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -7,7 +9,7 @@ use std::process::{Output, Stdio};
 
 use rustix::process::{Pid, Signal};
 
-use crate::user::{User, assert_fails, assert_success};
+use crate::user::{EXIT_WEIR_FAILED, User, assert_fails, assert_success};
 
 #[test]
 fn host_processes_and_dangerous_system_calls_are_unreachable() {
@@ -42,8 +44,13 @@ fn variables_pass_only_by_name_and_no_descriptor_leaks() {
         let has = |prefix: &str| variables.lines().any(|line| line.starts_with(prefix));
         assert!(["ASKED=yes", "SET=a=b", "LC_X=c", "WEIR_PROXY=http://", "SSL_CERT_FILE="].into_iter().all(has));
         assert!(!["TOKEN", "HTTPS_PROXY", "UNSET", "WEIR_STATE_DIR"].into_iter().any(has), "{variables}");
+        // The extra descriptors 3 and 7 do not reach the command. A directory as standard input would lead out of the sandbox.
         assert_eq!(user.run_on_host(r#""$WEIR" run -- sh -c 'ls /proc/$$/fd' 3</ 7<"$HOME/.ssh/key""#), "0\n1\n2\n");
-        assert_fails(user.command("sh").args(["-c", r#""$WEIR" run -- echo ran </"#]), 125, "put a pipe in between");
+        assert_fails(
+            user.command("sh").args(["-c", r#""$WEIR" run -- echo ran </"#]),
+            EXIT_WEIR_FAILED,
+            "put a pipe in between",
+        );
     }
 }
 
@@ -83,6 +90,7 @@ except OSError: print(count)
         unshare.args(["-Uc", "prlimit", limit]).arg(user.path("weir")).args(["run", "--"]).args(command);
         assert_success(&mut unshare)
     };
+    // Half of this would be 4097, so the default ceiling of 4096 applies.
     assert_eq!(limited("--nproc=8194", &["bash", "-c", "ulimit -Hu"]), "4096\n");
     // The sandbox gets half of the user's 100 processes, and its init process is one of those 50.
     assert_eq!(limited("--nproc=100", &["python3", "-c", fork_all]), "49\n");
@@ -122,6 +130,12 @@ print(s.makefile().readline().split()[1])
     assert!(fs::read_to_string(user.path("audit.log")).unwrap().contains("python"), "the caller was not identified");
 }
 
+/// What became of a process that was sent `SIGABRT`.
+struct Aborted {
+    dumped_core: bool,
+    first_line: String,
+}
+
 #[test]
 fn a_process_that_holds_keys_dumps_no_core_and_the_command_may() {
     let user = User::least_privileged();
@@ -131,8 +145,7 @@ fn a_process_that_holds_keys_dumps_no_core_and_the_command_may() {
         "[delegate.model]\napi = 'openai'\nbase_url = 'http://127.0.0.1:9/v1'\n\
          name = 'none'\n",
     );
-    // This sends the command an MCP request, and aborts it once it has printed a line. It returns whether the command
-    // dumped core, and that line.
+    // This sends the command an MCP request, and aborts it once it has printed a line.
     let abort = |command: &str| {
         let script = format!("ulimit -c unlimited; exec {command}");
         let mut shell = user.command("sh");
@@ -143,19 +156,21 @@ fn a_process_that_holds_keys_dumps_no_core_and_the_command_may() {
         rustix::process::kill_process(Pid::from_child(&child), Signal::ABORT).unwrap();
         let status = child.wait().unwrap();
         assert_eq!(status.signal(), Some(Signal::ABORT.as_raw()), "{command}: {line}");
-        (status.core_dumped(), line)
+        Aborted { dumped_core: status.core_dumped(), first_line: line }
     };
-    assert!(abort("cat").0, "this machine dumps no core at all");
-    assert_eq!(abort("$WEIR run -- sh -c 'ulimit -c; exec sleep 1000'"), (false, "unlimited\n".into()));
-    assert!(!abort("$WEIR proxy --policy $TOP/policy.yaml --listen 127.0.0.1:0 2>&1").0);
-    assert!(!abort("$WEIR mcp --thread test --config $TOP/config.toml").0);
+    assert!(abort("cat").dumped_core, "this machine dumps no core at all");
+    let run = abort("$WEIR run -- sh -c 'ulimit -c; exec sleep 1000'");
+    assert!(!run.dumped_core);
+    assert_eq!(run.first_line, "unlimited\n", "the command keeps the user's core limit");
+    assert!(!abort("$WEIR proxy --policy $TOP/policy.yaml --listen 127.0.0.1:0 2>&1").dumped_core);
+    assert!(!abort("$WEIR mcp --thread test --config $TOP/config.toml").dumped_core);
 }
 
 #[test]
 fn the_exit_status_follows_shell_conventions() {
     let user = User::current();
     assert_fails(&mut user.sandbox_command(&[], "sleep 1000 & exit 7"), 7, "");
-    assert_fails(&mut user.sandbox_command(&[], "kill -KILL $$"), 137, "");
+    assert_fails(&mut user.sandbox_command(&[], "kill -KILL $$"), 128 + Signal::KILL.as_raw(), "");
     assert_fails(user.command(user.path("weir")).args(["run", "--", "no-such-program"]), 127, "no-such-program");
     assert_fails(user.command(user.path("weir")).args(["run", "--", "src/main.txt"]), 126, "Permission denied");
 }

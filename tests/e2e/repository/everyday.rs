@@ -1,4 +1,6 @@
 //! These tests use git in a sandbox in everyday ways, and check which changes reach the host and what weir reports.
+//!
+//! The sandbox edits a copy of `.git/config`, and weir's git guard passes only the harmless settings on to the host. The guard keeps its record of each run under `state/reviews`. In a script, `$mark` is a command that leaves a trace if the host ever runs it, and `hook PATH` writes a hook that runs `$mark`.
 
 use std::fs;
 

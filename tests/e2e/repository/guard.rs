@@ -1,6 +1,8 @@
 //! These tests check the git guard, which disables any hook or setting that the sandbox plants for the host's git.
 //!
 //! The guard acts while the command is still running. It sets a file aside by renaming it to `NAME.from-sandbox`.
+//!
+//! In a script, `$mark` is the planted command, which leaves a trace if the host ever runs it, and `hook PATH` writes a hook that runs `$mark`.
 
 use std::fs;
 use std::io::Write;
@@ -9,7 +11,7 @@ use super::harness::{
     PLANT_PRELUDE, SandboxShell, all_users, current_user, eventually, host_git_runs_planted_code, run_script,
     stderr_of, without_git_secret,
 };
-use crate::user::{User, assert_success};
+use crate::user::{EXIT_WEIR_FAILED, User, assert_success};
 
 /// A script that creates `x`, a copy of the repository's git directory whose configuration runs the planted command.
 const COPY_GIT_DIR: &str = "mkdir x; cp -rL .git/objects .git/refs .git/config x; \
@@ -23,7 +25,7 @@ fn plant_nested_repository(path: &str) -> String {
     )
 }
 
-/// Writes an operator file with one line under `[limits]`, and returns the flags that select it.
+/// Writes an operator file (weir's TOML configuration) with one line under `[limits]`, and returns the flags that select it.
 fn with_limit(user: &User, setting: &str) -> [&'static str; 2] {
     fs::write(user.path("limits.toml"), format!("[limits]\n{setting}\n")).unwrap();
     ["--config", "../../limits.toml"]
@@ -141,10 +143,11 @@ fn a_sandbox_whose_guard_dies_is_stopped() {
         done"
     ));
     let SandboxShell { mut weir, .. } = shell;
+    // `wait_with_output` would close the shell's input, and so end the run before weir notices that the guard is gone.
     let _input = weir.stdin.take();
     let output = weir.wait_with_output().unwrap();
     assert!(
-        output.status.code() == Some(125) && String::from_utf8_lossy(&output.stderr).contains("guard"),
+        output.status.code() == Some(EXIT_WEIR_FAILED) && String::from_utf8_lossy(&output.stderr).contains("guard"),
         "{output:?}"
     );
 }
@@ -161,7 +164,8 @@ fn a_sandbox_that_keeps_planting_files_is_stopped() {
         let user = current_user();
         let flags = with_limit(&user, &format!("'{limit}' = 3"));
         stderr_of(&mut user.sandbox_command(&flags, &plant(3, path)), 0);
-        let printed = stderr_of(&mut user.sandbox_command(&flags, &format!("{}; sleep 600", plant(4, path))), 125);
+        let printed =
+            stderr_of(&mut user.sandbox_command(&flags, &format!("{}; sleep 600", plant(4, path))), EXIT_WEIR_FAILED);
         assert!(printed.contains("the command was stopped") && printed.contains(limit), "{printed}");
         user.run_on_host("git status");
     }
@@ -181,13 +185,15 @@ fn a_write_that_raises_no_event_is_set_aside_too() {
 #[test]
 fn a_repository_is_found_however_the_project_is_padded() {
     let long_names = "python3 -c \"import os; [os.makedirs(f'pad/{n:0250}') for n in range(400)]\"";
+    // A repository 250 directories down is still searched, and one 300 down is reported as too deep.
+    let nearly_too_deep = "d/".repeat(250);
     let deep = "d/".repeat(300);
     for (limit, padding, location) in [
         ("'sandbox.git_watches' = 1", "true", "node_modules/a"),
         ("'sandbox.review_bytes' = '64KiB'", long_names, "pad/z/a"),
         ("'sandbox.review_bytes' = '64KiB'", "mkdir -p .claude/skills; head -c 3M /dev/zero >.claude/skills/a", "z/a"),
         ("'sandbox.review_entries' = 1000", "mkdir pad; cd pad; seq 1100 | xargs mkdir; cd ..", "pad/z/a"),
-        ("", "true", &deep[..2 * 250]),
+        ("", "true", &nearly_too_deep),
         ("", "true", &deep),
     ] {
         let user = current_user();
@@ -306,7 +312,7 @@ fn moving_the_project_ends_its_run_and_the_guard_checks_the_new_location() {
         user.run_on_host("cd ..; mv repo moved; git clone -q moved repo");
         let plant = "git init -q sub; git -C sub config core.fsmonitor \"$mark\"; sleep 600";
         let _ = writeln!(shell.weir.stdin.as_mut().unwrap(), "{plant}");
-        let printed = shell.end(125);
+        let printed = shell.end(EXIT_WEIR_FAILED);
         assert!(printed.contains("the project was moved") && printed.contains(".envrc is new"), "{printed}");
         user.run_on_host("mkdir -p ../moved/sub");
         assert!(!host_git_runs_planted_code(&user, "home/moved/sub"));
@@ -322,6 +328,7 @@ fn submodules_past_the_bound_are_watched_instead() {
          git -c protocol.file.allow=always submodule -q add ../library lib",
     );
     let script = "echo x >.git/modules/lib/hooks/pre-commit";
+    // With a limit of 2, the submodule's hooks are mounted read-only, so the shell fails with status 2. With a limit of 1, only the main repository is, and the guard sets the hook aside.
     assert!(
         stderr_of(&mut user.sandbox_command(&with_limit(&user, "'sandbox.git_mounted' = 2"), script), 2)
             .contains("Read-only")

@@ -1,10 +1,12 @@
 //! These tests check that the git guard never undoes what the user does on the host during a run, and loses no setting.
+//!
+//! The guard is the process that disables any hook or git setting that the sandbox plants, by renaming its file to `NAME.from-sandbox`. It must tell such files from those that the user writes at the same time.
 
 use std::fs;
 use std::time::Duration;
 
 use super::harness::{SandboxShell, all_users, current_user, run_script, stderr_of};
-use crate::user::assert_success;
+use crate::user::{EXIT_WEIR_FAILED, assert_success};
 
 /// A script that installs a harmless hook.
 const INSTALL_HOOK: &str = "mkdir -p .git/hooks; printf '#!/bin/sh\\ntrue\\n' >.git/hooks/pre-commit";
@@ -113,7 +115,7 @@ fn settings_that_cannot_be_written_wait_for_the_next_run() {
     let mut shell = SandboxShell::start(&user, &["--config", "../../limits.toml"]);
     shell.run("git remote add a https://a.test/a");
     user.run_on_host("touch .git/weir/config.lock");
-    assert!(shell.end(125).contains(".git/weir/config.lock stays locked"));
+    assert!(shell.end(EXIT_WEIR_FAILED).contains(".git/weir/config.lock stays locked"));
     user.run_on_host("rm .git/weir/config.lock");
     assert!(run_script(&user, "home/repo", "true").contains("remote.a.url"));
     assert_eq!(user.run_on_host("git remote"), "a\n");

@@ -163,6 +163,7 @@ fn signing_without_a_key_is_named_with_fixes_that_work() {
     let is_signed = || user.run_on_host("git cat-file commit HEAD").contains("BEGIN SSH SIGNATURE");
     let printed = run_script(&user, "home/repo", "git commit -qm unsigned --allow-empty");
     assert!(printed.contains("does not sign (commit.gpgsign)") && !is_signed(), "{printed}");
+    // The notice offers two fixes: a command in backquotes that signs afterwards on the host, and flags that share the key.
     user.run_on_host(&format!("{} 2>&1", printed.split('`').nth(1).unwrap().replace("BASE", "HEAD~")));
     assert!(is_signed());
     let flags: Vec<_> = printed.split_once("the key with ").unwrap().1.split_whitespace().collect();
@@ -185,6 +186,7 @@ fn a_project_cannot_choose_a_host_path_to_share() {
 #[test]
 fn a_settings_file_that_is_endless_or_too_large_is_named_and_left_out() {
     let user = current_user();
+    // weir reads a settings file of up to 1 MiB.
     let padded = |size: usize| format!("(echo '[a]b=1'; yes '#') | head -c {size} >~/.config/git/config");
     user.run_on_host(&format!("mkdir -p ~/.config/git; {}", padded(1 << 20)));
     assert_eq!(run_script(&user, "home/repo", "git config a.b"), "");

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::harness::{SandboxShell, all_users, current_user, stderr_of};
-use crate::user::{User, assert_success};
+use crate::user::{EXIT_WEIR_FAILED, User, assert_success};
 
 #[test]
 fn a_write_beside_the_project_fails_and_the_advice_works() {
@@ -78,7 +78,7 @@ fn a_secret_in_or_reached_through_the_project_is_rejected() {
     user.run_on_host("echo canary-0123456789 | tee token >$TOP/token; ln -s $TOP/token link");
     for file in ["home/repo/token", "home/repo/link"] {
         assert!(
-            stderr_of(&mut user.sandbox_command(&write_provider_config(&user, file), "echo ran"), 125)
+            stderr_of(&mut user.sandbox_command(&write_provider_config(&user, file), "echo ran"), EXIT_WEIR_FAILED)
                 .contains("move the file out")
         );
     }
@@ -124,7 +124,7 @@ fn rotated_logs_in_the_project_are_inaccessible() {
         shell.end(0);
         user.run_on_host("ln -s ~/.ssh/key linked.log; ln -s ~/.ssh other.log.d");
         for log in ["linked.log", "other.log"] {
-            stderr_of(&mut user.sandbox_command(&["--audit-log", log], "true"), 125);
+            stderr_of(&mut user.sandbox_command(&["--audit-log", log], "true"), EXIT_WEIR_FAILED);
         }
         assert_eq!(user.run_on_host("cat ~/.ssh/key"), "secret");
     }
