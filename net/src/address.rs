@@ -31,16 +31,28 @@ pub enum AddressClass {
 }
 
 /// The facts about a policy's endpoint that decide which addresses it may reach.
+///
+/// The first two fields decide whether an address is accepted. The last two are read earlier, by
+/// [`Network::check_destination`](crate::Network::check_destination), to decide whether the endpoint stands for the loopback of weir's host.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AddressRules<'a> {
     /// The endpoint's `allowed_ips`. Unless the list is empty, every address must be in one of these ranges.
     pub allowed_ips: &'a [IpNet],
     /// The endpoint names the host exactly, and not by a pattern.
     pub exact_host: bool,
-    /// A person wrote the endpoint in a policy file.
+    /// The endpoint comes from a policy file, which [`HOST_LOOPBACK_NAME`](crate::HOST_LOOPBACK_NAME) requires.
     pub from_policy_file: bool,
     /// The user has opened this port of the host's loopback with `--allow-host-port`.
     pub is_host_port: bool,
+}
+
+/// The way in which an address was chosen, which decides whether it may be internal or loopback.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AddressTrust {
+    /// The operator or the user chose the address, for example by mapping a name to it under `[network.hosts]`.
+    Trusted,
+    /// The address came from DNS or from the sandbox.
+    Untrusted,
 }
 
 /// A host and port, with the addresses that the host resolved to, all of which have passed the checks.
@@ -102,7 +114,7 @@ impl AddressClass {
     fn of_v6(address: Ipv6Addr) -> Self {
         match address.segments() {
             [0, 0, 0, 0, 0, 0, 0, 1] => Self::Loopback,
-            // These are NAT64 and 6to4.
+            // These are NAT64 and 6to4, which carry an IPv4 address in two segments.
             [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => Self::of_embedded_v4(high, low),
             // This is Teredo, which hides its IPv4 address.
             [0x2001, 0, ..] => Self::Blocked,
@@ -118,7 +130,7 @@ impl AddressClass {
 
     fn of_embedded_v4(high: u16, low: u16) -> Self {
         match Self::of_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low))) {
-            // A translated loopback address would be that of the gateway, and not that of weir's host.
+            // A loopback address here would reach the NAT64 translator or the 6to4 relay itself, and not weir's host.
             Self::Loopback => Self::Blocked,
             class => class,
         }
@@ -126,11 +138,9 @@ impl AddressClass {
 }
 
 impl AddressRules<'_> {
-    /// Checks one address.
-    ///
-    /// `trusted` says that the operator or the user chose the address, for example with a pin. Such an address may
-    /// be internal or loopback, but it must still be within `allowed_ips`.
-    pub(crate) fn check(&self, address: IpAddr, trusted: bool) -> Result<(), DestinationError> {
+    /// Checks one address. A trusted address may be internal or loopback, but it must still be within `allowed_ips`.
+    pub(crate) fn check(&self, address: IpAddr, trust: AddressTrust) -> Result<(), DestinationError> {
+        let trusted = trust == AddressTrust::Trusted;
         let listed = self.allowed_ips.iter().any(|range| range.contains(&address.to_canonical()));
         match AddressClass::of(address) {
             AddressClass::Blocked => Err(DestinationError::Blocked),
@@ -170,22 +180,23 @@ mod tests {
 
     #[test]
     fn allowed_addresses_depend_on_how_the_endpoint_names_the_host() {
+        use AddressTrust::{Trusted, Untrusted};
         let ranges = ["10.1.0.0/16".parse().unwrap(), "169.254.0.0/16".parse().unwrap()];
         let pattern = AddressRules::default();
         let exact = AddressRules { exact_host: true, ..pattern };
         let listed = AddressRules { allowed_ips: &ranges, ..pattern };
-        for (rules, address, trusted, expected) in [
-            (pattern, "1.1.1.1", false, Ok(())),
-            (pattern, "10.1.0.1", false, Err(DestinationError::Internal)),
-            (pattern, "127.0.0.1", true, Ok(())),
-            (exact, "10.1.0.1", false, Ok(())),
-            (exact, "127.0.0.1", false, Err(DestinationError::Loopback)),
-            (exact, "169.254.169.254", true, Err(DestinationError::Blocked)),
-            (listed, "::ffff:10.1.0.1", false, Ok(())),
-            (listed, "1.1.1.1", false, Err(DestinationError::NotInAllowedIps)),
-            (listed, "169.254.169.254", false, Err(DestinationError::Blocked)),
+        for (rules, address, trust, expected) in [
+            (pattern, "1.1.1.1", Untrusted, Ok(())),
+            (pattern, "10.1.0.1", Untrusted, Err(DestinationError::Internal)),
+            (pattern, "127.0.0.1", Trusted, Ok(())),
+            (exact, "10.1.0.1", Untrusted, Ok(())),
+            (exact, "127.0.0.1", Untrusted, Err(DestinationError::Loopback)),
+            (exact, "169.254.169.254", Trusted, Err(DestinationError::Blocked)),
+            (listed, "::ffff:10.1.0.1", Untrusted, Ok(())),
+            (listed, "1.1.1.1", Untrusted, Err(DestinationError::NotInAllowedIps)),
+            (listed, "169.254.169.254", Untrusted, Err(DestinationError::Blocked)),
         ] {
-            assert_eq!(rules.check(address.parse().unwrap(), trusted), expected, "{address} under {rules:?}");
+            assert_eq!(rules.check(address.parse().unwrap(), trust), expected, "{address} under {rules:?}");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! This module is the certificate authority (CA) with which the supervisor terminates a sandbox's TLS connections.
 //!
 //! Each sandbox has its own CA. The key exists only in the supervisor's memory, in the snapshot of a suspended VM,
-//! and in the state directory of a capturing sidecar.
+//! and in the state directory of a sidecar, which is a supervisor that runs in a container beside the one whose traffic it captures.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -28,7 +28,7 @@ const CA_VALIDITY: Range<Duration> = Duration::from_secs(1_577_836_800)..Duratio
 const LEAF_LIFETIME: Duration = DAY.saturating_mul(30);
 /// A leaf is renewed well before it expires, for the sake of a client whose clock is ahead.
 const LEAF_RENEWAL_AGE: Duration = DAY.saturating_mul(15);
-/// X.509 allows no longer common name.
+/// This is the longest common name that X.509 allows.
 const MAX_COMMON_NAME_BYTES: usize = 64;
 const SERIAL_BYTES: usize = 16;
 
@@ -71,6 +71,7 @@ impl CertificateAuthority {
     fn with_key(sandbox: &str, key: KeyPair, limits: &Limits) -> Result<Self, CaError> {
         let validity = UNIX_EPOCH + CA_VALIDITY.start..UNIX_EPOCH + CA_VALIDITY.end;
         let mut params = certificate_params(&format!("weir sandbox {sandbox}"), validity)?;
+        // The path length of zero means that this CA can sign leaves, but no other CA.
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let issuer = CertifiedIssuer::self_signed(params, key)?;
@@ -184,13 +185,13 @@ mod tests {
     fn the_certificate_cache_is_cleared_when_full() {
         let limits = Limits::default();
         let ca = CertificateAuthority::new("box", &limits).unwrap();
-        // This returns the size of the cache, and how often it has overflowed.
+        // This requests a leaf for the nth host. It returns the size of the cache, and how often it has overflowed.
         let add = |n: u32| {
             ca.leaf(&Host::parse(&format!("h{n}.test")).unwrap(), SystemTime::now()).unwrap();
             (limits.reading(CERTIFICATE_CACHE).in_use, limits.reading(CERTIFICATE_CACHE).hits)
         };
-        assert_eq!((0..256).map(add).last(), Some((256, 0)));
-        assert_eq!(add(0), (256, 0));
-        assert_eq!(add(256), (1, 1));
+        assert_eq!((0..256).map(add).last(), Some((256, 0)), "the cache has 256 entries by default");
+        assert_eq!(add(0), (256, 0), "a cached host adds nothing");
+        assert_eq!(add(256), (1, 1), "one more host clears the cache");
     }
 }

@@ -126,6 +126,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn addresses_share_the_connect_deadline() {
         let buffers = BufferPool::new(&Limits::default());
+        // Each of the three addresses gets 10 of the 30 seconds that `egress.connect` allows by default.
         for (last_octets, seconds, reached) in [([2, 3, 1], 20, true), ([2, 3, 4], 30, false)] {
             let addresses = last_octets.map(|last| IpAddr::from([192, 0, 2, last])).into();
             let destination =

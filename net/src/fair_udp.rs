@@ -27,7 +27,7 @@ const READS_PER_BATCH: usize = 512;
 const RECEIVE_BUFFER_BYTES: usize = 208 * 1024;
 /// A stub resolver asks for A and AAAA together, so a sender with this many queued queries is not flooding.
 const ORDINARY_BACKLOG: usize = 2;
-/// One sender may fill at most one of this many shares of the queue.
+/// One sender may fill at most the queue's capacity divided by this number.
 const QUEUE_SHARES: usize = 4;
 
 /// Reads a name server's UDP socket, and returns the queries of different senders in turn.

@@ -52,6 +52,7 @@ impl FakeIpRange {
         self.0.contains(&address)
     }
 
+    /// Returns the first address of the upper half. Like the range's first and last addresses, it is never handed out.
     fn middle(self) -> u32 {
         self.0.network().to_bits() + self.0.hostmask().to_bits() / 2 + 1
     }

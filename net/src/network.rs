@@ -100,7 +100,7 @@ impl Network {
         self.pool.clear();
     }
 
-    /// Returns a lease for a new connection. Take it before reading the settings, so that a reload in between ends it.
+    /// Returns the period in which a new connection may be reused. Take it before reading the settings, so that a reload in between ends it.
     fn lease(&self) -> ConnectionLease {
         ConnectionLease::new(&lock(&self.revoked), self.buffers.limits())
     }
@@ -226,9 +226,9 @@ impl Network {
         self.pool.has_idle(destination)
     }
 
-    /// Puts a connection that has finished a request into the pool, or closes it if its lease has ended.
+    /// Puts a connection that has finished a request into the pool, or closes it if it is too old or predates a reload.
     ///
-    /// An exclusive connection is returned instead, for the caller to keep. So is one that would only evict another
+    /// A connection that is exclusive to one client is returned instead, for the caller to keep. So is one that would only evict another
     /// connection to the same host from a full pool, so that each of a busy host's many clients keeps its own.
     #[must_use]
     pub fn release(&self, mut upstream: Upstream) -> Option<Upstream> {

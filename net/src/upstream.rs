@@ -37,11 +37,11 @@ pub struct Upstream {
 
 /// The period in which a connection may take new requests.
 ///
-/// It ends at the connection's maximum age, or when a reload replaces the roots, pins and proxy that the connection
-/// was made under.
+/// It ends at the connection's maximum age, or when a reload replaces the network settings that the connection was made under.
 #[derive(Clone)]
 pub struct ConnectionLease {
     revoked: Arc<AtomicBool>,
+    /// The time at which the connection reaches its maximum age, or `None` if it has no maximum age.
     expiry: Option<Instant>,
 }
 
@@ -124,7 +124,7 @@ impl Upstream {
         self.lease.expiry = None;
     }
 
-    /// Returns whether the connection is for the destination's host, and to an address that passed its own check.
+    /// Returns whether the connection is for the destination's host and port, and leads to one of the destination's checked addresses.
     pub(crate) fn serves(&self, destination: &Destination) -> bool {
         self.authority == destination.authority && destination.addresses.contains(&self.address)
     }

@@ -119,6 +119,7 @@ impl UpstreamProxy {
             || addresses.iter().any(|address| self.is_direct(&authority, *address))
     }
 
+    /// Returns whether `address` bypasses the proxy. Loopback always does, since the proxy would reach its own loopback.
     fn is_direct(&self, authority: &Authority, address: IpAddr) -> bool {
         AddressClass::of(address) == AddressClass::Loopback
             || self.no_proxy.iter().any(|entry| entry.matches(authority, Some(address)))

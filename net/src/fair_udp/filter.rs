@@ -3,6 +3,8 @@
 
 use socket2::SockFilter;
 
+// These are the opcodes. `SockFilter::new` takes an opcode, the numbers of instructions to skip if a condition holds and
+// if it does not, and an operand.
 const LOAD_HALF_WORD: u16 = 0x28;
 const LOAD_WORD: u16 = 0x20;
 const JUMP_IF_EQUAL: u16 = 0x15;
@@ -16,6 +18,7 @@ const RANDOM_NUMBER_OFFSET: u32 = 0xffff_f038;
 /// A throttled datagram passes only if these bits of a random number are all zero, which is one time in 256.
 const SAMPLE_MASK: u32 = 0xff;
 
+// A filter returns the number of bytes of the datagram to keep.
 const PASS: SockFilter = SockFilter::new(RETURN, 0, 0, u32::MAX);
 const DROP: SockFilter = SockFilter::new(RETURN, 0, 0, 0);
 
@@ -33,6 +36,7 @@ pub(super) fn throttle_ports(ports: impl ExactSizeIterator<Item = u16>) -> Vec<S
     }
     program.push(PASS);
 
+    // This part is reached only for a throttled port. If any sampled bit is set, it skips `PASS` and drops the datagram.
     program.push(SockFilter::new(LOAD_WORD, 0, 0, RANDOM_NUMBER_OFFSET));
     program.push(SockFilter::new(JUMP_IF_ANY_BIT, 1, 0, SAMPLE_MASK));
     program.extend([PASS, DROP]);

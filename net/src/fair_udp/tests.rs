@@ -13,17 +13,21 @@ async fn next_query(receiver: &mut FairUdpReceiver<'_>) -> Vec<u8> {
 
 #[tokio::test]
 async fn the_number_of_throttled_sockets_is_bounded() {
+    // These are the default limits. A sender may fill a quarter of the queue.
+    const MAX_THROTTLED: u16 = 250;
+    const QUEUE_CAPACITY: u64 = 1024;
+    const SENDER_SHARE: u64 = QUEUE_CAPACITY / 4;
+
     let limits = Limits::default();
     let server = UdpSocket::bind("127.0.0.1:0").await.unwrap();
     let mut receiver = FairUdpReceiver::new(&server, &limits);
-    for port in 1..=251 {
-        // This is one more query than a sender's share of the queue.
-        for _ in 0..257 {
+    for port in 1..=MAX_THROTTLED + 1 {
+        for _ in 0..SENDER_SHARE + 1 {
             receiver.push(([127, 0, 0, 1], port).into(), Vec::new(), Instant::now());
         }
-        assert_eq!(receiver.throttled.contains_key(&port), port <= 250);
+        assert_eq!(receiver.throttled.contains_key(&port), port <= MAX_THROTTLED);
     }
-    assert_eq!(limits.reading(QUERY_QUEUE).peak, 1024);
+    assert_eq!(limits.reading(QUERY_QUEUE).peak, QUEUE_CAPACITY);
 }
 
 #[tokio::test]
@@ -42,7 +46,7 @@ async fn a_flooding_socket_is_throttled_and_a_quiet_one_is_served() {
         }
     };
 
-    // A sender may queue 16 queries. The quiet sender is served second, whether or not the other exceeds that.
+    // A sender may queue a quarter of the 64 queries. The quiet sender is served second, whether or not the flooder exceeds that.
     for (count, hits) in [(16, 0), (17, 1)] {
         send(&flooder, "flood", count);
         send(&quiet, "quiet", 1);

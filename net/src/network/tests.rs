@@ -16,6 +16,10 @@ use crate::{AddressRules, BoxedFuture, BufferedStream, ResolvedAddresses};
 const EXACT: AddressRules<'_> =
     AddressRules { allowed_ips: &[], exact_host: true, from_policy_file: true, is_host_port: false };
 
+// These are the values of `take_idle`'s parameter `tls`.
+const WITH_TLS: bool = true;
+const PLAIN: bool = false;
+
 /// Resolves every name to `addresses`, and keeps the other end of every connection in `peers`.
 #[derive(Clone, Default)]
 struct MockNetwork {
@@ -64,6 +68,7 @@ async fn pooled(network: &Network, authority: &str) -> Destination {
 #[tokio::test(start_paused = true)]
 async fn the_address_list_is_truncated_after_all_are_checked() {
     let (network, mock, limits) = network(NetworkConfig::default());
+    // By default, a destination keeps 16 addresses.
     for (count, hits) in [(16, 0), (17, 1)] {
         *mock.addresses.lock().unwrap() = (1..=count).map(|last| [192, 0, 2, last].into()).collect();
         assert_eq!(check(&network, "a:1", EXACT).await.unwrap().addresses.len(), 16);
@@ -75,6 +80,7 @@ async fn the_address_list_is_truncated_after_all_are_checked() {
 
 #[tokio::test(start_paused = true)]
 async fn loopback_needs_a_pin_or_a_policy_file_and_never_reaches_weir() {
+    // A pin is an entry of `[network.hosts]`, which maps a name to a fixed address.
     let pins = HashMap::from([(Host::parse("pinned").unwrap(), Ipv4Addr::LOCALHOST.into())]);
     let own_listeners = vec!["127.0.0.1:3128".parse().unwrap(), "0.0.0.0:9090".parse().unwrap()];
     let (network, ..) = network(NetworkConfig { pins, own_listeners, ..NetworkConfig::default() });
@@ -101,11 +107,11 @@ async fn loopback_needs_a_pin_or_a_policy_file_and_never_reaches_weir() {
 async fn a_pooled_upstream_serves_only_its_name_address_and_scheme() {
     let (network, mock, _) = network(NetworkConfig::default());
     let destination = pooled(&network, "a:1").await;
-    assert!(network.take_idle(&destination, true).is_none());
-    assert!(network.take_idle(&check(&network, "b:1", EXACT).await.unwrap(), false).is_none());
+    assert!(network.take_idle(&destination, WITH_TLS).is_none());
+    assert!(network.take_idle(&check(&network, "b:1", EXACT).await.unwrap(), PLAIN).is_none());
     mock.addresses.lock().unwrap()[0] = [192, 0, 2, 2].into();
-    assert!(network.take_idle(&check(&network, "a:1", EXACT).await.unwrap(), false).is_none());
-    assert!(network.take_idle(&destination, false).is_some());
+    assert!(network.take_idle(&check(&network, "a:1", EXACT).await.unwrap(), PLAIN).is_none());
+    assert!(network.take_idle(&destination, PLAIN).is_some());
 }
 
 #[tokio::test(start_paused = true)]
@@ -117,7 +123,7 @@ async fn an_upstream_that_sent_data_or_closed_is_not_reused() {
     // The first peer sends data, and the second is dropped.
     let mut first_peer = std::mem::take(&mut *mock.peers.lock().unwrap()).remove(0);
     first_peer.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
-    assert!(network.take_idle(&destination, false).is_none());
+    assert!(network.take_idle(&destination, PLAIN).is_none());
 }
 
 #[tokio::test(start_paused = true)]
@@ -140,6 +146,7 @@ async fn the_oldest_idle_upstream_is_evicted() {
 async fn an_idle_upstream_expires() {
     let (network, ..) = network(NetworkConfig::default());
     let destination = pooled(&network, "a:1").await;
+    // The two waits end just before and just after the default idle timeout of 30 seconds.
     for (milliseconds, kept) in [(29_999, true), (2, false)] {
         assert!(timeout(Duration::from_millis(milliseconds), network.maintain()).await.is_err());
         assert_eq!(network.has_idle(&destination), kept);
@@ -159,17 +166,19 @@ async fn an_upstream_that_was_in_use_during_a_reload_is_not_kept() {
     assert!(network.release(shared).is_none());
     assert!(network.release(exclusive).is_none());
     assert!(!network.has_idle(&destination));
-    assert!(network.take_idle(&pooled(&network, "a:1").await, false).is_some());
+    assert!(network.take_idle(&pooled(&network, "a:1").await, PLAIN).is_some());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_busy_upstream_is_retired_at_its_maximum_age() {
     let (network, _mock, limits) = network(NetworkConfig::default());
     let destination = pooled(&network, "a:1").await;
-    tokio::time::advance(Duration::from_millis(599_999)).await;
-    assert!(network.release(network.take_idle(&destination, false).unwrap()).is_none());
-    tokio::time::advance(Duration::from_millis(1)).await;
-    assert!(network.take_idle(&destination, false).is_none());
+    let max_age = Duration::from_secs(600);
+    let tick = Duration::from_millis(1);
+    tokio::time::advance(max_age - tick).await;
+    assert!(network.release(network.take_idle(&destination, PLAIN).unwrap()).is_none());
+    tokio::time::advance(tick).await;
+    assert!(network.take_idle(&destination, PLAIN).is_none());
     assert_eq!(limits.reading(egress::UPSTREAM_AGE).hits, 1);
 }
 
@@ -177,6 +186,7 @@ async fn a_busy_upstream_is_retired_at_its_maximum_age() {
 fn the_origin_protocol_cache_is_bounded() {
     let (network, ..) = network(NetworkConfig::default());
     let origin = |port| Authority { host: Host::parse("a").unwrap(), port };
+    // These fill the cache. Reading the first entry then leaves the second as the least recently used.
     for port in 1..=256 {
         network.set_origin_protocol(&origin(port), OriginProtocol::Http2);
     }

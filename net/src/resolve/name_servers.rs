@@ -79,6 +79,7 @@ impl NameServers {
         for name in self.candidates(host) {
             match self.query_in_order(&mut servers, &name, record_type, query_timeout).await {
                 outcome @ (QueryOutcome::Found { .. } | QueryOutcome::NoResponse) => return outcome,
+                // A failure does not replace the more informative `NoData`.
                 QueryOutcome::Failed if matches!(best_outcome, QueryOutcome::NoData) => {}
                 outcome @ (QueryOutcome::NoData | QueryOutcome::Failed) => best_outcome = outcome,
                 QueryOutcome::NoSuchName => {}
@@ -96,6 +97,7 @@ impl NameServers {
         } else {
             names.push(host.to_string());
         }
+        // A name that a search domain makes too long for DNS is skipped.
         names.iter().filter_map(|name| Name::from_labels(name.split('.').map(str::as_bytes)).ok()).collect()
     }
 

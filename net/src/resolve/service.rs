@@ -1,4 +1,4 @@
-//! This module resolves the names of services that the operator configures, such as a gateway or a model endpoint.
+//! This module resolves the names of services that the operator configures, such as a middleware service or a model endpoint.
 //!
 //! The binary is linked statically, so it cannot use `getaddrinfo`, which loads NSS modules. Client libraries that
 //! would call it are given a [`ServiceResolver`] instead.

@@ -59,6 +59,7 @@ async fn exceeded_limit(resolver: &Resolver, name: &str) -> Option<&'static str>
 
 #[tokio::test(start_paused = true)]
 async fn a_lookup_times_out() {
+    // The default timeout is 10 seconds.
     for (delay_ms, expected) in [(9_999, None), (10_001, Some("dns.lookup"))] {
         let (resolver, _) = slow_resolver(delay_ms, &[]);
         assert_eq!(exceeded_limit(&resolver, "a").await, expected);
@@ -82,6 +83,7 @@ async fn record_lookups_leave_permits_for_address_lookups() {
     let started = Instant::now();
     let records = async || resolver.records(&name, RecordType::TXT).await.map(|_| started.elapsed().as_secs());
     let address = async || resolver.resolve(&name).await.map(|_| started.elapsed().as_secs());
+    // Only two record lookups run at once, so the third waits for a second while the address lookup does not.
     let seconds = tokio::join!(biased; records(), records(), records(), address());
     assert_eq!(seconds, (Ok(1), Ok(1), Ok(2), Ok(1)));
 }
@@ -130,6 +132,7 @@ async fn a_changed_hosts_file_is_reloaded() {
     let resolver = system_resolver(hosts.path());
     assert_eq!(resolve(&resolver, "a.test").await, "[192.0.2.1, 2001:db8::1]");
     std::fs::write(&hosts, "192.0.2.2 a.test\n").unwrap();
+    // The file is checked for changes at most every 100 ms.
     for (milliseconds, expected) in [(99, "[192.0.2.1, 2001:db8::1]"), (1, "[192.0.2.2]")] {
         tokio::time::advance(Duration::from_millis(milliseconds)).await;
         assert_eq!(resolve(&resolver, "a.test").await, expected);
@@ -138,11 +141,13 @@ async fn a_changed_hosts_file_is_reloaded() {
 
 #[tokio::test(start_paused = true)]
 async fn a_resolver_file_is_read_within_its_bound() {
+    const MAX_FILE_BYTES: u64 = 16 << 20;
     let hosts = tempfile::NamedTempFile::new().unwrap();
+    // The zeros that extend the file are part of the comment at its end.
     std::fs::write(&hosts, "192.0.2.1 a.test\n#").unwrap();
-    hosts.as_file().set_len(16 << 20).unwrap();
+    hosts.as_file().set_len(MAX_FILE_BYTES).unwrap();
     assert_eq!(resolve(&system_resolver(hosts.path()), "a.test").await, "[192.0.2.1]");
-    hosts.as_file().set_len((16 << 20) + 1).unwrap();
+    hosts.as_file().set_len(MAX_FILE_BYTES + 1).unwrap();
     for path in [hosts.path(), "/dev/zero".as_ref()] {
         assert_eq!(resolve(&system_resolver(path), "a.test").await, "/etc/hosts cannot be read: file too large");
     }

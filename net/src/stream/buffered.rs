@@ -40,9 +40,17 @@ impl BufferedStream {
     pub async fn close(mut self, linger: bool) {
         let limits = self.reader.limits().clone();
         let deadline = Deadline::total(&limits, egress::CLOSE);
-        let is_shut_down = deadline.run(self.writer.shutdown()).await == Ok(Ok(()));
-        if is_shut_down && linger {
-            while let Ok(Ok(true)) = deadline.run(self.reader.discard_and_fill()).await {}
+        if !matches!(deadline.run(self.writer.shutdown()).await, Ok(Ok(()))) || !linger {
+            return;
+        }
+
+        loop {
+            // The connection is closed next in any case, so neither a timeout nor a failed read is reported.
+            let Ok(read) = deadline.run(self.reader.discard_and_fill()).await else { return };
+            let is_still_open = read.unwrap_or(false);
+            if !is_still_open {
+                return;
+            }
         }
     }
 }

@@ -23,7 +23,7 @@ pub struct BufferedReader {
     buffer: Buffer,
     start: usize,
     end: usize,
-    /// How the stream ended. It is reported only after the bytes that came before the end.
+    /// How the stream ended, or `None` while it is open. The end is reported only after the bytes that came before it.
     pub(super) terminal_result: Option<Result<(), TransportError>>,
     /// The peer asked for a client certificate, got none, and has sent nothing since. A failure of the connection in
     /// this state is reported as [`TlsError::ClientCertificate`].
@@ -86,7 +86,7 @@ impl BufferedReader {
         self.bytes().is_empty() && self.terminal_result.is_none()
     }
 
-    /// Discards the buffered bytes, and reads more.
+    /// Discards the buffered bytes and reads more, or returns `false` at the end of the stream.
     pub(super) async fn discard_and_fill(&mut self) -> Result<bool, TransportError> {
         self.consume(self.bytes().len());
         self.fill().await
@@ -142,7 +142,7 @@ impl BufferedReader {
         received > 0
     }
 
-    /// Makes space for a read after the unconsumed bytes, in a pooled relay buffer if one is available.
+    /// Makes space for a read after the unconsumed bytes, in one of the pool's large ("relay") buffers if one is available.
     fn ensure_capacity(&mut self) -> Result<(), Exceeded> {
         let unread = self.end - self.start;
         if unread < self.buffer.len() && self.buffer.is_relay() {

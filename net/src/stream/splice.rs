@@ -118,20 +118,23 @@ impl BufferedWriter {
             }
 
             let read_timeout = if watermark.is_some() { watermark_timeout } else { idle_timeout };
-            let mut in_pipe = match read_timeout.run(pipe.fill_from(&source.io)).await {
-                Ok(Ok(0)) => return Ok(()),
-                Ok(Ok(received)) => received,
-                Ok(Err(error)) => {
-                    source.terminal_result = Some(Err(error.into()));
+            let Ok(read) = read_timeout.run(pipe.fill_from(&source.io)).await else {
+                if watermark.is_none() {
+                    // The source is idle, so the pipe is given back.
                     return Ok(());
                 }
                 // The bulk transfer is over, and its last bytes may be waiting below the watermark.
-                Err(_) if watermark.is_some() => {
-                    watermark = None;
-                    bulk_bytes = 0;
-                    continue;
+                watermark = None;
+                bulk_bytes = 0;
+                continue;
+            };
+            let mut in_pipe = match read {
+                Ok(0) => return Ok(()),
+                Ok(received) => received,
+                Err(error) => {
+                    source.terminal_result = Some(Err(error.into()));
+                    return Ok(());
                 }
-                Err(_) => return Ok(()),
             };
             on_progress();
             bulk_bytes = in_pipe.saturating_add(bulk_bytes);

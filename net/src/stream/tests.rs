@@ -43,7 +43,8 @@ async fn small_and_large_writes_arrive_in_order() {
         for data in &writes {
             stream.writer.write(data, b"|").await.unwrap();
         }
-        stream.close(false).await;
+        let linger = false;
+        stream.close(linger).await;
     };
     let mut received = Vec::new();
     let ((), read) = tokio::join!(send, peer.read_to_end(&mut received));
@@ -77,8 +78,9 @@ async fn closing_times_out_if_the_peer_does_not_respond() {
         let (mut stream, _idle_peer, limits) = pair(8);
         stream.writer.staged().extend_from_slice(unsent);
         let started = Instant::now();
-        stream.close(true).await;
-        assert_eq!(started.elapsed(), Duration::from_secs(2));
+        let linger = true;
+        stream.close(linger).await;
+        assert_eq!(started.elapsed(), Duration::from_secs(2), "the default of `egress.close`");
         assert_eq!(limits.reading(egress::CLOSE).hits, 1);
     }
 }

@@ -24,7 +24,7 @@ pub(super) struct NoClientCertificate;
 
 impl ResolvesClientCert for NoClientCertificate {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        // The task-local is not set for a client that makes its own connections.
+        // This fails outside `detect_certificate_request`, as for an HTTP library that was only given the configuration.
         let _ = CERTIFICATE_REQUESTED.try_with(|requested| requested.set(true));
         None
     }

@@ -30,7 +30,9 @@ impl TrustStore {
         protocols: Vec<Vec<u8>>,
     ) -> Result<ConnectedTls, TlsError> {
         let name = ServerName::try_from(host.as_str().to_owned()).map_err(|_| TlsError::WrongName)?;
-        let (limiter, io) = HandshakeLimiter::begin(stream, None);
+        // Only what a sandbox's client sends in a handshake is limited in size.
+        let size_limit = None;
+        let (limiter, io) = HandshakeLimiter::begin(stream, size_limit);
         let config = limiter.deadline().run(self.load_client_config(limiter.buffers.limits())).await??;
 
         let connector = TlsConnector::from(config);

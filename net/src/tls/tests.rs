@@ -40,7 +40,7 @@ fn limit_and_seconds<T>(outcome: Result<T, TlsError>, started: Instant) -> (&'st
     (exceeded.limit().id(), started.elapsed().as_secs())
 }
 
-/// Accepts a client that sends `first`, and then one byte at every interval. Returns how the handshake ended.
+/// Accepts a client that sends `first`, and then one byte at every interval. Returns the id of the limit that ended the handshake, and after how many seconds.
 async fn accept_from(first: &[u8], interval_seconds: u64) -> (&'static str, u64) {
     let started = Instant::now();
     let (local, mut peer) = duplex(DUPLEX_BYTES);
@@ -51,12 +51,14 @@ async fn accept_from(first: &[u8], interval_seconds: u64) -> (&'static str, u64)
             peer.write_all(b"\0").await.ok();
         }
     });
-    let outcome = accept_tls(buffered(local), &new_ca(), &host("a.test"), || false).await;
+    let admit_http2 = || false;
+    let outcome = accept_tls(buffered(local), &new_ca(), &host("a.test"), admit_http2).await;
     limit_and_seconds(outcome, started)
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stalled_handshake_times_out() {
+    // A byte every 16 seconds is too slow for the idle timeout of 15.
     assert_eq!(accept_from(ENDLESS_HELLO, 16).await, ("tls.handshake_idle", 15));
 
     let started = Instant::now();
@@ -67,6 +69,7 @@ async fn a_stalled_handshake_times_out() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_handshake_times_out() {
+    // A byte every 14 seconds satisfies the idle timeout, but not the total timeout of 30.
     assert_eq!(accept_from(ENDLESS_HELLO, 14).await, ("tls.handshake_total", 30));
 }
 
@@ -155,8 +158,9 @@ async fn first_read(version: &'static rustls::SupportedProtocolVersion, required
 #[tokio::test(start_paused = true)]
 async fn required_and_optional_client_certificates_are_distinguished() {
     for version in [&rustls::version::TLS12, &rustls::version::TLS13] {
-        assert_eq!(first_read(version, true).await, Err(TlsError::ClientCertificate));
-        assert_eq!(first_read(version, false).await, Ok(b"hello".to_vec()));
+        let [required, optional] = [true, false];
+        assert_eq!(first_read(version, required).await, Err(TlsError::ClientCertificate));
+        assert_eq!(first_read(version, optional).await, Ok(b"hello".to_vec()));
     }
 }
 

@@ -48,6 +48,7 @@ impl ServerCertVerifier for UpstreamCertVerifier {
         if self.fingerprints.contains(&fingerprint(presented)) {
             let certificate = CertificateFields::parse(presented).map_err(|_| CertificateError::BadEncoding)?;
             certificate.check_dates(now)?;
+            // As in OpenSSL, the common name may match. webpki, which is asked otherwise, reads only alternative names.
             if !certificate.common_name_matches(&name.to_str()) {
                 verify_server_name(&parsed, name)?;
             }

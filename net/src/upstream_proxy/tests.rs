@@ -15,6 +15,8 @@ use crate::{AddressRules, BoxedFuture, Dialer, DnsLookup, Network, NetworkConfig
 
 const PROXY_ADDRESS: &str = "10.0.0.9:3128";
 const TUNNEL_ESTABLISHED: &str = "HTTP/1.0 200 Connection established\r\n\r\n";
+/// Every request contains this trigger, so the mock proxy responds to all of them.
+const ANY_CONNECT: &str = "";
 
 /// Resolves every name to three addresses, and plays the proxy on every connection.
 ///
@@ -64,6 +66,7 @@ struct DialOutcome {
     log: Vec<String>,
 }
 
+/// Dials `authority` through a [`MockNetwork`] that has this `trigger` and `response`.
 async fn dial(proxy: UpstreamProxy, authority: &str, trigger: &'static str, response: &str) -> DialOutcome {
     let mock = MockNetwork { trigger, response: response.into(), ..MockNetwork::default() };
     let config = NetworkConfig { proxy: Some(proxy), ..NetworkConfig::default() };
@@ -79,6 +82,7 @@ async fn addresses_share_the_proxys_deadline_and_none_is_dialled() {
     let connect_request = |last| format!("CONNECT 192.0.2.{last}:443 HTTP/1.1\r\nHost: 192.0.2.{last}:443\r\n\r\n");
     let expected_log = [1, 2, 3].map(|last| [PROXY_ADDRESS.to_owned(), connect_request(last)]).concat();
 
+    // Each of the three addresses gets 10 of the handshake's 30 seconds.
     for (trigger, seconds, expected_limit) in [("192.0.2.3:443", 20, None), ("nothing", 30, Some(PROXY_HANDSHAKE))] {
         let started = Instant::now();
         let outcome = dial(proxy(), "a.test:443", trigger, TUNNEL_ESTABLISHED).await;
@@ -99,10 +103,10 @@ async fn the_proxy_response_head_is_bounded_and_later_bytes_belong_to_the_tunnel
         let padding = "x".repeat(head_len - "HTTP/1.1 200 OK\r\nX: \r\n\r\n".len());
         format!("HTTP/1.1 200 OK\r\nX: {padding}\r\n\r\n220 hello")
     };
-    let upstream = dial(proxy(), "a.test:25", "", &response(8192)).await.result.unwrap();
+    let upstream = dial(proxy(), "a.test:25", ANY_CONNECT, &response(8192)).await.result.unwrap();
     assert_eq!(upstream.stream.reader.bytes(), b"220 hello");
 
-    let error = dial(proxy(), "a.test:25", "", &response(8193)).await.result.err();
+    let error = dial(proxy(), "a.test:25", ANY_CONNECT, &response(8193)).await.result.err();
     assert!(matches!(error, Some(DialError::Limit(exceeded)) if exceeded.limit() == PROXY_HEAD_BYTES));
 }
 
@@ -114,7 +118,7 @@ async fn only_200_opens_a_tunnel() {
         ("HTTP/1.1 2000\r\n\r\n", UpstreamProxyError::Malformed),
         ("SSH-2.0\r\n\r\n", UpstreamProxyError::Malformed),
     ] {
-        assert_eq!(dial(proxy(), "a.test:443", "", response).await.result.err(), Some(error.into()));
+        assert_eq!(dial(proxy(), "a.test:443", ANY_CONNECT, response).await.result.err(), Some(error.into()));
     }
 }
 
@@ -126,7 +130,7 @@ async fn the_name_and_the_login_are_sent_when_asked_for() {
     let head = "CONNECT a.test:80 HTTP/1.1\r\n\
                 Host: a.test:80\r\n\
                 Proxy-Authorization: Basic bWU6cDp3\r\n\r\n";
-    assert_eq!(dial(proxy, "a.test:80", "", TUNNEL_ESTABLISHED).await.log[1..], [head]);
+    assert_eq!(dial(proxy, "a.test:80", ANY_CONNECT, TUNNEL_ESTABLISHED).await.log[1..], [head]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -143,7 +147,7 @@ async fn the_no_proxy_list_picks_what_is_dialled_directly() {
     ] {
         let mut proxy = proxy();
         proxy.add_no_proxy(list).unwrap();
-        assert_eq!(dial(proxy, authority, "", TUNNEL_ESTABLISHED).await.log[0], first_dialled, "{list}");
+        assert_eq!(dial(proxy, authority, ANY_CONNECT, TUNNEL_ESTABLISHED).await.log[0], first_dialled, "{list}");
     }
 }
 

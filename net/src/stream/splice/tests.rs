@@ -77,9 +77,9 @@ async fn an_idle_splice_releases_its_pipe_and_nothing_is_spliced_without_one() {
     let (mut source, _sender) = connection(&buffers);
     let (mut sink, _receiver) = connection(&buffers);
     let mut permits: Vec<_> = std::iter::from_fn(|| buffers.pipe()).collect();
-    assert_eq!(permits.len(), 8);
+    assert_eq!(permits.len(), 8, "the default limit on pipes");
 
-    // The first splice gets no pipe, and returns at once. The second gets one, and waits for the idle timeout.
+    // The first splice gets no pipe, and returns at once. The second gets one, and waits for the idle timeout of 250 ms.
     for milliseconds in [0, 250] {
         let started = tokio::time::Instant::now();
         sink.writer.splice(&mut source.reader, || panic!("nothing was sent")).await.unwrap();
@@ -94,6 +94,7 @@ async fn a_reset_of_the_source_is_left_for_its_reader() {
     let buffers = BufferPool::new(&Limits::default());
     let (mut source, sender) = connection(&buffers);
     let (mut sink, _receiver) = connection(&buffers);
+    // With a linger time of zero, closing the socket sends a reset.
     rustix::net::sockopt::set_socket_linger(&sender, Some(std::time::Duration::ZERO)).unwrap();
     drop(sender);
 
