@@ -70,6 +70,7 @@ impl DnsMessage {
         }
         let id = u16::from_be_bytes([id_high, id_low]);
         let recursion_desired = flags & RECURSION_DESIRED_FLAG != 0;
+        // The response repeats the query if there is exactly one and it could be parsed.
         let answered = |code, query: Option<&Query>| {
             let mut response = new_response(id, recursion_desired, code);
             response.add_queries(query.cloned());

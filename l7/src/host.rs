@@ -170,6 +170,7 @@ impl Authority {
         if name.eq_ignore_ascii_case(self.host.as_str()) {
             return true;
         }
+        // An IPv6 address has brackets, and may be spelled in several ways.
         self.host.ip.is_some() && Host::parse(host).is_ok_and(|host| host == self.host)
     }
 }

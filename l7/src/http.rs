@@ -1,4 +1,4 @@
-//! This module defines the HTTP messages that the pipeline works on, and their HTTP/1 codec.
+//! This module defines the HTTP messages that the proxy works on, and their HTTP/1 codec.
 //!
 //! A head (the start line and the header fields) is parsed into a [`Request`] or a [`Response`] that has no hop-by-hop
 //! fields. The forwarded message is always encoded from that value, and never copied from the input. To prevent

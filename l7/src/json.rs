@@ -28,7 +28,7 @@ const SCRATCH_PER_BYTE: usize = 5;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Json<'a>(&'a str);
 
-/// Returns the most memory that parsing `length` bytes of JSON can need.
+/// Returns an upper bound on the memory that parsing `length` bytes of JSON needs.
 pub fn scratch_bytes(length: usize) -> usize {
     length.saturating_mul(SCRATCH_PER_BYTE)
 }

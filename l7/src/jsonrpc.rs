@@ -43,7 +43,7 @@ pub struct RequestIds {
     ids: String,
 }
 
-/// Returns the most memory that parsing a body of `length` bytes can need.
+/// Returns an upper bound on the memory that parsing a body of `length` bytes needs.
 pub fn scratch_bytes(length: usize, limits: &Limits) -> usize {
     let max_messages = (length / SHORTEST_MESSAGE.len()).min(limits.size(BATCH_ITEMS));
     json::scratch_bytes(length).saturating_add(max_messages * SCRATCH_PER_MESSAGE)
@@ -89,6 +89,7 @@ impl<'a> RpcMessage<'a> {
         }
 
         let method = match (method.map(Json::string), result, error) {
+            // This is a request or a notification, whose method is a string. The next two are responses.
             (Some(Some(name)), None, None) if !name.contains(char::is_control) => Some(name),
             (None, Some(_), None) if id.is_some() => None,
             (None, None, Some(error)) if id.is_some() && error.is_object() => None,

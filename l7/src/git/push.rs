@@ -72,6 +72,7 @@ impl PushScanner {
         }
     }
 
+    /// Returns whether there was a packet before the flush, and it was a command and not a `shallow` line.
     fn last_packet_is_command(&self, prefix: &[u8]) -> bool {
         self.next_packet > 0 && !prefix[self.last_packet + LENGTH_PREFIX_BYTES..].starts_with(SHALLOW_PREFIX)
     }
@@ -128,6 +129,7 @@ impl<'a> PushRequest<'a> {
         let use_side_band = self.has_capability([b"side-band", b"side-band-64k"]);
 
         let ref_lines = self.commands().map(move |command| format!("ng {} {}\n", command.name, reason(command)));
+        // `ng` marks a ref that was not updated, and `unpack ok` keeps git from blaming the pack data.
         let lines = std::iter::once("unpack ok\n".to_owned()).chain(ref_lines);
         let report = lines.map(|line| encode_packet(&[], line.as_bytes())).chain([FLUSH_PACKET.to_vec()]);
 

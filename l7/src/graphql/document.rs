@@ -24,6 +24,7 @@ pub(super) fn parse_operation(
     let tree = Parser::new(text).recursion_limit(limits.size(GRAPHQL_DEPTH)).token_limit(tokens_left).parse();
     limits.check(GRAPHQL_DEPTH, tree.recursion_limit().high)?;
     *tokens_used += tree.token_limit().high.saturating_sub(1);
+    // `high` is the highest count that the parser reached.
     limits.check(GRAPHQL_TOKENS, *tokens_used)?;
     if tree.errors().next().is_some() {
         return Err(ContentError::Syntax);

@@ -42,7 +42,7 @@ struct QueryParser<'a> {
     tokens_used: usize,
 }
 
-/// Returns the most memory that parsing a request of `length` bytes can need.
+/// Returns an upper bound on the memory that parsing a request of `length` bytes needs.
 pub fn scratch_bytes(length: usize, limits: &Limits) -> usize {
     let max_tokens = length.min(limits.size(GRAPHQL_TOKENS));
     json::scratch_bytes(length).saturating_add(max_tokens * BYTES_PER_TOKEN)
@@ -85,7 +85,7 @@ pub fn parse_request(head: &Request, body: &[u8], limits: &Limits) -> Result<Vec
     }
 }
 
-/// Returns the value of each of [`PARAMETERS`] in the query string, and rejects repeats and lookalikes.
+/// Returns the value of each of [`PARAMETERS`] in the query string. Rejects one that is repeated, or that only a lenient server would recognize.
 fn url_parameters(target: &Target) -> Result<[OptionalText<'_>; PARAMETERS.len()], ContentError> {
     // Some servers also split a query string at `;`.
     if target.query().is_some_and(|query| query.contains(';')) {

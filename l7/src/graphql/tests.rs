@@ -101,6 +101,7 @@ fn url_and_headers_cannot_override_the_body() {
 #[test]
 fn graphql_nesting_is_bounded() {
     let nested = |depth| "{a".repeat(depth) + &"}".repeat(depth);
+    // The default limit is 128 levels, whether they are selections, lists or objects.
     assert_eq!(root_fields(&nested(128)).unwrap(), "a");
     for document in [
         "{a(b:".to_owned() + &"[".repeat(9000),
@@ -115,6 +116,7 @@ fn graphql_nesting_is_bounded() {
 
 #[test]
 fn graphql_tokens_are_bounded_across_a_batch() {
+    // Each name, space and brace is a token, so this document has 10,000, which is half of the default limit.
     let half = format!("{{{}}}", "a ".repeat(4999));
     assert_eq!(post(json!([{ "query": half }, { "query": half }])).unwrap().len(), 2);
     let one_more = post(json!([{ "query": half }, { "query": half.clone() + " " }]));

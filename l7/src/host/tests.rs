@@ -41,6 +41,7 @@ fn hosts_that_resolvers_parse_differently_are_rejected() {
 #[test]
 fn names_are_bounded_as_in_dns() {
     let label = "a".repeat(63);
+    // With its dots, this name has 253 bytes.
     let name = format!("{label}.{label}.{label}.{}", "a".repeat(61));
     assert!(Host::parse(&name).is_ok());
     assert_eq!(Host::parse(&format!("{name}a")), Err(HostError::TooLong));
@@ -68,6 +69,7 @@ fn authorities_need_a_valid_port() {
 #[test]
 fn a_host_header_must_name_host_and_port() {
     let authority = Authority::parse("a.test:443", None).unwrap();
+    // The second argument is the port that a header without one stands for.
     assert!(authority.matches_host_header(b"a.test", 443));
     assert!(authority.matches_host_header(b"A.Test.:443", 80));
     assert!(!authority.matches_host_header(b"a.test", 80));

@@ -122,7 +122,7 @@ impl BodyDecoder {
         }
     }
 
-    /// Handles the end of the connection. This completes a close-delimited body, and truncates any unfinished other.
+    /// Handles the end of the connection. This completes a close-delimited body, and is an error for any other that is unfinished.
     pub fn on_eof(&mut self) -> Result<(), HttpError> {
         if !matches!(self.state, DecoderState::UntilClose | DecoderState::Remaining(0)) {
             return Err(HttpError::Truncated);

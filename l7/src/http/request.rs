@@ -71,6 +71,7 @@ impl RequestHead {
         let is_connect = starts_with_ignore_case(input, "CONNECT ");
         let limit = if is_connect { CONNECT_HEAD_BYTES } else { REQUEST_HEAD_BYTES };
         let Some(block) = scanner.find_block(input, limits, limit)? else { return Ok(None) };
+        // Every line but the request line is a field.
         limits.check(HEAD_FIELDS, block.lines.saturating_sub(1))?;
 
         let head = block.with_header_storage(|storage| {
@@ -82,6 +83,7 @@ impl RequestHead {
             }
             let method = Method::parse(parsed.method.unwrap_or_default())?;
             let fields = Fields::from_parsed(parsed.headers);
+            // httparse reports the minor version.
             let http10 = parsed.version == Some(0);
             Request::from_http1(method, target, fields, http10, limits).map(Self::Request)
         })?;

@@ -62,6 +62,7 @@ impl Response {
         }
 
         let Some(block) = scanner.find_block(input, limits, RESPONSE_HEAD_BYTES)? else { return Ok(None) };
+        // Every line but the status line is a field.
         limits.check(HEAD_FIELDS, block.lines.saturating_sub(1))?;
 
         let response = block.with_header_storage(|storage| {
@@ -90,6 +91,7 @@ impl Response {
         let reason = if received == canonical { Cow::Borrowed(canonical) } else { Cow::Owned(received.to_owned()) };
 
         let is_upgrade = status == SWITCHING_PROTOCOLS;
+        // httparse reports the minor version.
         let http10 = parsed.version == Some(0);
         Ok(Self {
             status,

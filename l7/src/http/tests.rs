@@ -1,4 +1,6 @@
 //! These tests check the HTTP/1 codec: its limits, the ambiguous messages that it rejects, and what it forwards.
+//!
+//! Each test of a limit uses the limit's default value, which must pass, and one more, which must fail.
 
 use weir_limits::http::*;
 use weir_limits::{Limit, Limits};
@@ -80,8 +82,9 @@ fn heads_are_bounded() {
     {
         assert!(parse_head(padded(start, size).as_bytes()).unwrap().is_some());
         assert_eq!(exceeded_limit(parse_head(padded(start, size + 1).as_bytes())), Some(limit));
+        let without_its_end = &padded(start, 2 * size)[..=size];
         assert_eq!(
-            exceeded_limit(parse_head(&padded(start, size + 9).as_bytes()[..=size])),
+            exceeded_limit(parse_head(without_its_end.as_bytes())),
             Some(limit),
             "an incomplete head is rejected as soon as it exceeds the limit"
         );
@@ -125,7 +128,8 @@ fn ambiguous_requests_are_rejected() {
     assert_eq!(parse_head(b"GET / HTTP/1.1\r\n\r\n"), Err(HttpError::HostCount));
     assert_eq!(parse_head(b"GET / HTTP/1.2\r\nHost: a\r\n\r\n"), Err(HttpError::StartLine));
     assert_eq!(parse_head(b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n"), Err(HttpError::TransferEncoding));
-    assert_eq!(parse_head(b"\x16\x03\x01"), Err(HttpError::StartLine));
+    let tls_client_hello = b"\x16\x03\x01";
+    assert_eq!(parse_head(tls_client_hello), Err(HttpError::StartLine));
 }
 
 #[test]
@@ -200,8 +204,9 @@ fn chunks_decode_the_same_at_any_read_size() {
 #[test]
 fn a_chunk_size_line_is_bounded() {
     for (size, expected) in [(16_384, None), (16_385, Some(CHUNK_LINE_BYTES))] {
-        let long_extension = format!("{:e<1$}", "1;x=", size - 2);
-        let leading_zeros = format!("{:0>1$}", 1, size - 2);
+        let width = size - "\r\n".len();
+        let long_extension = format!("{:e<width$}", "1;x=");
+        let leading_zeros = format!("{:0>width$}", 1);
         for line in [long_extension, leading_zeros] {
             let twice = format!("{line}\r\na\r\n").repeat(2) + "0\r\n\r\n";
             assert_eq!(exceeded_limit(decode_chunked(twice.as_bytes(), 1000)), expected);

@@ -10,7 +10,11 @@ fn parse(text: &str) -> Result<Json<'_>, ContentError> {
 
 #[test]
 fn json_nesting_is_bounded() {
-    let nested = |depth: usize| "[{\"a\":".repeat(depth / 2) + ["0", "[]"][depth % 2] + &"}]".repeat(depth / 2);
+    // Arrays and objects alternate, two levels at a time. An odd depth has one more array in the middle.
+    let nested = |depth: usize| {
+        let innermost = if depth % 2 == 1 { "[]" } else { "0" };
+        "[{\"a\":".repeat(depth / 2) + innermost + &"}]".repeat(depth / 2)
+    };
     assert!(parse(&nested(100)).is_ok());
     let Err(ContentError::Limit(exceeded)) = parse(&nested(101)) else { panic!("no limit was exceeded") };
     assert_eq!(exceeded.limit(), JSON_DEPTH);
@@ -42,6 +46,7 @@ fn duplicate_keys_are_rejected_at_any_depth_and_in_any_spelling() {
 
 #[test]
 fn lookalikes_of_a_requested_key_are_rejected() {
+    // U+017F is the long s, which Go's parser folds to `s`. A parser in C stops at the NUL.
     for key in ["Params", "param\u{17f}", "params\\u0000x"] {
         let text = format!(r#"{{"params":1,"{key}":2}}"#);
         assert_eq!(parse(&text).unwrap().members(["params"]), Err(ContentError::AmbiguousKey), "{key}");

@@ -102,9 +102,9 @@ impl<'de> Visitor<'de> for &mut Validator<'_> {
             members.next_value_seed(&mut *self)?;
         }
 
-        let own_hashes = &mut self.key_hashes[outer_keys..];
-        own_hashes.sort_unstable();
-        if own_hashes.windows(2).any(|pair| pair[0] == pair[1]) {
+        let object_hashes = &mut self.key_hashes[outer_keys..];
+        object_hashes.sort_unstable();
+        if object_hashes.windows(2).any(|pair| pair[0] == pair[1]) {
             return Err(self.fail(ContentError::AmbiguousKey));
         }
 

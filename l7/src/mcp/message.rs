@@ -54,7 +54,8 @@ impl<'a> McpMessage<'a> {
                  or an empty DELETE with Mcp-Session-Id",
             ));
         }
-        Ok(Self { revision: declared_revision(&head.fields, None)?, ..Self::default() })
+        let in_body = None;
+        Ok(Self { revision: declared_revision(&head.fields, in_body)?, ..Self::default() })
     }
 
     /// Parses each of a request's `messages`, and checks it against the headers that repeat parts of it.
@@ -122,6 +123,7 @@ impl<'a> McpMessage<'a> {
         }
 
         let text = value.text();
+        // The first byte shows the type: `n` starts `null`, and `t` and `f` start the booleans.
         match text.bytes().next()? {
             b'"' => string_without_nul(value),
             b'{' | b'[' | b'n' => None,
@@ -150,8 +152,10 @@ fn is_canonical_number(number: &str) -> bool {
     if number.contains(['e', 'E']) || number == "-0" {
         return false;
     }
+    let is_fraction = number.contains('.');
+    let has_trailing_zero = number.ends_with('0');
     let may_be_rounded = number.len() > EXACT_DIGITS + ".".len();
-    !(number.contains('.') && (number.ends_with('0') || may_be_rounded))
+    !(is_fraction && (has_trailing_zero || may_be_rounded))
 }
 
 /// Checks that the Mcp-Method and Mcp-Name headers agree with the body, since a server may route by either.

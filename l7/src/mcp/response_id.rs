@@ -168,6 +168,7 @@ mod tests {
 
     #[test]
     fn an_id_is_bounded() {
+        // The limit is 256 bytes, including the two quotes.
         let found = |length: usize| id_of(&format!(r#"{{"id":"{}","result":0}}"#, "x".repeat(length - 2))).is_some();
         assert_eq!([found(256), found(257)], [true, false]);
     }

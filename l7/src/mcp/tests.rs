@@ -22,7 +22,8 @@ fn with_message<T>(
         fields.append(name, value.as_bytes()).unwrap();
     }
     let messages = RpcMessages::parse(body.as_bytes(), &Limits::default())?;
-    Ok(inspect(&McpMessage::parse_all(&fields, &messages, true)?[0]))
+    let strict_names = true;
+    Ok(inspect(&McpMessage::parse_all(&fields, &messages, strict_names)?[0]))
 }
 
 fn tools_call(params: &str) -> String {
@@ -69,6 +70,7 @@ fn only_requests_have_request_ids() {
 fn strict_tool_names_are_short_and_plain() {
     let named = |name: &str| with_message(&[], &tools_call(&json!({ "name": name }).to_string()), |_| ());
     assert_eq!(named(&"a".repeat(128)), Ok(()));
+    // U+0435 is a Cyrillic letter that looks like `e`.
     for name in [&"a".repeat(129), "", "a b", "\u{435}"] {
         assert_eq!(named(name), Err(ToolName), "{name}");
     }

@@ -125,7 +125,7 @@ impl ToolListSplitter {
         Ok(None)
     }
 
-    /// Returns whether the stream is between two events, where the relay could insert an event of its own.
+    /// Returns whether the stream is between two events, where the proxy could insert an event of its own.
     pub fn is_between_events(&self) -> bool {
         self.between_events
     }
@@ -157,6 +157,7 @@ impl ToolListSplitter {
             }
             (_, b'\r' | b'\n') => SseLine::Start(0),
             (SseLine::Data, _) => return Ok(self.scanner.step(byte)),
+            // A byte-order mark at the start of the stream must not hide the `data:` after it.
             (SseLine::Start(0), _) if BYTE_ORDER_MARK.contains(&byte) => line,
             (SseLine::Start(matched), _) if DATA_PREFIX.get(matched) == Some(&byte) => {
                 if matched + 1 == DATA_PREFIX.len() { SseLine::Data } else { SseLine::Start(matched + 1) }
@@ -168,6 +169,7 @@ impl ToolListSplitter {
 }
 
 impl JsonScanner {
+    /// Advances the state by one byte of JSON, and returns what the byte belongs to.
     fn step(&mut self, byte: u8) -> ByteClass {
         let level = self.depth.saturating_sub(self.is_batch.into());
         match byte {

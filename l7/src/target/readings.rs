@@ -43,11 +43,13 @@ impl Target {
     /// Returns every way in which a server may read the path. A path in canonical form needs no allocation.
     pub fn readings(&self) -> Result<PathReadings<'_>, TargetError> {
         let path = self.path();
+        // `%5C` is a canonical escape, but some servers read that backslash as a slash.
         if is_canonical(path.as_bytes()) && !path.contains("%5C") {
             return Ok(PathReadings::raw_only(path));
         }
-        // This rejects a path that is invalid under every reading, such as one with a malformed escape.
-        self.canonical()?;
+        // The canonical form is not needed, but a path without one, such as one with a malformed escape, is invalid
+        // under every reading.
+        let _canonical = self.canonical()?;
 
         let mut set = ReadingSet { paths: vec![normalize_escapes(path)], bytes: 0 };
         set.extend(&REWRITES)?;
@@ -64,6 +66,7 @@ impl Target {
         let mut paths = set.paths.into_iter().map(|path| path.replace('\\', "%5C"));
         let raw = paths.next().unwrap_or_default();
         let mut readings = PathReadings { raw: raw.into(), others: Vec::new(), others_for_allow_rules: 0 };
+        // The first path was the raw one, so the rest are numbered from 1.
         for (index, path) in (1..).zip(paths) {
             if readings.all().any(|known| known == path) {
                 continue;

@@ -27,6 +27,7 @@ fn malformed_targets_are_rejected() {
 
 #[test]
 fn path_is_bounded_without_its_query() {
+    // With its slash, this path has 4096 bytes, which is the default limit.
     let path = format!("/{}", "a".repeat(4095));
     assert_eq!(parse(&format!("{path}?q=1")).unwrap().path(), path);
     assert!(matches!(parse(&format!("{path}a")), Err(TargetError::TooLong(_))));

@@ -27,7 +27,8 @@ impl CloseCode {
         // A mask stops a sender from choosing the bytes on the wire. No peer chooses these, so a zero mask will do.
         let mask = to_server.then_some([0; 4]);
         let payload = (self as u16).to_be_bytes();
-        encode_header(OpCode::Control(Control::Close), true, mask, payload.len(), out);
+        let is_final = true;
+        encode_header(OpCode::Control(Control::Close), is_final, mask, payload.len(), out);
         out.extend_from_slice(&payload);
     }
 }

@@ -30,13 +30,21 @@ pub struct ClientDecoder {
 /// A data message that has started and not ended.
 #[derive(Debug)]
 struct PartialMessage {
-    /// The limit on a text message's length, or `None` for a binary message. It is fixed when the message starts,
-    /// because the memory is reserved then, and a reload may change the limit.
-    text_limit: Option<u64>,
+    kind: MessageKind,
     /// The sum of the payload lengths of the frames so far.
     length: u64,
     fragments: usize,
     in_final_frame: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum MessageKind {
+    /// The limit on the length is fixed when the message starts, because the memory is reserved then, and a reload may
+    /// change the limit.
+    Text {
+        max_bytes: u64,
+    },
+    Binary,
 }
 
 /// Something that a client has sent. The byte slices are raw frame data, which can be relayed unchanged.
@@ -177,8 +185,10 @@ impl ClientDecoder {
     ) -> Result<ClientEvent<'a>, FrameError> {
         let message = match (opcode, &mut self.message) {
             (Data::Continue, Some(message)) => message,
-            (Data::Text, vacant @ None) => vacant.insert(PartialMessage::new(Some(limits.get(TEXT_BYTES)))),
-            (Data::Binary, vacant @ None) => vacant.insert(PartialMessage::new(None)),
+            (Data::Text, vacant @ None) => {
+                vacant.insert(PartialMessage::new(MessageKind::Text { max_bytes: limits.get(TEXT_BYTES) }))
+            }
+            (Data::Binary, vacant @ None) => vacant.insert(PartialMessage::new(MessageKind::Binary)),
             (Data::Reserved(_), _) => return Err(FrameError::Opcode),
             _ => return Err(FrameError::Sequence),
         };
@@ -186,31 +196,36 @@ impl ClientDecoder {
         message.fragments += 1;
         limits.check(FRAGMENTS, message.fragments)?;
         message.length = message.length.saturating_add(header.payload_len);
-        match message.text_limit {
-            Some(text_limit) => limits.check_within(TEXT_BYTES, message.length, text_limit)?,
-            None => limits.check_within(BINARY_FRAME_BYTES, header.payload_len, limits.get(BINARY_FRAME_BYTES))?,
+        // Text is buffered, so the whole message is limited. Binary data is streamed, so only each frame is.
+        match message.kind {
+            MessageKind::Text { max_bytes } => limits.check_within(TEXT_BYTES, message.length, max_bytes)?,
+            MessageKind::Binary => {
+                limits.check_within(BINARY_FRAME_BYTES, header.payload_len, limits.get(BINARY_FRAME_BYTES))?
+            }
         }
 
         message.in_final_frame = header.is_final();
         self.payload_remaining = header.payload_len;
         self.mask = mask;
-        Ok(match (message.text_limit, opcode) {
-            (Some(text_limit), Data::Text) => ClientEvent::TextStart(TextPlan::new(header, mask, text_limit)),
+        Ok(match (message.kind, opcode) {
+            (MessageKind::Text { max_bytes }, Data::Text) => {
+                ClientEvent::TextStart(TextPlan::new(header, mask, max_bytes))
+            }
             // Text is forwarded as one new frame, so the header of a continuation is not passed on.
-            (Some(_), _) => ClientEvent::Text(MaskedChunk { masked: &[], mask }),
-            (None, Data::Binary) => ClientEvent::BinaryStart(raw_header),
-            (None, _) => ClientEvent::Binary(raw_header),
+            (MessageKind::Text { .. }, _) => ClientEvent::Text(MaskedChunk { masked: &[], mask }),
+            (MessageKind::Binary, Data::Binary) => ClientEvent::BinaryStart(raw_header),
+            (MessageKind::Binary, _) => ClientEvent::Binary(raw_header),
         })
     }
 }
 
 impl PartialMessage {
-    fn new(text_limit: Option<u64>) -> Self {
-        Self { text_limit, length: 0, fragments: 0, in_final_frame: false }
+    fn new(kind: MessageKind) -> Self {
+        Self { kind, length: 0, fragments: 0, in_final_frame: false }
     }
 
     fn is_text(&self) -> bool {
-        self.text_limit.is_some()
+        matches!(self.kind, MessageKind::Text { .. })
     }
 }
 

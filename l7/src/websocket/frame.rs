@@ -98,6 +98,7 @@ mod tests {
 
     #[test]
     fn only_the_lenient_parser_accepts_a_reserved_opcode() {
+        // This header has the FIN bit, the reserved opcode 3, and a length of 256 in the 16-bit form.
         let input = b"\x83\x7e\x01\x00";
         assert_eq!(ParsedHeader::parse(input).err(), Some(FrameError::Opcode));
         assert!(ParsedHeader::parse_any_opcode(&input[..3]).is_none());

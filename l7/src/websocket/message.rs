@@ -53,7 +53,8 @@ impl TextMessage {
 
     /// Encodes the message like [`TextMessage::encode`], but masks the payload only as its chunks are taken.
     pub fn encode_incrementally(self, header: &mut Vec<u8>) -> OutgoingPayload {
-        encode_header(OpCode::Data(Data::Text), true, Some(self.mask), self.text.len(), header);
+        let is_final = true;
+        encode_header(OpCode::Data(Data::Text), is_final, Some(self.mask), self.text.len(), header);
         OutgoingPayload { bytes: self.text.into_bytes(), position: 0, mask: self.mask }
     }
 }

@@ -8,20 +8,39 @@ use super::*;
 
 const MIB: usize = 1 << 20;
 const MASK: [u8; 4] = [0x37, 0xfa, 0x21, 0x3d];
+
+// These flags and opcodes make up a frame's first byte.
 const FIN: u8 = 0x80;
 const DEFLATED: u8 = 0x40;
+const RSV2: u8 = 0x20;
 const CONTINUATION: u8 = 0;
 const TEXT: u8 = 1;
 const BINARY: u8 = 2;
 const CLOSE: u8 = FIN | 8;
 const PING: u8 = FIN | 9;
+const RESERVED_DATA: u8 = 3;
+const RESERVED_CONTROL: u8 = 11;
+
+// A frame's second byte has the mask flag, and either a short length or the size of the length that follows.
+const MASKED: u8 = 0x80;
+const LENGTH_16: u8 = 126;
+const LENGTH_64: u8 = 127;
+
+// These say whether permessage-deflate was negotiated.
+const WITH_DEFLATE: bool = true;
+const WITHOUT_DEFLATE: bool = false;
+
+/// A sender removes these bytes from the end of every compressed message.
+const DEFLATE_TAIL: [u8; 4] = [0, 0, 0xff, 0xff];
+/// The close code 1000, as it starts a close frame's payload.
+const NORMAL_CLOSURE: &[u8] = &1000u16.to_be_bytes();
 
 /// Returns a masked frame header. `first` is its first byte, which has the flags and the opcode.
 fn header(first: u8, length: usize) -> Vec<u8> {
     let length = match (u8::try_from(length), u16::try_from(length)) {
-        (Ok(short @ ..126), _) => vec![0x80 | short],
-        (_, Ok(medium)) => [&[0xfe][..], &medium.to_be_bytes()].concat(),
-        _ => [&[0xff][..], &(length as u64).to_be_bytes()].concat(),
+        (Ok(short @ ..LENGTH_16), _) => vec![MASKED | short],
+        (_, Ok(medium)) => [&[MASKED | LENGTH_16][..], &medium.to_be_bytes()].concat(),
+        _ => [&[MASKED | LENGTH_64][..], &(length as u64).to_be_bytes()].concat(),
     };
     [&[first][..], &length, &MASK].concat()
 }
@@ -36,14 +55,15 @@ fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
 /// Compresses `text` as a permessage-deflate sender does.
 fn deflate(text: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(text.len() + 64);
-    Compress::new(Compression::best(), false).compress_vec(text, &mut out, FlushCompress::Sync).unwrap();
-    out.strip_suffix(&[0, 0, 0xff, 0xff]).unwrap().to_vec()
+    let zlib_header = false;
+    Compress::new(Compression::best(), zlib_header).compress_vec(text, &mut out, FlushCompress::Sync).unwrap();
+    out.strip_suffix(&DEFLATE_TAIL).unwrap().to_vec()
 }
 
 /// Returns what the relay would send upstream if `input` arrived in reads of `size` bytes.
 fn relay_with_read_size(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError> {
     let limits = Limits::default();
-    let mut decoder = ClientDecoder::new(true);
+    let mut decoder = ClientDecoder::new(WITH_DEFLATE);
     let mut assembler = None;
     let mut sent = Vec::new();
     let mut start = 0;
@@ -79,6 +99,7 @@ fn relay_with_read_size(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError
 /// Returns what the relay would send upstream, and asserts that the result is the same for several read sizes.
 fn relay(input: &[u8]) -> Result<Vec<u8>, FrameError> {
     let whole = relay_with_read_size(input, usize::MAX);
+    // Small reads of a large input would be slow. The odd sizes keep reads from lining up with the mask or a buffer.
     let sizes = if input.len() < MIB { &[1, 2, 3, 7, 4099][..] } else { &[65_537] };
     for &size in sizes {
         assert!(relay_with_read_size(input, size) == whole, "reads of {size} bytes differ");
@@ -110,7 +131,7 @@ fn text_is_forwarded_as_one_uncompressed_frame_and_the_rest_unchanged() {
         assert_eq!(relay(&parts.concat()), expected);
     }
 
-    let close = frame(CLOSE, b"\x03\xe8bye");
+    let close = frame(CLOSE, &[NORMAL_CLOSURE, b"bye"].concat());
     let raw = [frame(BINARY | DEFLATED, &[0xff; 300]), ping, frame(FIN | CONTINUATION, b"end"), frame(FIN | TEXT, b"")]
         .concat();
     assert_eq!(relay(&raw), Ok(raw));
@@ -119,6 +140,7 @@ fn text_is_forwarded_as_one_uncompressed_frame_and_the_rest_unchanged() {
 
 #[test]
 fn every_form_of_a_compressed_hello_in_rfc_7692_inflates() {
+    // These are the examples in section 7.2.3: one compressed block, a stored block, a final block, and two blocks.
     for compressed in [
         &b"\xf2\x48\xcd\xc9\xc9\x07\x00"[..],
         b"\x00\x05\x00\xfa\xffHello\x00",
@@ -134,24 +156,27 @@ fn each_protocol_violation_has_its_error() {
     use FrameError::*;
     let unfinished = frame(TEXT, b"a");
     for (input, error) in [
-        (frame(FIN | 3, b""), Opcode),
-        (frame(FIN | 11, b""), Opcode),
-        (b"\x81\x01a".to_vec(), Unmasked),
-        (frame(FIN | 0x20 | TEXT, b""), ReservedBit),
+        (frame(FIN | RESERVED_DATA, b""), Opcode),
+        (frame(FIN | RESERVED_CONTROL, b""), Opcode),
+        (vec![FIN | TEXT, 1, b'a'], Unmasked),
+        (frame(FIN | RSV2 | TEXT, b""), ReservedBit),
         (frame(PING | DEFLATED, b""), ReservedBit),
         ([unfinished.clone(), frame(DEFLATED | CONTINUATION, b"")].concat(), ReservedBit),
-        (b"\x81\xfe\x00\x7d\0\0\0\0".to_vec(), Length),
+        // A length of 125 must not use the 16-bit form.
+        ([[FIN | TEXT, MASKED | LENGTH_16, 0, 125], MASK].concat(), Length),
         (header(BINARY, 1 << 63), Length),
         (header(PING, 126), Control),
         (frame(PING & !FIN, b""), Control),
         (frame(FIN | CONTINUATION, b""), Sequence),
         ([unfinished, frame(FIN | BINARY, b"")].concat(), Sequence),
-        (frame(CLOSE, b"\x03"), CloseCode),
+        // A close code has two bytes, and 1005 is reserved for "no code was sent".
+        (frame(CLOSE, &NORMAL_CLOSURE[..1]), CloseCode),
         (frame(CLOSE, &1005u16.to_be_bytes()), CloseCode),
-        (frame(CLOSE, b"\x03\xe8\xff"), Utf8),
+        (frame(CLOSE, &[NORMAL_CLOSURE, b"\xff"].concat()), Utf8),
         ([frame(CLOSE, b""), frame(FIN | TEXT, b"")].concat(), AfterClose),
         (frame(FIN | TEXT, b"cut \xe4\xb8"), Utf8),
         (frame(FIN | DEFLATED | TEXT, &deflate(b"\xff")), Utf8),
+        // This block has the reserved type.
         (frame(FIN | DEFLATED | TEXT, b"\x07"), Deflate),
         // This message refers back to the previous one.
         (frame(FIN | DEFLATED | TEXT, b"\xf2\x00\x11\x00\x00"), Deflate),
@@ -161,12 +186,14 @@ fn each_protocol_violation_has_its_error() {
         assert_eq!(relay(&input), Err(error), "{}", input.escape_ascii());
     }
 
-    let not_negotiated = ClientDecoder::new(false).decode(&header(DEFLATED | TEXT, 0), &Limits::default()).err();
+    let not_negotiated =
+        ClientDecoder::new(WITHOUT_DEFLATE).decode(&header(DEFLATED | TEXT, 0), &Limits::default()).err();
     assert_eq!(not_negotiated, Some(ReservedBit));
 }
 
 #[test]
 fn text_is_bounded_as_sent_and_as_inflated() {
+    // This is one byte more than the default limit.
     let text = vec![b't'; 4 * MIB + 1];
     let largest = frame(FIN | TEXT, &text[1..]);
     assert!(relay(&largest).as_ref() == Ok(&largest));
@@ -186,12 +213,13 @@ fn text_is_bounded_as_sent_and_as_inflated() {
 #[test]
 fn a_deferring_push_leaves_large_work_in_the_backlog() {
     let limits = Limits::default();
+    // Empty stored blocks produce no text, but reading many of them is still work.
     let empty_blocks = [&b"\x00\x00\x00\xff\xff".repeat(4000)[..], b"\x00"].concat();
     for (compressed, length, has_backlog) in
         [(deflate(&[b't'; 4000]), 4000, false), (deflate(&vec![b't'; MIB]), MIB, true), (empty_blocks, 0, true)]
     {
         let input = frame(FIN | DEFLATED | TEXT, &compressed);
-        let mut decoder = ClientDecoder::new(true);
+        let mut decoder = ClientDecoder::new(WITH_DEFLATE);
         let Ok(Some((ClientEvent::TextStart(plan), consumed))) = decoder.decode(&input, &limits) else {
             panic!("no header")
         };
@@ -202,7 +230,7 @@ fn a_deferring_push_leaves_large_work_in_the_backlog() {
         let mut assembler = TextAssembler::new(plan);
         assembler.push_deferring(&chunk, &limits).unwrap();
         assert_eq!(assembler.has_backlog(), has_backlog);
-        assert!(assembler.length() <= 12 * 1024);
+        assert!(assembler.length() <= 12 * 1024, "only a few steps may run on the caller's thread");
         assert_eq!(assembler.finish(&limits).unwrap().as_str().len(), length);
     }
 }
@@ -212,6 +240,7 @@ fn fragments_are_counted_for_each_message() {
     for opcode in [TEXT, BINARY] {
         let message =
             |count: usize| [frame(opcode, b""), frame(CONTINUATION, b"").repeat(count - 2), frame(FIN, b"")].concat();
+        // The default limit is 4096 fragments.
         assert!(relay(&message(4096).repeat(2)).is_ok());
         assert_eq!(exceeded_limit(&message(4097)), Some(FRAGMENTS));
     }
@@ -227,17 +256,21 @@ fn a_binary_frame_streams_up_to_its_bound() {
 #[test]
 fn server_frames_are_tracked_across_any_split() {
     // The payloads of these three frames contain 0x88, which is also the first byte of a close frame.
-    let frames = [&b"\x81\x00"[..], b"\x02\x03\x88\x00\x88", b"\x80\x7e\x00\x80", &[0x88; 128]].concat();
+    let empty = [FIN | TEXT, 0];
+    let short = [BINARY, 3, CLOSE, 0, CLOSE];
+    let long = [&[FIN | CONTINUATION, LENGTH_16, 0, 128][..], &[CLOSE; 128]].concat();
+    let frames = [&empty[..], &short, &long].concat();
+    let boundaries = [0, empty.len(), empty.len() + short.len(), frames.len()];
     for split in 0..=frames.len() {
         let mut tracker = FrameTracker::default();
         let consumed = tracker.advance(&frames[..split]).unwrap();
-        assert_eq!(tracker.is_between_frames(), [0, 2, 7, frames.len()].contains(&consumed), "{split}");
+        assert_eq!(tracker.is_between_frames(), boundaries.contains(&consumed), "{split}");
         assert_eq!(tracker.advance(&frames[consumed..]), Ok(frames.len() - consumed));
         assert!(tracker.is_between_frames() && !tracker.is_closed());
 
         // A close frame is followed by a frame with a reserved opcode.
-        assert_eq!(tracker.advance(b"\x88\x00\x83\x00"), Ok(2));
+        assert_eq!(tracker.advance(&[CLOSE, 0, FIN | RESERVED_DATA, 0]), Ok(2));
         assert!(tracker.is_closed());
-        assert_eq!(tracker.advance(b"\x83\x00"), Err(FrameError::Opcode));
+        assert_eq!(tracker.advance(&[FIN | RESERVED_DATA, 0]), Err(FrameError::Opcode));
     }
 }

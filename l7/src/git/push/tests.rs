@@ -40,6 +40,7 @@ fn ambiguous_commands_are_rejected() {
     let signed = body(&["push-cert\0", &command], "");
     let after_flush = [b"0000".to_vec(), body(&[&command], "")].concat();
     let without_flush = encode_packet(&[], command.as_bytes());
+    // The last four have a length prefix that is too short, announces no data, is not hex, or is too long.
     for invalid in [&signed[..], &after_flush, &without_flush, b"0001", b"0004", b"+0050", b"fff1"] {
         assert!(parse(invalid).is_err(), "{}", invalid.escape_ascii());
     }
@@ -54,6 +55,7 @@ fn a_rejection_is_framed_as_the_client_asked() {
         String::from_utf8(pieces.flatten().collect()).ok()
     };
     assert_eq!(report("report-status").unwrap(), "000eunpack ok\n0011ng refs/a no\n0000");
+    // With a side band, each packet above is wrapped in another: a length, the band number 1, and the inner packet.
     assert_eq!(
         report(" side-band-64k report-status-v2").unwrap(),
         "0013\x01000eunpack ok\n0016\x010011ng refs/a no\n0009\x0100000000"

@@ -1,4 +1,4 @@
-//! These tests check which readings a path has, and that their number is bounded.
+//! These tests check which readings a path has, and that their number is bounded. A reading is one of the paths that a server may take the request's path for.
 
 use bytes::Bytes;
 use weir_limits::Limits;
@@ -62,14 +62,17 @@ fn only_literal_dot_segments_are_resolved_for_sending() {
 
 #[test]
 fn the_readings_of_a_path_are_bounded() {
+    const MAX_TOTAL_BYTES: usize = 64 * 1024;
+
     // The path has several readings, and each `[` makes every one of them three bytes longer.
     let padded = |padding| target(&format!("/{}/%61//b;c/d;e", "[".repeat(padding)));
     let derived_lengths = |padding| Ok(Vec::from_iter(padded(padding).readings()?.all().skip(1).map(str::len)));
+    // A binary search finds the longest padding that is accepted.
     let max_padding = Vec::from_iter(0..4000).partition_point(|&padding| derived_lengths(padding).is_ok()) - 1;
 
     let lengths = derived_lengths(max_padding).unwrap();
     let total: usize = lengths.iter().sum();
-    assert!(total <= 64 * 1024, "{total}");
-    assert!(total + "%5B".len() * lengths.len() > 64 * 1024, "{total}");
+    assert!(total <= MAX_TOTAL_BYTES, "{total}");
+    assert!(total + "%5B".len() * lengths.len() > MAX_TOTAL_BYTES, "{total}");
     assert_eq!(derived_lengths(max_padding + 1), Err(TargetError::TooManyReadings));
 }

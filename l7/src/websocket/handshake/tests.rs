@@ -11,6 +11,7 @@ fn fields(pairs: &[(&str, &str)]) -> Fields {
     fields
 }
 
+// The key and its answer are the example in RFC 6455, section 1.3.
 const NONCE: (&str, &str) = ("Key", "dGhlIHNhbXBsZSBub25jZQ==");
 const VERSION: (&str, &str) = ("Version", "13");
 const ACCEPT: (&str, &str) = ("Accept", "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
@@ -46,12 +47,13 @@ fn the_101_must_answer_what_was_offered() {
         let mut request = fields(&[NONCE, VERSION, ("Protocol", "a, b"), ("Extensions", offered)]);
         UpgradeOffer::from_request(&mut request).unwrap().check_response(&request, &mut fields(response))
     };
+    // An accepted response yields whether permessage-deflate was negotiated.
     for (response, expected) in [
         (&[ACCEPT, ("Protocol", "b")][..], Ok(false)),
         (&[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)], Ok(true)),
         (&[ACCEPT, ("Extensions", &format!("{NO_TAKEOVER_OFFER}; server_max_window_bits=12"))], Ok(true)),
         (&[], Err(AcceptKey)),
-        (&[("Accept", NONCE.1)], Err(AcceptKey)),
+        (&[("Accept", "dGhlIHNhbXBsZSBub25jZQ==")], Err(AcceptKey)),
         (&[ACCEPT, ("Protocol", "c")], Err(Subprotocol)),
         (&[ACCEPT, ("Protocol", "a, b")], Err(Subprotocol)),
         (&[ACCEPT, ("Extensions", "permessage-deflate; x-unknown")], Err(Extension)),
