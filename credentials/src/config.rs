@@ -1,4 +1,6 @@
 //! The inputs that credentials are loaded from: the operator file's tables, the command line and the environment.
+//!
+//! The operator file is the TOML configuration of whoever runs weir. A profile describes a service's endpoints and credentials, and a provider is a profile together with the sources of its secrets.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

@@ -1,4 +1,6 @@
-//! [`Credentials`]: the providers and inference routes of one generation, and how they are loaded and reloaded.
+//! [`Credentials`]: the providers and inference routes of one loaded configuration, and how they are loaded and reloaded.
+//!
+//! A provider is a service's profile (its endpoints and credentials) together with the secrets. The sandbox sees only placeholders, and each secret is bound to the hosts that it may be sent to. An inference route is a model server that the sandbox reaches as `inference.local`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -100,7 +102,8 @@ impl Credentials {
 
     /// Does the part of [`Credentials::load`] that needs no secret, including the changes to `policy`.
     pub fn validate(inputs: &CredentialInputs<'_>, policy: &mut Policy) -> Result<(), SetupError> {
-        ProviderSelection::at_startup(inputs, policy, &|_| Ok(()))?;
+        // Selecting the providers is what checks them and changes the policy, so the selection itself is not needed.
+        let _selection = ProviderSelection::at_startup(inputs, policy, &|_| Ok(()))?;
         Ok(())
     }
 
@@ -154,6 +157,7 @@ impl Credentials {
         }
 
         if provider.credentials.is_empty() && provider.grants.is_empty() {
+            // There is no secret to protect, so the provider's hosts are treated like any others.
             provider.bindings.clear();
         } else if provider.bindings.is_empty() {
             let warning = "its profile has no endpoints and no `credential_binding` names it, so it is not used";

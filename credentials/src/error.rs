@@ -2,6 +2,8 @@
 //!
 //! The errors of a request are `Copy` and have no text fields, so they cannot contain a secret or anything that a peer
 //! wrote. In their messages, "it" is the request.
+//!
+//! The sandbox has a placeholder instead of each secret. A provider supplies the secrets, and binds each to the hosts, ports and paths that it may be sent to.
 
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;

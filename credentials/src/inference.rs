@@ -70,6 +70,8 @@ impl<'a> InferenceCall<'a> {
 
     /// Returns the head to send to the model server. `is_protected` says that the connection has TLS or stays on a
     /// private network.
+    ///
+    /// The client's credentials are never forwarded: the route's key is sent instead.
     pub fn upstream_head(&self, request: &Request, is_protected: bool) -> Result<Request, CredentialError> {
         let provider_type = self.provider_type();
         let mut fields = Fields::default();
@@ -88,6 +90,7 @@ impl<'a> InferenceCall<'a> {
         }
 
         match (&self.route.key, provider_type) {
+            // A Bedrock route sends no key, even if it has one.
             (_, "aws-bedrock") | (ApiKey::NotNeeded, _) => {}
             (ApiKey::Unreadable, _) => return Err(CredentialError::UnreadableSecret),
             (ApiKey::Loaded(_), _) if !is_protected => return Err(CredentialError::Cleartext),
@@ -117,7 +120,8 @@ impl<'a> InferenceCall<'a> {
     /// Returns a redactor that removes the route's key from the response, or `None` if the route has no key.
     pub fn redactor(&self) -> Option<Redactor> {
         let pattern = RedactionPattern::for_variable(self.route.api_key()?.clone(), "INFERENCE_KEY");
-        Some(Redactor::new(vec![pattern], false))
+        let is_object_store = false;
+        Some(Redactor::new(vec![pattern], is_object_store))
     }
 
     /// Returns the route's `provider_type`, or else the usual one for the protocol.

@@ -1,4 +1,4 @@
-//! Credential injection for one request.
+//! Credential injection for one request: the placeholders that the sandbox sent are replaced with the secrets that are bound to the request's destination.
 //!
 //! [`CredentialScope`] is the entry point. [`access`] decides which secrets the request may use, [`location`] decides
 //! where in the request each may go, and [`substitute`] replaces the placeholders.
@@ -62,7 +62,7 @@ impl CredentialScope {
         self.access.credentials.is_bound_to(&self.access.destination)
     }
 
-    /// Returns the head to send upstream, with secrets instead of placeholders and with the tokens of any grants.
+    /// Returns the head to send upstream, with secrets instead of placeholders, and with the OAuth token of any `token_grant` that applies.
     /// Returns `None` if the client's head needs no change.
     ///
     /// If `will_be_signed` is set, the client's own AWS signature is removed first.
@@ -85,6 +85,7 @@ impl CredentialScope {
             request.target = resolved;
         }
         let grants = self.access.matching_grants();
+        // A grant's header is removed first, so that whatever the client put there is neither injected nor rejected.
         for matched in &grants {
             request.fields.remove(matched.grant.header_name());
         }

@@ -1,6 +1,6 @@
 //! Placeholders: the text that the sandbox is given instead of a secret, and how it is found in a request.
 //!
-//! The grammar is OpenShell's. The placeholder for the variable `KEY` is `openshell:resolve:env:v1_KEY`.
+//! The grammar is that of OpenShell, the sandbox runtime whose formats weir supports. The placeholder for the variable `KEY` is `openshell:resolve:env:v1_KEY`.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -14,10 +14,10 @@ use crate::escape;
 
 /// The start of an ordinary placeholder.
 const MARKER: &str = "openshell:resolve:env:";
-/// The marker of the form that may have any prefix, for clients that check a token's shape:
+/// The marker of an alias, which is a placeholder with any prefix, for clients that check a token's shape:
 /// `xoxb-OPENSHELL-RESOLVE-ENV-v1_KEY`.
 const ALIAS_MARKER: &str = "OPENSHELL-RESOLVE-ENV-";
-/// The only revision that weir issues. A placeholder therefore survives a change of its secret, and is the same in
+/// The revision between the marker and the variable's name. weir issues only this one, so a placeholder survives a change of its secret, and is the same in
 /// every run.
 const REVISION: &str = "v1_";
 /// The start of a header value that carries Basic authentication, in any case.

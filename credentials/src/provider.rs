@@ -30,7 +30,7 @@ pub(crate) struct Provider {
     pub(crate) environment: Vec<(String, String)>,
 }
 
-/// A credential that is injected where the client puts its placeholder.
+/// A credential that is injected where the client puts its placeholder, the text that the sandbox has instead of the secret.
 pub(crate) struct Credential {
     /// The variables that carry its placeholders in the sandbox. There is at least one.
     pub(crate) variables: Vec<String>,

@@ -79,6 +79,7 @@ impl Redactor {
         Ok(head)
     }
 
+    /// Chooses how the body is redacted, and adjusts `head` to match. It may leave the body to pass unchanged.
     fn prepare_body(&mut self, original: &Response, head: &mut Response) -> Result<(), CredentialError> {
         let is_success = (200..300).contains(&head.status);
         let is_object = self.is_object_store && is_success;
@@ -92,6 +93,7 @@ impl Redactor {
             if is_object || (is_success && !is_text) {
                 return Ok(());
             }
+            // Decoding changes the length, and only a single coding is supported.
             if must_keep_length || codings.next().is_some() {
                 return Err(CredentialError::UnsupportedEncoding);
             }

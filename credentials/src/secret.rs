@@ -136,6 +136,7 @@ fn encodings(text: &str) -> Vec<EncodedSecret> {
 fn base64_at_offset(text: &str, offset: usize) -> String {
     let shifted = Zeroizing::new([&[0; 2][..offset], text.as_bytes()].concat());
     let encoded = Zeroizing::new(STANDARD_NO_PAD.encode(&*shifted));
+    // Three bytes become four characters. Those at either end that share bits with a neighbouring byte are left out.
     let start = (offset * 4).div_ceil(3);
     let end = (offset + text.len()) * 4 / 3;
     encoded[start..end].to_owned()
@@ -183,7 +184,8 @@ mod tests {
             memory.read_exact_at(&mut found, *address).is_ok() && found == *tail
         };
 
-        assert!(tails.len() > 4 && tails.iter().all(is_in_memory));
+        assert!(tails.len() > 4, "the secret should have several encodings");
+        assert!(tails.iter().all(is_in_memory));
         drop(secret);
         assert!(!tails.iter().any(is_in_memory));
     }

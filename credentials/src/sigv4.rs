@@ -1,4 +1,4 @@
-//! AWS Signature Version 4, for a request that the sandbox signed with placeholders or did not sign at all.
+//! AWS Signature Version 4. The sandbox has only placeholders for the AWS keys, so weir discards any signature that it made, and signs with the real keys.
 //!
 //! The `aws-sigv4` crate computes the signature. This module decides what is signed: the payload hash, the [`region`],
 //! the headers, and the encoding of the target.
@@ -135,12 +135,14 @@ impl Signer {
     ) -> Result<SigningInstructions, Box<dyn std::error::Error>> {
         let AwsKeys { access_key_id, secret_access_key, session_token } = &self.keys;
         let session_token = session_token.as_ref().map(|token| token.expose().to_owned());
+        let expires_after = None;
+        let provider_name = "weir";
         let identity = aws_credential_types::Credentials::new(
             access_key_id.expose(),
             secret_access_key.expose(),
             session_token,
-            None,
-            "weir",
+            expires_after,
+            provider_name,
         )
         .into();
         let params = SigningParams::builder()

@@ -134,8 +134,8 @@ pub fn read_secret_file(path: &Path, limit: Limit, limits: &Limits) -> Result<St
 }
 
 fn read_one_line(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretString, SecretReadError> {
-    // This rejects anything but a regular file. Every reload reads the file again, which a pipe would not allow.
-    weir_files::open(path)?;
+    // Opening rejects anything but a regular file. Every reload reads the file again, which a pipe would not allow.
+    let _regular_file = weir_files::open(path)?;
     require_one_line(weir_secrets::read_file(path, limit, limits)?)
 }
 
@@ -148,5 +148,6 @@ fn require_one_line(text: SecretString) -> Result<SecretString, SecretReadError>
 fn file_contains(path: &Path, secret: &Secret) -> bool {
     let Ok(content) = weir_files::read(path, CONFIG_BYTES.row().default).map(Zeroizing::new) else { return false };
     let needle = secret.expose().as_bytes();
+    // A shorter secret could occur in an unrelated file by chance.
     needle.len() >= MIN_REDACTED_BYTES && memchr::memmem::find(&content, needle).is_some()
 }

@@ -8,7 +8,7 @@ use crate::error::SetupError;
 use crate::secret::Secret;
 use crate::source::SourceReader;
 
-/// OpenShell keeps a route of this name for its own use, so weir does not offer it to the sandbox.
+/// OpenShell, whose configuration weir can read, reserves this route for its own use. It is never offered to the sandbox.
 const RESERVED_ROUTE_NAME: &str = "sandbox-system";
 
 /// A model server, with the model and the key to use there.
@@ -61,6 +61,7 @@ impl InferenceRoute {
 
         let url =
             Url::parse(config.endpoint.as_bytes(), sources.inputs.limits).map_err(|_| SetupError::InvalidEndpoint)?;
+        // The URL parser also accepts ws:// and wss://, which the prefix rules out.
         if !config.endpoint.starts_with("http") || url.target.query().is_some() {
             return Err(SetupError::InvalidEndpoint);
         }

@@ -1,4 +1,6 @@
 //! Decides which secrets one request may use, and records the secrets that its response must be searched for.
+//!
+//! A secret may be used only where one of its provider's bindings matches. A binding is a host, a port and optionally a path.
 
 use std::sync::{Arc, Mutex};
 
@@ -28,7 +30,7 @@ pub(super) struct SecretAccess {
     patterns: Arc<Mutex<Vec<RedactionPattern>>>,
 }
 
-/// A token grant that applies to the request, with the audience that matches it.
+/// A credential whose OAuth token is added to the request without a placeholder, with the audience that matches the request.
 #[derive(Clone, Copy)]
 pub(super) struct MatchedGrant<'a> {
     pub(super) grant: &'a GrantCredential,
@@ -161,6 +163,7 @@ fn depends_on_path(provider: &Provider, destination: &Authority) -> bool {
         || audiences.any(|audience| audience.binding.has_path() && audience.binding.matches_authority(destination))
 }
 
+/// Returns the paths that a server may take `target` for. An invalid path has none, so no binding with a path matches it.
 fn path_readings(target: &Target) -> Option<PathReadings<'static>> {
     let resolved = target.without_dot_segments().ok()?;
     let readings = resolved.as_ref().unwrap_or(target).readings().ok()?;

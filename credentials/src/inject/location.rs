@@ -1,4 +1,4 @@
-//! The parts of a request that a placeholder can be in, and which of them each `auth_style` allows.
+//! The parts of a request that a placeholder (the sandbox's substitute for a secret) can be in, and which of them each `auth_style` of a credential allows.
 //!
 //! Keeping a secret to its usual location stops a client from having it injected into a field that the server stores or
 //! displays.

@@ -1,4 +1,4 @@
-//! Replaces placeholders with secrets in each part of a request, encoding each secret as that part requires.
+//! Replaces placeholders, which the sandbox has instead of secrets, in each part of a request. Each secret is encoded as that part requires.
 
 use std::sync::Arc;
 
@@ -66,7 +66,7 @@ impl From<CredentialError> for SubstitutionError {
 
 /// The two places where a request has `name=value` pairs.
 #[derive(Clone, Copy)]
-enum PairsIn {
+enum PairsLocation {
     Query,
     FormBody,
 }
@@ -97,7 +97,7 @@ impl<'a> Substitution<'a> {
 
         let media_type = fields.media_type().to_ascii_lowercase();
         if media_type == b"application/x-www-form-urlencoded" {
-            self.pairs(body, PairsIn::FormBody)
+            self.pairs(body, PairsLocation::FormBody)
         } else if media_type == b"application/json" || media_type.ends_with(b"+json") {
             self.replace_all(body, PlaceholderLocation::JsonPayload)
         } else if media_type.starts_with(b"text/") {
@@ -153,7 +153,7 @@ impl<'a> Substitution<'a> {
         let mut injected = self.path(target.path())?.into_bytes();
         if let Some(query) = target.query() {
             injected.push(b'?');
-            injected.extend(self.pairs(query.as_bytes(), PairsIn::Query)?);
+            injected.extend(self.pairs(query.as_bytes(), PairsLocation::Query)?);
         }
         Ok(Target::parse(injected.into(), self.limits).map_err(|_| CredentialError::InvalidSubstitution)?)
     }
@@ -167,6 +167,7 @@ impl<'a> Substitution<'a> {
                 out.push_str(segment);
                 continue;
             }
+            // `replace_all` fills in the prefix for each placeholder that it finds.
             let location = PlaceholderLocation::Path { earlier_segments: &out, segment_prefix: &[] };
             let injected = self.replace_all(&escape::percent_decode(segment.as_bytes()), location)?;
             if injected == b"." || injected == b".." {
@@ -178,7 +179,7 @@ impl<'a> Substitution<'a> {
     }
 
     /// Rewrites the values that contain a placeholder, and leaves the other pairs exactly as they were encoded.
-    fn pairs(&mut self, text: &[u8], pairs_in: PairsIn) -> Result<Vec<u8>, SubstitutionError> {
+    fn pairs(&mut self, text: &[u8], pairs_location: PairsLocation) -> Result<Vec<u8>, SubstitutionError> {
         let mut out = Vec::with_capacity(text.len());
         for (index, pair) in text.split(|byte| *byte == b'&').enumerate() {
             if index > 0 {
@@ -193,9 +194,9 @@ impl<'a> Substitution<'a> {
             }
 
             let decoded_name = escape::form_decode(name);
-            let location = match pairs_in {
-                PairsIn::Query => PlaceholderLocation::Query(&decoded_name),
-                PairsIn::FormBody => PlaceholderLocation::TextPayload,
+            let location = match pairs_location {
+                PairsLocation::Query => PlaceholderLocation::Query(&decoded_name),
+                PairsLocation::FormBody => PlaceholderLocation::TextPayload,
             };
             let injected = self.replace_all(&escape::form_decode(value), location)?;
             out.extend([name, b"=", escape::percent_encode(&injected, escape::COMPONENT).as_bytes()].concat());

@@ -1,5 +1,4 @@
-//! Redirects a profile to the base URL in the user's environment, such as `OPENAI_BASE_URL`, so that the key beside
-//! that variable is bound to that server.
+//! Redirects a profile (the description of a service's endpoints and credentials) to the base URL in the user's environment, such as `OPENAI_BASE_URL`. The API key from the same environment may then be sent to that server.
 
 use std::ffi::OsStr;
 
@@ -33,6 +32,7 @@ pub(super) fn apply(
     if host.as_str() == "localhost" || host.ip().is_some_and(|address| address.is_loopback()) {
         return Err(SetupError::LoopbackBaseUrl { variable });
     }
+    // This fails for a URL that cannot become an endpoint, such as one with a wildcard in its path.
     if profile.apply_base_url(&url).is_none() {
         return Err(SetupError::InvalidBaseUrl { variable });
     }
@@ -43,6 +43,7 @@ pub(super) fn apply(
 /// Returns the trimmed text of `value`, and the URL that it parses to.
 fn parse_http_url<'a>(value: &'a OsStr, limits: &Limits) -> Option<(&'a str, Url)> {
     let text = value.to_str()?.trim();
+    // The URL parser also accepts ws:// and wss://, which the prefix rules out.
     if !text.starts_with("http") {
         return None;
     }

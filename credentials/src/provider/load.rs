@@ -1,4 +1,6 @@
 //! Loads one provider: finds the source of each credential in its profile, and reads the secret from it.
+//!
+//! A profile describes a service's endpoints and credentials. A provider is a profile together with its `[[provider]]` table, which says where the secrets come from. The table's `material` has the secrets that OAuth tokens are requested with.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -201,6 +203,7 @@ fn unsupported_strategy(spec: &CredentialSpec) -> Option<&'static str> {
 fn no_credential_error(profile: &Profile) -> Option<SetupError> {
     let expected: Vec<_> =
         profile.credentials.iter().filter(|spec| spec.discoverable && !spec.variables.is_empty()).collect();
+    // A credential with an unsupported strategy is the likeliest cause, so it is reported in preference to the first.
     let reported = expected.iter().find(|spec| unsupported_strategy(spec).is_some()).or(expected.first())?;
     if reported.refresh.is_some() {
         return Some(missing_secret_error(reported));

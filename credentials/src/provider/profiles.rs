@@ -1,4 +1,4 @@
-//! Finds and parses a provider's profile, which is either built into weir or read from a file.
+//! Finds and parses a profile: the YAML description of a service's endpoints and credentials, which is either built into weir or read from a file.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -45,8 +45,8 @@ pub(super) fn built_in(name: &str, settings: &Settings) -> Result<Profile, Setup
 pub(super) fn read_file(path: &Path, settings: &Settings, check_file: FileCheck<'_>) -> Result<Profile, SetupError> {
     let unreadable = |source| SetupError::UnreadableProfile { path: path.into(), source };
     check_file(path).map_err(unreadable)?;
-    // This rejects anything but a regular file. Every reload reads the file again, which a pipe would not allow.
-    weir_files::open(path).map_err(unreadable)?;
+    // Opening rejects anything but a regular file. Every reload reads the file again, which a pipe would not allow.
+    let _regular_file = weir_files::open(path).map_err(unreadable)?;
     let bytes = weir_files::read(path, settings.get(FILE_BYTES)).map_err(|source| match source.kind() {
         ErrorKind::FileTooLarge => SetupError::ProfileTooLarge { path: path.into(), source },
         _ => unreadable(source),

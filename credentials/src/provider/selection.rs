@@ -1,4 +1,6 @@
 //! Chooses the providers to attach, and reconciles their profiles with the policy. No secret is read here.
+//!
+//! A profile describes a service's endpoints and credentials, and a provider is a profile together with the sources of its secrets. A binding names a host, a port and a path that the secrets may be sent to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -107,7 +109,9 @@ impl ProviderSelection {
             // The operator has removed the table that this used to match, which revokes the provider.
             None if self.matched_args.contains(arg) => {}
             None => {
-                let profile = self.load_profile(arg, Path::new(""), settings, check_file)?;
+                // A path on the command line is relative to the working directory, and not to the operator file.
+                let working_directory = Path::new("");
+                let profile = self.load_profile(arg, working_directory, settings, check_file)?;
                 let config = ProviderConfig { name: profile.id.clone(), profile: arg.into(), ..Default::default() };
                 self.providers.push(SelectedProvider { config, profile, is_requested: true });
             }
@@ -140,6 +144,7 @@ impl ProviderSelection {
         for weir_policy::CredentialBinding { provider: name, source, .. } in &policy_bindings {
             let line = source.line.unwrap_or_default();
             match self.providers.iter().find(|provider| provider.config.name == *name) {
+                // The policy may bind only a provider whose profile has no endpoints of its own.
                 Some(provider) if provider.profile.bindings.is_empty() => {}
                 Some(_) => return Err(SetupError::AlreadyBound { line }.for_provider(name)),
                 None => self.unattached_bindings.push(SetupError::NotAttached { line }.for_provider(name)),

@@ -124,11 +124,14 @@ impl FrameRedactor {
         let redacted = StreamRedactor::redact_all(ReplacementMode::SameLength, patterns, &original);
         let payload =
             if opcode == Control::Close && redacted != original { &original[..CLOSE_CODE_BYTES] } else { &redacted };
-        write_frame(OpCode::Control(opcode), true, payload, out);
+        let is_final = true;
+        write_frame(OpCode::Control(opcode), is_final, payload, out);
     }
 }
 
 fn write_frame(opcode: OpCode, is_final: bool, payload: &[u8], out: &mut Vec<u8>) {
-    encode_header(opcode, is_final, None, payload.len(), out);
+    // A server's frames are not masked.
+    let mask = None;
+    encode_header(opcode, is_final, mask, payload.len(), out);
     out.extend_from_slice(payload);
 }

@@ -11,7 +11,7 @@ const MAX_EAGER_SUFFIX_BYTES: usize = 3;
 /// The way in which a secret is replaced.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum ReplacementMode {
-    /// The secret becomes its placeholder, so the length of the text may change.
+    /// The secret becomes its placeholder (the text that the sandbox knows it by), so the length of the text may change.
     #[default]
     Text,
     /// The placeholder is truncated or padded to the secret's length, so that lengths and offsets stay correct.
@@ -20,6 +20,13 @@ pub(super) enum ReplacementMode {
     /// next, as in gRPC. One message in 256 ends in a secret's first byte, and buffering that byte would stall the call
     /// for good. So a short suffix is forwarded at once.
     BinaryStream,
+}
+
+/// Whether more of the stream follows a chunk.
+#[derive(Clone, Copy, PartialEq)]
+enum ChunkPosition {
+    MoreFollows,
+    Last,
 }
 
 /// A streaming search and replace. It buffers only a suffix that could be the start of a secret.
@@ -54,17 +61,17 @@ impl StreamRedactor {
 
     /// Redacts the next chunk into `out`.
     pub(super) fn push(&mut self, patterns: &[RedactionPattern], chunk: &[u8], out: &mut Vec<u8>) {
-        self.push_chunk(patterns, chunk, false, out);
+        self.push_chunk(patterns, chunk, ChunkPosition::MoreFollows, out);
     }
 
     /// Redacts the last chunk into `out`, and flushes whatever is buffered.
     pub(super) fn push_last(&mut self, patterns: &[RedactionPattern], chunk: &[u8], out: &mut Vec<u8>) {
-        self.push_chunk(patterns, chunk, true, out);
+        self.push_chunk(patterns, chunk, ChunkPosition::Last, out);
     }
 
-    fn push_chunk(&mut self, patterns: &[RedactionPattern], chunk: &[u8], is_last: bool, out: &mut Vec<u8>) {
+    fn push_chunk(&mut self, patterns: &[RedactionPattern], chunk: &[u8], position: ChunkPosition, out: &mut Vec<u8>) {
         let output_start = out.len();
-        self.replace_secrets(patterns, chunk, is_last, out);
+        self.replace_secrets(patterns, chunk, position, out);
 
         // The output starts with the old `pending`, and the bytes of it that were forwarded must not be sent twice.
         let repeated = self.forwarded.min(out.len() - output_start);
@@ -80,7 +87,13 @@ impl StreamRedactor {
     /// Redacts `pending` followed by `chunk`, and leaves the suffix that is still undecided in `pending`.
     ///
     /// The result does not depend on where the text is split. Of two matches, the earlier wins, and then the longer.
-    fn replace_secrets(&mut self, patterns: &[RedactionPattern], chunk: &[u8], is_last: bool, out: &mut Vec<u8>) {
+    fn replace_secrets(
+        &mut self,
+        patterns: &[RedactionPattern],
+        chunk: &[u8],
+        position: ChunkPosition,
+        out: &mut Vec<u8>,
+    ) {
         let mut joined = std::mem::take(&mut self.pending);
         let text = if joined.is_empty() {
             chunk
@@ -88,7 +101,11 @@ impl StreamRedactor {
             joined.extend_from_slice(chunk);
             &joined
         };
-        let undecided_from = |from: usize| if is_last { text.len() } else { find_partial_match(patterns, text, from) };
+        // This returns where the suffix starts that could still become a secret. After the last chunk, none can.
+        let undecided_from = |from: usize| match position {
+            ChunkPosition::MoreFollows => find_partial_match(patterns, text, from),
+            ChunkPosition::Last => text.len(),
+        };
 
         let mut matches = first_matches(patterns, text);
         let mut copied = 0;

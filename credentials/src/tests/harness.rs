@@ -26,6 +26,13 @@ pub(super) const REST_ENDPOINT: &str =
 /// The start of an operator file with the provider `p`, whose profile is `p.yaml`.
 pub(super) const PROVIDER_TABLE: &str = "[[provider]]\nname = 'p'\nprofile = 'p.yaml'\n";
 
+// These are the values of `inject_head`'s parameter `will_be_signed`.
+pub(super) const TO_BE_SIGNED: bool = true;
+pub(super) const NOT_SIGNED: bool = false;
+// These are the values of the parameter `is_protected`, which says that the upstream connection has TLS or is private.
+pub(super) const PROTECTED: bool = true;
+pub(super) const CLEARTEXT: bool = false;
+
 type LoadResult = Result<TestHarness, Box<dyn std::error::Error>>;
 
 /// The parts of an operator file that this crate reads.
@@ -108,6 +115,7 @@ impl TestSetup {
         assert!(message.contains(cause) && !message.contains(SECRET), "{message}\nexpected: {cause}");
     }
 
+    /// Loads as at start-up, or as a running supervisor does if there is a `reload`.
     async fn try_load(&self, reload: Option<&CredentialReload<'_>>) -> LoadResult {
         let directory = self.directory.path();
         std::fs::write(directory.join("p.yaml"), format!("id: p\ndisplay_name: P\n{}", self.profile)).unwrap();
@@ -152,14 +160,14 @@ impl TestSetup {
 impl TestHarness {
     /// Returns the scope of `request`, sent to `host` over TLS.
     pub(super) fn scope(&self, host: &str, request: &Request) -> CredentialScope {
-        CredentialScope::new(&self.credentials, &self.tokens, &authority(host), &request.target, true)
+        CredentialScope::new(&self.credentials, &self.tokens, &authority(host), &request.target, PROTECTED)
     }
 
     /// Injects secrets into a GET to a.test. Returns the target and the headers that go upstream on one line, such as
     /// `/path A: value`, leaving out Host and Accept-Encoding.
     pub(super) async fn inject(&self, target: &str, fields: &str) -> Result<String, CredentialError> {
         let request = get(target, fields);
-        let sent = self.scope("a.test", &request).inject_head(&request, false).await?.unwrap();
+        let sent = self.scope("a.test", &request).inject_head(&request, NOT_SIGNED).await?.unwrap();
         assert_eq!(sent.fields.get("accept-encoding"), Some(&b"identity"[..]));
 
         let mut line = sent.target.as_str().to_owned();

@@ -1,6 +1,6 @@
 //! Tests of routing and rewriting requests to inference.local.
 
-use super::harness::{SECRET, TestSetup, parse_request};
+use super::harness::{PROTECTED, SECRET, TestSetup, parse_request};
 use crate::{CredentialError, InferenceError};
 
 #[tokio::test]
@@ -22,7 +22,7 @@ async fn an_inference_call_uses_the_routes_path_model_and_key() {
              Authorization: x\nCookie: c\nAccept: */*"
         ));
         let mut head = Vec::new();
-        harness.credentials.route_inference(&request)?.upstream_head(&request, true)?.encode(&mut head);
+        harness.credentials.route_inference(&request)?.upstream_head(&request, PROTECTED)?.encode(&mut head);
         Ok::<_, CredentialError>(
             String::from_utf8(head).unwrap().replace("\r\n", "|").replace("Accept-Encoding: identity|", ""),
         )
@@ -69,16 +69,7 @@ async fn an_endpoints_own_version_replaces_v1() {
         );
         let harness = TestSetup { config, ..TestSetup::default() }.load().await;
         let request = parse_request(&format!("POST {path} HTTP/1.1\nHost: inference.local"));
-        assert_eq!(
-            harness
-                .credentials
-                .route_inference(&request)
-                .unwrap()
-                .upstream_head(&request, true)
-                .unwrap()
-                .target
-                .as_str(),
-            expected
-        );
+        let call = harness.credentials.route_inference(&request).unwrap();
+        assert_eq!(call.upstream_head(&request, PROTECTED).unwrap().target.as_str(), expected);
     }
 }

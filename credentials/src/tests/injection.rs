@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use super::harness::{PLACEHOLDER, TestHarness, TestSetup, authority, get};
+use super::harness::{CLEARTEXT, NOT_SIGNED, PLACEHOLDER, TestHarness, TestSetup, authority, get};
 use crate::{CredentialError, CredentialScope};
 
 /// Returns an `Authorization` header with Basic authentication for `login`, which is `user:password`.
@@ -76,14 +76,15 @@ async fn a_secret_is_injected_only_where_it_is_bound_and_never_in_cleartext() {
         ("a.test", "/v1", Err(CredentialError::NotBound)),
     ] {
         let request = get(target, &format!("A: {PLACEHOLDER}"));
-        let sent = harness.scope(host, &request).inject_head(&request, false).await;
+        let sent = harness.scope(host, &request).inject_head(&request, NOT_SIGNED).await;
         assert_eq!(sent.map(|sent| sent.unwrap().target.as_str().to_owned()), expected.map(str::to_owned));
     }
     let request = get("/v1", &format!("A: {PLACEHOLDER}"));
     let destination = authority("x.a.test");
-    let cleartext = CredentialScope::new(&harness.credentials, &harness.tokens, &destination, &request.target, false);
-    assert_eq!(cleartext.inject_head(&request, false).await, Err(CredentialError::Cleartext));
-    assert_eq!(harness.scope("b.test", &request).inject_head(&get("/", "A: b"), false).await, Ok(None));
+    let cleartext =
+        CredentialScope::new(&harness.credentials, &harness.tokens, &destination, &request.target, CLEARTEXT);
+    assert_eq!(cleartext.inject_head(&request, NOT_SIGNED).await, Err(CredentialError::Cleartext));
+    assert_eq!(harness.scope("b.test", &request).inject_head(&get("/", "A: b"), NOT_SIGNED).await, Ok(None));
 }
 
 #[tokio::test]
@@ -139,6 +140,7 @@ async fn a_body_is_injected_according_to_its_content_type() {
 
 #[tokio::test]
 async fn the_growth_of_a_message_from_injection_is_limited() {
+    // Each placeholder grows by 1 KiB, and the default limit is 32 KiB.
     let harness = with_secret(&"x".repeat(PLACEHOLDER.len() + 1024), "").await;
     let scope = harness.scope("a.test", &get("/", ""));
     assert!(scope.inject_message(&format!("{PLACEHOLDER} ").repeat(32)).await.is_ok());

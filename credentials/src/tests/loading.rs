@@ -3,7 +3,7 @@
 use weir_limits::Settings;
 use weir_policy::{Caller, Profile, Verdict};
 
-use super::harness::{PLACEHOLDER, PROVIDER_TABLE, REST_ENDPOINT, SECRET, TestSetup, authority, get};
+use super::harness::{PLACEHOLDER, PROTECTED, PROVIDER_TABLE, REST_ENDPOINT, SECRET, TestSetup, authority, get};
 use crate::CredentialError;
 use crate::provider::profiles::BUILT_IN;
 
@@ -43,7 +43,8 @@ async fn the_provider_flag_needs_no_file_and_opens_the_profiles_endpoints() {
     ] {
         let destination = authority(host);
         let grant = harness.policy.evaluate_connection(&destination, Caller::Unknown).unwrap();
-        let verdict = grant.evaluate_request("POST", &get(path, "").target, false).verdict;
+        let websocket_upgrade = false;
+        let verdict = grant.evaluate_request("POST", &get(path, "").target, websocket_upgrade).verdict;
         assert_eq!(verdict == Verdict::Allow, allowed, "{host}{path}");
         assert_eq!(harness.credentials.is_bound_to(&destination), bound, "{host}{path}");
     }
@@ -62,18 +63,19 @@ async fn a_configured_provider_opens_nothing_until_the_flag_names_it() {
 
 #[tokio::test]
 async fn a_secret_is_one_line_of_bounded_size() {
+    const MAX_SECRET_BYTES: usize = 8192;
     for source in ["{ file = 'secret' }", "{ command = ['cat', 'secret'] }"] {
         let setup = with_source(source);
         let write = |text: &str| std::fs::write(setup.directory.path().join("secret"), text).unwrap();
-        for text in ["from-a-file\n".to_owned(), "x".repeat(8192)] {
+        for text in ["from-a-file\n".to_owned(), "x".repeat(MAX_SECRET_BYTES)] {
             write(&text);
             assert_eq!(
                 setup.load().await.inject("/", &format!("A: {PLACEHOLDER}")).await.unwrap(),
                 format!("/ A: {}", text.trim())
             );
         }
-        for (text, cause) in [(&*"x".repeat(8193), "credentials.secret_bytes"), ("a\nb", "one line"), (" \n", "empty")]
-        {
+        let too_long = "x".repeat(MAX_SECRET_BYTES + 1);
+        for (text, cause) in [(too_long.as_str(), "credentials.secret_bytes"), ("a\nb", "one line"), (" \n", "empty")] {
             write(text);
             setup.assert_load_fails(cause).await;
         }
@@ -187,7 +189,7 @@ async fn an_unreadable_secret_does_not_affect_the_others_on_reload() {
     assert_eq!(harness.inject("/", "A: openshell:resolve:env:v1_GONE").await, Err(CredentialError::UnreadableSecret));
     let models = get("/v1/models", "");
     assert_eq!(
-        harness.credentials.route_inference(&models).unwrap().upstream_head(&models, true),
+        harness.credentials.route_inference(&models).unwrap().upstream_head(&models, PROTECTED),
         Err(CredentialError::UnreadableSecret)
     );
 }

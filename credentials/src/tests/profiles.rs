@@ -1,4 +1,6 @@
 //! Tests of what the built-in profiles allow and bind, both alone and together with a policy.
+//!
+//! A profile describes a service's endpoints and credentials. It binds its secrets to the hosts that they may be sent to.
 
 use weir_policy::{Caller, Verdict};
 
@@ -19,7 +21,8 @@ impl TestHarness {
         let (method, url) = request.split_once(' ').unwrap();
         let (host, path) = url.split_at(url.find('/').unwrap());
         let Ok(grant) = self.policy.evaluate_connection(&authority(host), Caller::Unchecked) else { return false };
-        grant.evaluate_request(method, &get(path, "").target, false).verdict == Verdict::Allow
+        let websocket_upgrade = false;
+        grant.evaluate_request(method, &get(path, "").target, websocket_upgrade).verdict == Verdict::Allow
     }
 }
 

@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 use weir_l7::http::{Framing, HeadScanner, Method, Response};
 use weir_limits::{Layer, Limits, Settings};
 
-use super::harness::{PLACEHOLDER, SECRET, TestSetup, get};
+use super::harness::{NOT_SIGNED, PLACEHOLDER, SECRET, TestSetup, get};
 use crate::{CredentialError, CredentialScope, FrameRedactor, Redactor};
 
 // The opcodes of WebSocket frames, and the flag on the last frame of a message.
@@ -21,6 +21,17 @@ const CLOSE: u8 = 8;
 const PING: u8 = 9;
 const PONG: u8 = 10;
 const FIN: u8 = 0x80;
+/// In a frame's second byte, this says that a 16-bit length follows.
+const LENGTH_16: u8 = 126;
+/// The two bytes of the close code 888, which are also valid UTF-8.
+const CLOSE_CODE: &str = "\u{3}x";
+
+// These are the values of `redactor`'s parameter `is_object_store`.
+const OBJECT_STORE: bool = true;
+const API_SERVER: bool = false;
+
+/// The most bytes that one call of `redact_body` may process. It is small, so that a body takes several calls.
+const STEP_BYTES: usize = 64;
 
 /// Returns the scope of a request to the host that the secret is bound to.
 async fn bound_scope() -> CredentialScope {
@@ -31,12 +42,14 @@ async fn bound_scope() -> CredentialScope {
 fn response(head: &str) -> Response {
     let head = format!("HTTP/1.1 {}\r\n\r\n", head.replace('\n', "\r\n"));
     let method = Method::parse("GET").unwrap();
-    Response::parse(&mut HeadScanner::default(), head.as_bytes(), &method, &Limits::default()).unwrap().unwrap().0
+    let parsed = Response::parse(&mut HeadScanner::default(), head.as_bytes(), &method, &Limits::default());
+    let (response, _length) = parsed.unwrap().unwrap();
+    response
 }
 
 /// Returns a redactor that has seen `head`, and is ready for the body.
 fn after_head(scope: &CredentialScope, head: &str) -> Redactor {
-    let mut redactor = scope.redactor(false).unwrap();
+    let mut redactor = scope.redactor(API_SERVER).unwrap();
     redactor.redact_head(&response(head)).unwrap();
     redactor
 }
@@ -44,7 +57,7 @@ fn after_head(scope: &CredentialScope, head: &str) -> Redactor {
 /// Passes one chunk of a body through `redactor`, and returns what is forwarded.
 fn redact_chunk(redactor: &mut Redactor, mut chunk: &[u8], limits: &Limits) -> Result<String, CredentialError> {
     let mut out = Vec::new();
-    while redactor.redact_body(&mut chunk, 64, &mut out, limits)? {}
+    while redactor.redact_body(&mut chunk, STEP_BYTES, &mut out, limits)? {}
     Ok(String::from_utf8(out).unwrap())
 }
 
@@ -81,7 +94,7 @@ async fn every_encoding_is_redacted_wherever_the_text_is_split() {
     let limits = Limits::default();
     let client_login = STANDARD.encode(format!("me:{PLACEHOLDER}"));
     let injected_login = STANDARD.encode(format!("me:{SECRET}"));
-    scope.inject_head(&get("/", &format!("Authorization: Basic {client_login}")), false).await.unwrap();
+    scope.inject_head(&get("/", &format!("Authorization: Basic {client_login}")), NOT_SIGNED).await.unwrap();
     let body = format!(
         "{SECRET}{SECRET} s3s3cr3t+\\/canary= s3cr3t%2B%2Fcanary%3D \
          s3cr3t\\u002B/canary= Basic {injected_login} s3cr"
@@ -97,6 +110,8 @@ async fn every_encoding_is_redacted_wherever_the_text_is_split() {
             "{chunk_size}"
         );
     }
+
+    // These user names put the secret at each alignment in base64. At most 13 characters encode the text around it.
     for user in ["a", "ab", "abc", "abcd"] {
         let body = STANDARD.encode(format!("{user}:{SECRET}!"));
         let redacted = redact_body(after_head(&scope, "200 OK"), body.as_bytes(), 3, &limits).unwrap();
@@ -119,7 +134,7 @@ async fn only_a_possible_prefix_of_a_secret_is_buffered() {
 async fn a_head_is_redacted_and_selects_the_body_mode() {
     let scope = bound_scope().await;
     let head = scope
-        .redactor(false)
+        .redactor(API_SERVER)
         .unwrap()
         .redact_head(&response(&format!("403 {SECRET}\nLocation: /?k={SECRET}")))
         .unwrap();
@@ -132,18 +147,22 @@ async fn a_head_is_redacted_and_selects_the_body_mode() {
 
     // Each case expects whether the body is redacted, and the framing that the client gets.
     for (is_object_store, head, expected) in [
-        (false, "200 OK\nContent-Type: application/problem+json", Ok((true, chunked))),
-        (false, "200 OK\nContent-Type: application/zip\nContent-Encoding: br", Ok((false, unchanged))),
-        (false, "206 OK\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((false, unchanged))),
-        (false, "400 Bad\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((true, chunked))),
-        (false, "200 OK\nContent-Type: application/grpc+json", Ok((true, unchanged))),
-        (false, "206 OK\nContent-Type: text/plain", Ok((true, unchanged))),
-        (false, "200 OK\nContent-Type: text/plain\nContent-Encoding: br", Err(CredentialError::UnsupportedEncoding)),
-        (false, "200 OK\nContent-Encoding: gzip, gzip", Err(CredentialError::UnsupportedEncoding)),
-        (false, "206 OK\nContent-Encoding: gzip", Err(CredentialError::UnsupportedEncoding)),
-        (true, "200 OK\nContent-Type: text/plain", Ok((true, unchanged))),
-        (true, "200 OK\nContent-Type: text/plain\nContent-Encoding: gzip", Ok((false, unchanged))),
-        (true, "403 No\nContent-Type: application/xml", Ok((true, chunked))),
+        (API_SERVER, "200 OK\nContent-Type: application/problem+json", Ok((true, chunked))),
+        (API_SERVER, "200 OK\nContent-Type: application/zip\nContent-Encoding: br", Ok((false, unchanged))),
+        (API_SERVER, "206 OK\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((false, unchanged))),
+        (API_SERVER, "400 Bad\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((true, chunked))),
+        (API_SERVER, "200 OK\nContent-Type: application/grpc+json", Ok((true, unchanged))),
+        (API_SERVER, "206 OK\nContent-Type: text/plain", Ok((true, unchanged))),
+        (
+            API_SERVER,
+            "200 OK\nContent-Type: text/plain\nContent-Encoding: br",
+            Err(CredentialError::UnsupportedEncoding),
+        ),
+        (API_SERVER, "200 OK\nContent-Encoding: gzip, gzip", Err(CredentialError::UnsupportedEncoding)),
+        (API_SERVER, "206 OK\nContent-Encoding: gzip", Err(CredentialError::UnsupportedEncoding)),
+        (OBJECT_STORE, "200 OK\nContent-Type: text/plain", Ok((true, unchanged))),
+        (OBJECT_STORE, "200 OK\nContent-Type: text/plain\nContent-Encoding: gzip", Ok((false, unchanged))),
+        (OBJECT_STORE, "403 No\nContent-Type: application/xml", Ok((true, chunked))),
     ] {
         let mut redactor = scope.redactor(is_object_store).unwrap();
         let framing = redactor.redact_head(&response(&format!("{head}\nContent-Length: 9"))).map(|head| head.framing);
@@ -178,14 +197,14 @@ async fn server_messages_are_redacted_across_frames() {
     let first_half = format!("a {}", &SECRET[..4]);
     let second_half = &SECRET[4..];
 
-    let long_frame = [&[FIN | BINARY, 126, 1, 0][..], &[b'x'; 256]].concat();
+    let long_frame = [&[FIN | BINARY, LENGTH_16][..], &256u16.to_be_bytes(), &[b'x'; 256]].concat();
     let input = [
         frame(TEXT, &first_half),
         frame(FIN | PING, "ping"),
         frame(FIN | CONTINUATION, second_half),
         long_frame.clone(),
         frame(FIN | TEXT, ""),
-        frame(FIN | CLOSE, &format!("\u{3}x{SECRET}")),
+        frame(FIN | CLOSE, &format!("{CLOSE_CODE}{SECRET}")),
     ];
     let expected = [
         frame(TEXT, "a "),
@@ -193,7 +212,7 @@ async fn server_messages_are_redacted_across_frames() {
         frame(FIN | CONTINUATION, PLACEHOLDER),
         long_frame,
         frame(FIN | TEXT, ""),
-        frame(FIN | CLOSE, "\u{3}x"),
+        frame(FIN | CLOSE, CLOSE_CODE),
     ];
     let mut out = Vec::new();
     scope.redact_frames(&mut redactor, &input.concat(), &mut out);
@@ -247,6 +266,7 @@ async fn a_binary_stream_does_not_buffer_a_messages_last_bytes() {
     let mut redactor = after_head(&bound_scope().await, "200 OK\nContent-Type: application/grpc");
     let limits = Limits::default();
     let truncated = &PLACEHOLDER[..SECRET.len()];
+    // Up to three bytes that could start the secret (`s3c`) are forwarded at once. The fourth is buffered.
     for (chunk, forwarded) in [
         ("one s", "one s"),
         ("3c", "3c"),

@@ -6,7 +6,7 @@ use weir_l7::http::Request;
 use weir_limits::Limits;
 use weir_policy::{SigningMode, SigningRules};
 
-use super::harness::{TestHarness, TestSetup, get, parse_request};
+use super::harness::{TO_BE_SIGNED, TestHarness, TestSetup, get, parse_request};
 use crate::sigv4::region;
 use crate::{CredentialError, SigningError};
 
@@ -38,7 +38,7 @@ async fn sign(
     let request = parse_request(&format!("{line} HTTP/1.1\nHost: {BUCKET}\n{fields}"));
     let scope = harness.scope(BUCKET, &request);
     let signer = scope.signer(&request, rules(mode))?.unwrap();
-    let mut sent = scope.inject_head(&request, true).await?.unwrap();
+    let mut sent = scope.inject_head(&request, TO_BE_SIGNED).await?.unwrap();
     signer.sign(&mut sent, body.as_bytes(), UNIX_EPOCH + EXAMPLE_TIME, &Limits::default())?;
     Ok(sent)
 }
@@ -74,6 +74,7 @@ async fn signatures_agree_with_amazons_examples() {
 
 #[tokio::test]
 async fn the_mode_and_the_clients_header_select_the_payload_hash() {
+    // These are the SHA-256 of an empty body and of another one, and the two markers of an unsigned body.
     const EMPTY: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
     const OTHER: &str = "44ce7dd67c959e0d3524ffac1771dfbba87d2b6b4b4e99e42034a8b803f8b072";
     const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
@@ -82,6 +83,7 @@ async fn the_mode_and_the_clients_header_select_the_payload_hash() {
     let content_sha256 = |content_sha256| format!("x-amz-content-sha256: {content_sha256}");
     let chunked = Err(SigningError::Chunked);
     let signed_chunks = Err(SigningError::SignedChunks);
+    // Each case has the client's header, and the hash that is signed under `FollowClient`, `Body` and `NoBody`.
     for (fields, expected) in [
         (String::new(), [Ok(EMPTY), Ok(EMPTY), Ok(UNSIGNED)]),
         ("Transfer-Encoding: chunked".into(), [Ok(UNSIGNED), chunked, Ok(UNSIGNED)]),

@@ -12,6 +12,9 @@ use super::harness::{PLACEHOLDER, PROVIDER_TABLE, REST_ENDPOINT, TestHarness, Te
 use crate::token::request::TokenRequest;
 use crate::{CredentialError, TokenError};
 
+/// The time after which a token without `expires_in` has certainly left the cache.
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
+
 /// Returns a setup whose credential has this refresh strategy, with `extra_keys` beside it. The client is `me`, its secret
 /// is `a b`, and the first refresh token is `r0`.
 fn with_strategy(strategy: &str, extra_keys: &str) -> TestSetup {
@@ -58,6 +61,8 @@ fn exceeded_limit(outcome: Result<String, CredentialError>) -> &'static str {
 
 #[tokio::test(start_paused = true)]
 async fn a_token_is_cached_no_longer_than_any_of_its_limits() {
+    // By default, a token without `expires_in` lives for 300 seconds, none lives for more than 3600, and each is renewed
+    // 30 seconds early. Even a token that has expired is cached for a second after the issuer's second of delay.
     for (profile, expires_in, seconds) in [
         ("", "null", 270),
         ("", "100", 70),
@@ -85,6 +90,7 @@ async fn a_token_is_cached_no_longer_than_any_of_its_limits() {
 
 #[test]
 fn a_grants_cache_ttl_can_only_shorten_a_tokens_lifetime() {
+    // The issuer's lifetime is capped at 3600 seconds, and shortened by 30. A `cache_ttl` of 0 means that there is none.
     for (cache_ttl, expires_in, seconds) in [(0, 100, 70), (10, 100, 10), (500, 100, 70), (86_400, 86_400, 3570)] {
         let text = format!(
             "id: p\ndisplay_name: P\nendpoints: [{REST_ENDPOINT}]\n\
@@ -104,11 +110,12 @@ async fn one_fetch_serves_many_waiters_within_its_deadline() {
     let setup = client_credentials("scopes: [a, b]");
     let harness = setup.load().await;
     let started = Instant::now();
-    let late = async || {
+    let late_waiter = async || {
         sleep(Duration::from_secs(20)).await;
         harness.token().await
     };
-    let (first, second) = tokio::join!(harness.token(), late());
+    // No response is queued, so both waiters fail when the first one's 30 seconds are over.
+    let (first, second) = tokio::join!(harness.token(), late_waiter());
     assert_eq!(
         (exceeded_limit(first), exceeded_limit(second), started.elapsed().as_secs()),
         ("tokens.request", "tokens.request", 30)
@@ -130,7 +137,8 @@ async fn an_invalid_token_response_gives_a_typed_error() {
         setup.issuer.queue_response(response);
         setup.load().await.token().await
     };
-    let padded = |size: usize| format!("HTTP/1.1 200 OK\r\n\r\n{{\"access_token\":\"one\"}}{}", " ".repeat(size - 22));
+    let json = r#"{"access_token":"one"}"#;
+    let padded = |body_length: usize| format!("HTTP/1.1 200 OK\r\n\r\n{json}{}", " ".repeat(body_length - json.len()));
     assert_eq!(token_from_response(padded(65_536)).await.unwrap(), "one");
     assert_eq!(exceeded_limit(token_from_response(padded(65_537)).await), "tokens.reply_bytes");
     for (response, error) in [
@@ -174,11 +182,11 @@ async fn sandboxes_that_share_a_refresh_token_never_use_it_twice() {
     let one = setup.load().await;
     let other = setup.load().await;
     assert_eq!(tokio::join!(one.token(), other.token()), (Ok("a1".into()), Ok("a1".into())));
-    sleep(Duration::from_secs(300)).await;
+    sleep(DEFAULT_LIFETIME).await;
     assert_eq!(tokio::join!(one.token(), other.token()), (Ok("a2".into()), Ok("a2".into())));
 
     // The next refresh token is saved even if the client that caused the fetch gives up.
-    sleep(Duration::from_secs(300)).await;
+    sleep(DEFAULT_LIFETIME).await;
     assert!(timeout(Duration::from_millis(500), one.token()).await.is_err());
     one.tokens.wait_for_rotations().await;
     assert_eq!(setup.load().await.token().await.unwrap(), "a3");
@@ -192,11 +200,14 @@ async fn a_token_is_not_used_unless_its_successor_was_saved() {
     let harness = setup.load().await;
     harness.token().await.unwrap();
     let file = std::fs::read_dir(setup.directory.path().join("tokens")).unwrap().next().unwrap().unwrap().path();
+
+    // A directory is where the next record would be written.
     std::fs::create_dir(file.with_extension("tmp")).unwrap();
-    sleep(Duration::from_secs(300)).await;
+    sleep(DEFAULT_LIFETIME).await;
     assert!(matches!(harness.token().await, Err(CredentialError::Token(TokenError::Store(_)))));
     assert_eq!(setup.issuer.forms().len(), 1, "a token that could not be replaced was used");
 
+    // The disk is full.
     std::fs::remove_dir(file.with_extension("tmp")).unwrap();
     std::os::unix::fs::symlink("/dev/full", file.with_extension("tmp")).unwrap();
     assert_eq!(setup.load().await.token().await.unwrap(), "a1", "the saved access token needs no disk space");
@@ -204,6 +215,7 @@ async fn a_token_is_not_used_unless_its_successor_was_saved() {
     assert_eq!(harness.token().await, Err(TokenError::Store(ErrorKind::StorageFull).into()));
     assert_eq!(setup.issuer.forms().len(), 1, "a token was used on a full disk");
 
+    // The record has a later format.
     std::fs::remove_file(file.with_extension("tmp")).unwrap();
     std::fs::write(file.with_extension("json"), r#"{"version":2,"refresh_token":"x"}"#).unwrap();
     assert_eq!(setup.load().await.token().await, Err(TokenError::InvalidSavedToken.into()));
@@ -222,9 +234,9 @@ async fn a_client_secret_falls_back_to_basic_authentication() {
     }
     let harness = setup.load().await;
     assert_eq!(harness.token().await.unwrap(), "00D!AQ.x_y");
-    sleep(Duration::from_secs(300)).await;
+    sleep(DEFAULT_LIFETIME).await;
     assert_eq!(harness.token().await.unwrap(), "next");
-    let basic = Some("Basic bWU6YSUyMGI=".to_owned());
+    let basic = Some("Basic bWU6YSUyMGI=".to_owned()); // This is `me:a%20b` in base64.
     assert_eq!(setup.issuer.authorizations(), [None, basic.clone(), basic]);
     assert_eq!(setup.issuer.forms()[1..], ["grant_type=client_credentials"; 2]);
 

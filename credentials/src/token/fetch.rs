@@ -1,4 +1,4 @@
-//! Runs one OAuth flow to obtain an access token: client credentials, a refresh token, or a JWT-SVID as the assertion.
+//! Runs one OAuth flow to obtain an access token: client credentials, a refresh token, or a JWT-SVID (a SPIFFE identity token) as the assertion.
 
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
@@ -145,6 +145,7 @@ fn build_post<'a>(
         fields.push((name, encode(value.expose())));
     }
 
+    // Every field is preceded by `&`, and the first of those is skipped.
     let pieces: Vec<&str> = fields.iter().flat_map(|(name, value)| ["&", name, "=", value]).skip(1).collect();
     // An SVID is meant for an issuer next to the workload, and must not be shown to a proxy.
     let bypass_proxy = matches!(request.flow, OAuthFlow::JwtSvid { .. });

@@ -1,4 +1,4 @@
-//! A client for `FetchJWTSVID`, the one method of the SPIFFE Workload API that a token grant needs.
+//! A client for `FetchJWTSVID`, the method of the SPIFFE Workload API that returns a JWT which proves the workload's identity. A `token_grant` exchanges that JWT for an access token.
 
 use std::error::Error;
 use std::io;

@@ -1,7 +1,7 @@
 //! Saves the latest refresh token on disk, under a file lock that every process which shares the token takes.
 //!
 //! One token has three files: `NAME.json` is the record, `NAME.tmp` is the next record, and `NAME.lock` is the lock.
-//! The state directory may be on a disk that stalls, so all file I/O here runs on the file workers.
+//! The state directory may be on a disk that stalls, so all file I/O here runs on the file workers, a bounded pool of threads.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -24,7 +24,7 @@ const FORMAT_VERSION: u32 = 1;
 const WORKER_KEY: &str = "saved tokens";
 /// The time between attempts to take the lock, or to get a worker.
 const RETRY_INTERVAL: Duration = Duration::from_millis(25);
-/// The most that a record contains apart from the tokens of one response.
+/// An upper bound on the size of a record, not counting the tokens of one response.
 const RECORD_OVERHEAD_BYTES: usize = 1024;
 
 /// An access token, and the time for which it may still be cached.
@@ -62,7 +62,7 @@ struct SavedRecord {
 /// The latest access token. It is shared too, since some issuers revoke one access token when they issue the next.
 #[derive(Deserialize, Serialize)]
 struct SavedAccessToken {
-    /// The cache key of the request that obtained the token.
+    /// The cache key of the request that obtained the token. Its name in the JSON is fixed by files that are already on disk.
     #[serde(rename = "order")]
     cache_key: String,
     token: String,
