@@ -59,6 +59,7 @@ fn read_with_timeout(path: &Path, max_bytes: u64, timeout: Duration) -> io::Resu
 
     // The buffer is allocated once, because growing it would leave a partial copy of a secret in freed memory.
     let mut bytes = Vec::with_capacity(usize::try_from(metadata.len().min(max_bytes)).unwrap_or(0));
+    // One byte beyond the limit is read, which reveals that a pipe or a device has too much.
     let mut reader = (&file).take(max_bytes.saturating_add(1));
     let deadline = monotonic_now() + timeout;
     while let Err(error) = reader.read_to_end(&mut bytes) {

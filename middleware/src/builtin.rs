@@ -1,6 +1,6 @@
-//! The built-in stages, which run inside weir: `openshell/regex` in [`regex`], and `weir/secrets` in [`secrets`].
+//! The built-in middleware, which runs inside weir: `openshell/regex` in [`regex`], and `weir/secrets` in [`secrets`].
 //!
-//! Both only read payloads. A large payload is searched on a worker thread, so that it does not stall the reactor.
+//! Both inspect only payloads, which are request bodies and WebSocket messages. A large payload is searched on a worker thread, so that it does not stall the thread that moves all traffic.
 
 mod coding;
 pub(crate) mod config_error;
@@ -13,13 +13,12 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 use weir_l7::Host;
-use weir_l7::http::Fields;
 use weir_limits::Settings;
 
 use self::config_error::BuiltinConfigError;
 use self::secrets::SecretScanner;
 use crate::error::ChainErrorKind;
-use crate::payload::SharedPayload;
+use crate::payload::{PayloadOrigin, SharedPayload};
 use crate::registration::is_reserved_name;
 use crate::runner::MiddlewareRunner;
 use crate::verdict::StageResult;
@@ -54,13 +53,12 @@ impl Builtin {
         }
     }
 
-    /// Inspects a payload that is being sent to `host`. `fields` are the request's headers for a body, and `None` for a
-    /// WebSocket message.
+    /// Inspects a payload that is being sent to `host`.
     pub(crate) async fn inspect(
         &self,
         runner: &MiddlewareRunner,
         host: &Host,
-        fields: Option<&Fields>,
+        origin: PayloadOrigin<'_>,
         payload: &SharedPayload,
     ) -> Result<StageResult, ChainErrorKind> {
         let length = payload.bytes().len();
@@ -70,9 +68,14 @@ impl Builtin {
 
         let payload = Arc::clone(payload);
         let computed = match self {
-            Self::Regex => runner.pools.compute(host, length, length, move || regex::inspect(payload.bytes())).await,
+            Self::Regex => {
+                // The search reads the payload once, and the redacted copy is no longer than the payload.
+                let work_bytes = length;
+                let scratch_bytes = length;
+                runner.pools.compute(host, work_bytes, scratch_bytes, move || regex::inspect(payload.bytes())).await
+            }
             Self::Secrets(scanner) => {
-                let plan = scanner.plan(fields, length, &runner.limits)?;
+                let plan = scanner.plan(origin, length, &runner.limits)?;
                 let scanner = Arc::clone(scanner);
                 let limits = runner.limits.clone();
                 let scan = move || scanner.inspect(plan, payload.bytes(), &limits);

@@ -1,5 +1,7 @@
 //! [`Chain`]: the ordered stages that apply to one host.
 //!
+//! A stage is one middleware entry of the policy, run by a built-in or by a gRPC service. Its `on_error` says whether traffic passes (`fail_open`) or stops (`fail_closed`) when the stage fails.
+//!
 //! This file has the decisions that need no stage to run. [`request`] runs the stages on an HTTP request, and
 //! [`session`] runs them on a WebSocket.
 
@@ -68,6 +70,7 @@ impl Chain {
     /// consumed, so not even `fail_open` can let it pass. The error names a `fail_closed` stage if there is one.
     pub fn overflow_error(&self, exceeded: Exceeded) -> ChainError {
         let kind = ChainErrorKind::Failed(StageError::TooLarge(PayloadKind::Body, exceeded));
+        // `false` sorts first, so this finds the first stage that fails closed.
         match self.request_stages().min_by_key(|stage| stage.entry.fail_open) {
             Some(stage) => stage.error(kind),
             None => kind.into(),

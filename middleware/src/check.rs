@@ -27,8 +27,8 @@ use crate::stage::{Stage, StageImplementation};
 const SAMPLE_URL: &[u8] = b"https://check.weir.invalid/sample";
 const SAMPLE_PAYLOAD: &str = r#"{"text":"weir middleware check"}"#;
 
-/// Connects to a service and fetches its manifest. Then, with the config of each of `entries`, sends it a small and a
-/// maximal sample of each kind of traffic that it has a binding for. Returns the steps that were run.
+/// Connects to a service and fetches its manifest, in which it describes itself. Then, with the config of each of `entries`, sends it a small and a
+/// maximal sample of each kind of traffic that the manifest lists. Returns the steps that were run.
 pub async fn check_service(
     registration: &Arc<Registration>,
     entries: &[&MiddlewareConfig],
@@ -152,7 +152,9 @@ impl ServiceChecker {
         };
         report.run_step("preflight", preflight).await;
         let Some(mut session) = session else { return };
-        if session.start(b"", &self.runner.limits).is_err() {
+        // Starting fails only for an oversized subprotocol.
+        let no_subprotocol = b"";
+        if session.start(no_subprotocol, &self.runner.limits).is_err() {
             return;
         }
 

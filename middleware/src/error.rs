@@ -1,6 +1,8 @@
 //! The errors of middleware, from the outside in: [`ChainError`] stops a chain, a [`StageError`] is one stage's failure,
 //! and a [`GrpcError`] is one failed call.
 //!
+//! A stage is one middleware entry of the policy, and a chain is the stages that apply to one host.
+//!
 //! None of them can contain a service's own text, except for a validated `reason_code`. In their messages, "it" is the
 //! request or the WebSocket message.
 

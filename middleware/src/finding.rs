@@ -1,4 +1,4 @@
-//! Findings for the audit log: what a stage detected, and what passed without a stage inspecting it.
+//! Findings for the audit log: what a stage (one middleware entry of the policy) detected, and what passed without a stage inspecting it.
 
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ pub(crate) enum Bypass {
     WebSocketFailure,
     /// The stage failed on a message, and has been removed from the session.
     StageDisabled,
-    /// The service has no binding for WebSocket messages.
+    /// The service's manifest says that it does not handle WebSocket messages.
     NoWebSocketBinding,
     /// The message is binary, and no stage inspects binary messages.
     BinaryMessage,

@@ -1,6 +1,17 @@
-//! The buffered request body or WebSocket message that stages inspect.
+//! The buffered request body or WebSocket message that middleware inspects.
 
 use std::sync::Arc;
+
+use weir_l7::http::Fields;
+
+/// The kind of traffic that a payload comes from.
+#[derive(Clone, Copy)]
+pub(crate) enum PayloadOrigin<'a> {
+    /// The payload is the body of a request with these headers.
+    RequestBody(&'a Fields),
+    /// The payload is a WebSocket text message.
+    WebSocketMessage,
+}
 
 /// A body or a message in memory, together with the permits for that memory.
 pub trait BufferedPayload: Send + Sync {

@@ -42,7 +42,7 @@ pub struct Registration {
     /// The roots that verify the service's certificate, or `None` for an `http://` endpoint.
     pub(crate) trust: Option<TrustStore>,
     ca_file: Option<PathBuf>,
-    /// The audience of the caller token, or `None` if calls carry no token.
+    /// The audience of the caller token (the JWT with which weir authenticates itself), or `None` if calls carry no token.
     pub(crate) audience: Option<String>,
     pub(crate) max_payload_bytes: u64,
     pub(crate) timeout: Option<Duration>,

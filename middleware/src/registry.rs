@@ -1,4 +1,4 @@
-//! [`Registry`]: the stages of one policy. Each middleware entry is resolved to a built-in or a registered service.
+//! [`Registry`]: the middleware of one policy. Each entry becomes a stage, which runs a built-in or a registered gRPC service. The stages that apply to a host form its [`Chain`].
 
 use std::sync::Arc;
 

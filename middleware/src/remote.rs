@@ -8,6 +8,8 @@
 //! - [`grpc`] and [`channel`]: gRPC framing, on one HTTP/2 connection that a [`connector`] opens.
 //!
 //! This client is used instead of tonic's because it reserves memory for a result before reading it.
+//!
+//! A service describes itself in a manifest, which has a binding for each kind of traffic that it handles.
 
 mod caller_token;
 mod channel;
@@ -90,7 +92,7 @@ impl RemoteStage {
         Ok(self.decoder(runner).decode_request_result(response.bytes)?)
     }
 
-    /// Opens a stream of `EvaluateWebSocketSession` and sends the preflight on it.
+    /// Opens a stream of `EvaluateWebSocketSession` and sends the preflight on it, which asks about the upgrade.
     ///
     /// The stream is stored in `stream` as soon as it is open, so that the caller can end it properly even if the
     /// preflight fails or is cancelled. No stream is opened if the service has no binding for WebSockets.

@@ -7,9 +7,9 @@ use weir_limits::{BodyPools, Budget, Limits, Permit};
 use crate::error::{ChainError, ChainErrorKind};
 use crate::remote::closing::ClosingStreams;
 
-/// The budgets that middleware runs under. There is one for each process.
+/// The budgets that middleware runs under, each of which is a semaphore whose capacity is a limit. There is one runner for each process.
 ///
-/// A registry has no budget of its own, so work under an old generation and a new one counts together.
+/// It outlives a reload, so work under an old policy and a new one counts together.
 pub struct MiddlewareRunner {
     pub(crate) limits: Limits,
     /// The pools that provide scratch memory and worker threads.

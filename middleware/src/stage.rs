@@ -1,6 +1,6 @@
 //! [`Stage`]: one middleware entry of the policy, together with the built-in or the service that implements it.
 //!
-//! This is where a stage's payload limit, its verdict and its `on_error` setting are applied.
+//! This is where a stage's payload limit, its verdict and its `on_error` setting are applied. Under `on_error: fail_open`, traffic passes when the stage fails, and a finding in the audit log records that.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use weir_policy::MiddlewareConfig;
 use crate::builtin::Builtin;
 use crate::error::{ChainError, ChainErrorKind, PayloadKind, StageError};
 use crate::finding::{Bypass, StageFinding};
-use crate::payload::SharedPayload;
+use crate::payload::{PayloadOrigin, SharedPayload};
 use crate::registration::Registration;
 use crate::remote::envelope::RequestMetadata;
 use crate::remote::manifest::Operation;
@@ -24,7 +24,7 @@ use crate::remote::{RemoteStage, headers};
 use crate::runner::MiddlewareRunner;
 use crate::verdict::{StageResult, StageVerdict};
 
-/// One step of a chain.
+/// One middleware entry, ready to run. The stages that apply to a host form its chain.
 pub(crate) struct Stage {
     pub(crate) entry: MiddlewareConfig,
     pub(crate) implementation: StageImplementation,
@@ -103,10 +103,11 @@ impl Stage {
         let result = match &self.implementation {
             StageImplementation::Builtin(builtin) => {
                 self.check_size(PayloadKind::Body, body.bytes().len(), limits)?;
-                builtin.inspect(runner, host, Some(&request.fields), body).await?
+                builtin.inspect(runner, host, PayloadOrigin::RequestBody(&request.fields), body).await?
             }
             StageImplementation::Remote(remote) => {
                 let Some(timeout) = remote.prepare(Operation::Http).await? else {
+                    // The service does not handle HTTP requests.
                     return Ok(RequestOutcome::default());
                 };
                 self.check_size(PayloadKind::Body, body.bytes().len(), limits)?;
@@ -137,17 +138,18 @@ impl Stage {
     ) -> Result<T, ChainErrorKind> {
         // The evaluation must outlive the timeout, so that its own wait for memory is still counted below.
         let mut evaluation = pin!(evaluation);
-        let is_builtin_with_time = self.is_builtin() && !deadline.remaining().is_zero();
+        // A built-in that starts with no time left has not waited for a worker: an earlier stage used the time up.
+        let is_builtin_started_in_time = self.is_builtin() && !deadline.remaining().is_zero();
         match deadline.run(evaluation.as_mut()).await {
             Ok(outcome) => outcome,
-            Err(timeout) if is_builtin_with_time => Err(ChainErrorKind::Overloaded(timeout)),
+            Err(timeout) if is_builtin_started_in_time => Err(ChainErrorKind::Overloaded(timeout)),
             Err(_) if runner.pools.has_scratch_waiters() => Err(ChainErrorKind::Overloaded(runner.limits.hit(SCRATCH))),
             Err(timeout) => Err(StageError::Limit(timeout).into()),
         }
     }
 
     /// Moves the findings of `result` into `findings`, and fails if the verdict is a denial. `sequence` is the number of
-    /// a WebSocket message.
+    /// the WebSocket message that the result is for, or `None` for a request or an upgrade.
     pub(crate) fn apply_verdict(
         &self,
         result: &mut StageResult,

@@ -1,4 +1,4 @@
-//! The result of one stage, in the same form for built-ins and for services.
+//! The result of one stage (a middleware entry of the policy), in the same form for built-ins and for gRPC services.
 
 use weir_audit::Finding;
 use weir_proto::middleware::HeaderMutation;

@@ -2,7 +2,7 @@
 //!
 //! gateway.proto is in the same folder, but `weir-gateway` compiles it, together with its gRPC service.
 
-/// The messages of `weir.control.v1`, which a supervisor's control socket and a sandbox's agent use.
+/// The messages of `weir.control.v1`. A supervisor's control socket speaks it, and so does the agent, which is weir's process inside a long-lived sandbox.
 #[expect(missing_docs, reason = "control.proto is the documentation")]
 pub mod control {
     include!(concat!(env!("OUT_DIR"), "/weir.control.v1.rs"));

@@ -2,6 +2,8 @@
 //! fails a test.
 //!
 //! A field starts with the byte `number << 3 | type`, where the type is 0 for an integer and 2 for a length-delimited value.
+//! A length-delimited value follows its length. So `\x0a\x01n` is field 1 with the one-byte string `n`, and `\x10\x01` is field 2 with the integer 1.
+//! An integer is a varint, with seven bits in each byte and the lowest first: `\xac\x02` is 300, and `\x80\x80\x80\x80\x10` is 2^32.
 
 use prost::Message;
 use prost_types::{Struct, Value};

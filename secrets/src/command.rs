@@ -1,4 +1,4 @@
-//! [`HostCommand`]: a program that the operator file tells weir to run on the host, such as one that prints a secret.
+//! [`HostCommand`]: a program that the operator file (weir's TOML configuration) tells weir to run on the host, such as one that prints a secret.
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -56,6 +56,7 @@ impl HostCommand {
     /// `.venv/bin`, for example.
     fn non_system_program(&self) -> Option<PathBuf> {
         let name = self.words.first()?;
+        // A program that is named by its path is found among the words, like any other file.
         if name.contains('/') {
             return None;
         }

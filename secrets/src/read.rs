@@ -72,7 +72,7 @@ async fn run_command(command: &HostCommand, limit: Limit, limits: &Limits) -> Re
     };
     let mut child = limits.file_workers().run("secret commands", spawn).await??;
 
-    // The buffer never grows, so it leaves no copy of the secret in freed memory.
+    // The buffer never grows, so it leaves no copy of the secret in freed memory. The extra byte reveals too long an output.
     let mut output = Zeroizing::new(vec![0; limits.size(limit) + 1]);
     let mut length = 0;
     while let Some(stdout) = &mut child.stdout {

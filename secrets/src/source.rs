@@ -1,4 +1,4 @@
-//! [`SecretSource`]: the operator file's description of where a secret comes from.
+//! [`SecretSource`]: where a secret comes from, as it is written in the operator file (weir's TOML configuration).
 
 use std::path::{Path, PathBuf};
 
@@ -64,6 +64,7 @@ impl SecretSource {
             Self::Env(name) => format!("the variable {name}"),
             Self::File(path) => format!("the file {}", directory.join(path).display()),
             Self::Command(words) => {
+                // A whole command line may have been written as one word, and its arguments might contain a secret.
                 let program = words.first().and_then(|word| word.split(' ').next());
                 format!("the output of `{}`", program.unwrap_or_default())
             }

@@ -141,10 +141,14 @@ mod tests {
             assert_eq!(coding.decode(&half.repeat(2), &limits), Ok(vec![b'a'; 65_536]));
             assert_eq!(exceeded_limit(coding.decode(&[half.repeat(2), one].concat(), &limits)), DECODED_BYTES);
         }
-        // This is an empty frame. Its window descriptor says 8 MiB in the first case, and an eighth more in the second.
+
+        // This builds an empty zstd frame: the magic number, no flags, the window descriptor, and an empty last block.
         let frame = |window: u8| [b"\x28\xb5\x2f\xfd\x00", &[window][..], b"\x01\x00\x00"].concat();
-        assert_eq!(ContentCoding::Zstd.decode(&frame(13 << 3), &limits), Ok(Vec::new()));
-        assert_eq!(exceeded_limit(ContentCoding::Zstd.decode(&frame(13 << 3 | 1), &limits)), ZSTD_WINDOW_BYTES);
+        // The descriptor's top five bits are an exponent, for 2^(10 + 13) bytes. Each unit in the rest adds an eighth.
+        let eight_mib = 13 << 3;
+        let nine_mib = eight_mib + 1;
+        assert_eq!(ContentCoding::Zstd.decode(&frame(eight_mib), &limits), Ok(Vec::new()));
+        assert_eq!(exceeded_limit(ContentCoding::Zstd.decode(&frame(nine_mib), &limits)), ZSTD_WINDOW_BYTES);
     }
 
     #[test]

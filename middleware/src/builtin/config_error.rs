@@ -1,4 +1,4 @@
-//! The errors in a policy entry that names a built-in.
+//! The errors in a policy's middleware entry that names a built-in, which is middleware that runs inside weir.
 
 use weir_limits::Quantity;
 use weir_limits::middleware::{SECRET_PATTERN_BYTES, SECRET_PATTERNS};

@@ -18,7 +18,9 @@ const MIN_KEY_BYTES: usize = 16;
 
 /// Redacts the keys in `payload`, which must be UTF-8.
 pub(super) fn inspect(payload: &[u8]) -> Result<StageResult, StageError> {
-    str::from_utf8(payload).map_err(|_| StageError::NotUtf8)?;
+    if str::from_utf8(payload).is_err() {
+        return Err(StageError::NotUtf8);
+    }
 
     let mut redacted = Vec::new();
     let mut copied = 0;

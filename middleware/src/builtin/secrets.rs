@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 use weir_audit::{Finding, Severity};
-use weir_l7::http::Fields;
 use weir_limits::middleware::{DECODED_BYTES, PAYLOAD_BYTES, SECRET_PATTERN_BYTES, SECRET_PATTERNS};
 use weir_limits::{Limits, Settings};
 
@@ -14,12 +13,15 @@ use super::config_error::BuiltinConfigError;
 use super::mask::{REDACTED, SecretMask};
 use super::patterns::{PatternError, SecretPattern, known_patterns_for};
 use crate::error::{PayloadKind, StageError};
+use crate::payload::PayloadOrigin;
 use crate::verdict::{StageResult, StageVerdict};
 
 /// The assumed cost of searching for one custom pattern, as a multiple of the cost of all the known formats.
 const CUSTOM_PATTERN_COST: usize = 8;
 /// The most continuation bytes that a UTF-8 character has.
 const MAX_CONTINUATION_BYTES: usize = 3;
+/// The mask has one bit for each byte of the payload.
+const PAYLOAD_BYTES_PER_MASK_BYTE: usize = 8;
 
 /// The `weir/secrets` stage, with one policy entry's config.
 pub(crate) struct SecretScanner {
@@ -56,12 +58,16 @@ impl SecretScanner {
         Ok(scanner)
     }
 
-    /// Plans the scan of a payload of `length` bytes. `fields` are the request's headers for a body, and `None` for a
-    /// WebSocket message.
-    pub(super) fn plan(&self, fields: Option<&Fields>, length: usize, limits: &Limits) -> Result<ScanPlan, StageError> {
-        let (coding, replacement_kind) = match fields {
-            Some(fields) => (ContentCoding::from_headers(fields)?, PayloadKind::NewBody),
-            None => (None, PayloadKind::NewMessage),
+    /// Plans the scan of a payload of `length` bytes.
+    pub(super) fn plan(
+        &self,
+        origin: PayloadOrigin<'_>,
+        length: usize,
+        limits: &Limits,
+    ) -> Result<ScanPlan, StageError> {
+        let (coding, replacement_kind) = match origin {
+            PayloadOrigin::RequestBody(fields) => (ContentCoding::from_headers(fields)?, PayloadKind::NewBody),
+            PayloadOrigin::WebSocketMessage => (None, PayloadKind::NewMessage),
         };
         let work_bytes = match coding {
             // The length of a compressed body says nothing about the work.
@@ -156,21 +162,22 @@ fn compile_patterns(patterns: &[Value], settings: &Settings) -> Result<Vec<Secre
     Ok(compiled)
 }
 
-/// Returns the most memory that a scan allocates: the mask, which has a bit for each byte, and the copies of the payload.
+/// Returns an upper bound on the memory that a scan allocates: the mask, and the copies of the payload.
 fn scratch_bytes(coding: Option<ContentCoding>, length: usize, limits: &Limits) -> usize {
     match coding {
         // There are three copies: decoded, redacted, and encoded again.
         Some(coding) => {
             let max_decoded = limits.size(DECODED_BYTES);
-            max_decoded / 8 + 3 * max_decoded + coding.codec_bytes(limits)
+            max_decoded / PAYLOAD_BYTES_PER_MASK_BYTE + 3 * max_decoded + coding.codec_bytes(limits)
         }
         // There is one copy, in which each byte might become `[REDACTED]`.
-        None => length / 8 + (length * REDACTED.len()).min(limits.size(PAYLOAD_BYTES)),
+        None => length / PAYLOAD_BYTES_PER_MASK_BYTE + (length * REDACTED.len()).min(limits.size(PAYLOAD_BYTES)),
     }
 }
 
 /// Widens a match to whole characters. Patterns match bytes, and text must still be UTF-8 after redaction.
 fn widen_to_char_boundaries(text: &[u8], found: Range<usize>) -> Range<usize> {
+    // A continuation byte of UTF-8 starts with the bits 10.
     let is_continuation = |byte: &&u8| **byte & 0xc0 == 0x80;
     let before = text[..=found.start].iter().rev().take(MAX_CONTINUATION_BYTES).take_while(is_continuation).count();
     let after = text[found.end..].iter().take(MAX_CONTINUATION_BYTES).take_while(is_continuation).count();

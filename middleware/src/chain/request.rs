@@ -1,4 +1,4 @@
-//! Runs a chain's stages on one HTTP request.
+//! Runs a chain's stages, which are the policy's middleware entries for one host, on one HTTP request.
 
 use std::sync::Arc;
 

@@ -1,7 +1,9 @@
-//! Runs a chain's stages on one WebSocket.
+//! Runs a chain's stages, which are the policy's middleware entries for one host, on one WebSocket.
 //!
 //! A preflight asks each stage about the upgrade. The stages that ask to inspect the session form a
 //! [`MiddlewareSession`], which passes each of the client's text messages through them in order.
+//!
+//! A service's manifest lists the kinds of traffic that it handles, each of which is called a binding. Whatever passes a stage uninspected is recorded as a finding for the audit log.
 
 use std::sync::Arc;
 

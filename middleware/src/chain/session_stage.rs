@@ -1,4 +1,6 @@
 //! [`SessionStage`]: one stage's state within one WebSocket session. For a service, that is its gRPC stream.
+//!
+//! A stage is one middleware entry of the policy. The preflight is the first event of a session, which asks the stage about the upgrade.
 
 use std::sync::Arc;
 
@@ -7,7 +9,7 @@ use weir_proto::middleware::web_socket_session_event::Event;
 use weir_proto::middleware::{WebSocketSessionEnd, WebSocketSessionEndReason, WebSocketSessionStart};
 
 use crate::error::{ChainErrorKind, PayloadKind, StageError};
-use crate::payload::SharedPayload;
+use crate::payload::{PayloadOrigin, SharedPayload};
 use crate::remote::SessionStream;
 use crate::remote::closing::ClosingStreams;
 use crate::remote::envelope::{RequestMetadata, encode_event};
@@ -54,7 +56,8 @@ impl SessionStage {
         let Some(stream) = &mut self.stream else { return };
         let event = Event::SessionStart(WebSocketSessionStart { selected_subprotocol: subprotocol.into() });
         // If the stream has failed, the first message will report that.
-        stream.call.send_without_waiting(&encode_event(event), false);
+        let is_last = false;
+        stream.call.send_without_waiting(&encode_event(event), is_last);
     }
 
     /// Evaluates one text message, and checks the size of its replacement.
@@ -66,7 +69,9 @@ impl SessionStage {
         text: &SharedPayload,
     ) -> Result<StageResult, ChainErrorKind> {
         let result = match &self.stage.implementation {
-            StageImplementation::Builtin(builtin) => builtin.inspect(runner, host, None, text).await?,
+            StageImplementation::Builtin(builtin) => {
+                builtin.inspect(runner, host, PayloadOrigin::WebSocketMessage, text).await?
+            }
             StageImplementation::Remote(remote) => {
                 let stream = self.stream.as_mut().ok_or(StageError::OutOfSequence)?;
                 remote.evaluate_message(runner, stream, sequence, text.bytes()).await?
@@ -81,7 +86,9 @@ impl SessionStage {
     pub(super) fn end(self, reason: WebSocketSessionEndReason) {
         let Some(SessionStream { mut call, .. }) = self.stream else { return };
         let event = Event::SessionEnd(WebSocketSessionEnd { reason: reason.into() });
-        if call.send_without_waiting(&encode_event(event), true) {
+        let is_last = true;
+        let was_sent = call.send_without_waiting(&encode_event(event), is_last);
+        if was_sent {
             self.closing_streams.close_in_background(call);
         }
     }

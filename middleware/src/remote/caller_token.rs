@@ -77,10 +77,12 @@ mod tests {
     fn a_token_is_reused_until_it_is_old_or_the_clock_goes_back() {
         let state_dir = tempfile::tempdir().unwrap();
         let tokens = CallerTokens::new(&Arc::new(SigningKey::open(state_dir.path()).unwrap()), "audience", "box");
-        let first = tokens.authorization_at(1000);
-        assert_eq!(tokens.authorization_at(1599), first);
-        let second = tokens.authorization_at(1600);
+        let start = 1000;
+        let renewal = start + REUSE_SECONDS;
+        let first = tokens.authorization_at(start);
+        assert_eq!(tokens.authorization_at(renewal - 1), first);
+        let second = tokens.authorization_at(renewal);
         assert_ne!(second, first);
-        assert_ne!(tokens.authorization_at(1599), second);
+        assert_ne!(tokens.authorization_at(renewal - 1), second);
     }
 }

@@ -132,7 +132,10 @@ impl ChannelDialer {
         let deadline = Deadline::idle(&self.limits, PING_TIMEOUT);
         loop {
             tokio::time::sleep(PING_INTERVAL).await;
-            let Ok(Ok(_pong)) = deadline.run(pings.ping(Ping::opaque())).await else { return };
+            let has_answered = deadline.run(pings.ping(Ping::opaque())).await.is_ok_and(|pong| pong.is_ok());
+            if !has_answered {
+                return;
+            }
         }
     }
 

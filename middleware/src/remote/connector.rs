@@ -22,7 +22,7 @@ pub trait ServiceConnector: Send + Sync {
     fn connect<'a>(&'a self, service: &'a Authority) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>>;
 }
 
-/// Connects over TCP, to the address that the operator has pinned a name to, or else to those that it resolves to.
+/// Connects over TCP. A name that the operator has mapped to a fixed address (pinned) is not looked up in DNS.
 pub struct TcpConnector {
     pins: HashMap<Host, IpAddr>,
     resolver: ServiceResolver,

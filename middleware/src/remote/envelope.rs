@@ -20,6 +20,7 @@ use weir_proto::middleware::{
 use super::headers;
 use super::random_uuid::random_uuid;
 
+/// Middleware always runs before credentials are injected, so a service never sees a secret that weir adds.
 const PHASE: i32 = SupervisorMiddlewarePhase::PreCredentials as i32;
 
 /// The numbers, from middleware.proto, of the fields that are encoded by hand.
@@ -99,6 +100,7 @@ impl RequestMetadata {
             sandbox_id: sandbox_id.into(),
             originating_process: None,
             sandbox_name: sandbox_id.into(),
+            // weir has no workspaces, so this field of the protocol is constant.
             workspace: "default".into(),
         };
         let path = match request.target.canonical() {

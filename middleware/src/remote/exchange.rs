@@ -69,7 +69,7 @@ impl<'a> Exchange<'a> {
     /// Reserves scratch memory, and restarts the timeout if that meant waiting.
     ///
     /// The wait is not the service's fault. If it counted as the service's timeout, a lack of memory would let traffic
-    /// past a `fail_open` stage.
+    /// past a stage that fails open, which is one whose own failure does not stop the traffic.
     async fn reserve_scratch(&mut self, bytes: usize) -> Result<Permit, ChainErrorKind> {
         let runner = self.runner;
         let mut pending = pin!(runner.reserve_scratch(bytes));

@@ -16,6 +16,8 @@ use crate::error::GrpcError;
 const PREFIX_BYTES: usize = 5;
 /// The compression flag of an uncompressed message. weir never offers compression.
 const UNCOMPRESSED: u8 = 0;
+/// The `grpc-status` of a call that succeeded.
+const STATUS_OK: u8 = 0;
 
 /// A unary or streaming call. Dropping it cancels the call.
 pub(crate) struct GrpcCall {
@@ -34,7 +36,8 @@ impl GrpcCall {
     /// Sends the request's head. It does not wait for the response's head, which a server may delay until it has read a
     /// message.
     pub(super) fn open(mut sender: SendRequest<Bytes>, request: Request<()>) -> Result<Self, GrpcError> {
-        let (response, send_stream) = sender.send_request(request, false)?;
+        let end_of_stream = false;
+        let (response, send_stream) = sender.send_request(request, end_of_stream)?;
         Ok(Self {
             send_stream,
             pending_response: Some(response),
@@ -185,7 +188,7 @@ fn check_response_head(head: &http::response::Parts) -> Result<(), GrpcError> {
 
 fn check_status(fields: &HeaderMap) -> Result<(), GrpcError> {
     match fields.get("grpc-status").and_then(|value| value.to_str().ok()?.parse().ok()) {
-        Some(0) => Ok(()),
+        Some(STATUS_OK) => Ok(()),
         Some(code) => Err(GrpcError::Status(code)),
         None => Err(GrpcError::Malformed),
     }

@@ -1,4 +1,6 @@
-//! A service's manifest: the operations that it handles and their timeouts, checked against its registration.
+//! A middleware service's manifest, which is its response to `Describe`. It has one binding for each kind of traffic that the service handles, with a size limit and a timeout.
+//!
+//! The manifest is checked against the registration, which is the service's `[[middleware]]` table in the operator file.
 
 use std::time::Duration;
 

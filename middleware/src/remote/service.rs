@@ -21,7 +21,7 @@ use crate::registration::Registration;
 
 const GRPC_SERVICE: &str = "openshell.middleware.v1.SupervisorMiddleware";
 
-/// The connection to one service, with its caller tokens and its cached manifest.
+/// The connection to one service, with the JWTs that authenticate weir to it, and the manifest in which it describes itself.
 pub(crate) struct ServiceClient {
     pub(crate) registration: Arc<Registration>,
     channel: ServiceChannel,
@@ -103,7 +103,8 @@ impl ServiceClient {
     /// Makes a unary call whose response is small enough to need no reservation.
     async fn call_unary<M: Message + Default>(&self, method: &str, request: &[&[u8]]) -> Result<M, GrpcError> {
         let mut call = self.start_call(method).await?;
-        call.send(request, true).await?;
+        let is_last = true;
+        call.send(request, is_last).await?;
         let length = call.read_length().await?;
         self.limits.check(MANIFEST_BYTES, length)?;
         let response = call.read_exact(length).await?;

@@ -1,4 +1,4 @@
-//! The Ed25519 key that signs caller tokens. It is kept in the state directory, and services are given its public half.
+//! The Ed25519 key that signs caller tokens, the JWTs with which weir authenticates itself to middleware services. It is kept in the state directory, and services are given its public half.
 
 use std::fs::DirBuilder;
 use std::io::{self, ErrorKind, Write};
@@ -133,6 +133,7 @@ mod tests {
         let file = directory.path().join(KEY_FILE);
         SigningKey::open(directory.path()).unwrap();
         let text = fs::read_to_string(&file).unwrap();
+        // The text is padded with spaces to the limit of 4 KiB, and then to one byte more.
         for (length, opens) in [(4096, true), (4097, false)] {
             fs::write(&file, format!("{text:length$}")).unwrap();
             assert_eq!(SigningKey::open(directory.path()).is_ok(), opens);

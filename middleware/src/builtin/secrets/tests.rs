@@ -12,7 +12,7 @@ fn scanner(config: &Value) -> Result<SecretScanner, BuiltinConfigError> {
 fn scan(config: &Value, text: &str) -> (String, Vec<String>) {
     let limits = Limits::default();
     let scanner = scanner(config).unwrap();
-    let plan = scanner.plan(None, text.len(), &limits).unwrap();
+    let plan = scanner.plan(PayloadOrigin::WebSocketMessage, text.len(), &limits).unwrap();
     let result = scanner.inspect(plan, text.as_bytes(), &limits).unwrap();
 
     let kinds = result.findings.iter().map(|finding| finding.kind.to_string()).collect();
@@ -27,6 +27,7 @@ fn filler(length: usize) -> String {
 
 #[test]
 fn each_format_is_found_wherever_a_word_can_start() {
+    // Each case has a token's prefix, and the number of characters that follow it.
     for (name, prefix, length) in [
         ("anthropic", "sk-ant-api03-", 95),
         ("openai", "sk-proj-", 2000),
@@ -67,6 +68,7 @@ fn an_aws_secret_is_recognized_by_its_name_which_is_kept() {
 
 #[test]
 fn a_binary_body_keeps_its_length() {
+    // The NULs make the payload binary. The token has 40 bytes with its prefix.
     let (text, _) = scan(&json!({}), &format!("\0\0\0\0(ghp_{} end", filler(36)));
     assert_eq!(text, format!("\0\0\0\0({} end", "*".repeat(40)));
 }
@@ -109,6 +111,7 @@ fn custom_patterns_apply_beside_the_known_formats() {
 fn a_search_does_not_read_far_past_its_match() {
     let pattern = SecretPattern::custom(String::new(), ".*[^A-Z]|[A-Z]", 1 << 20).unwrap();
     let ending_at = |length: usize| format!("{}!", "A".repeat(length - 1));
+    // The longer match is found if it ends within the lookahead of 256 bytes, and is given up if it ends far beyond.
     assert_eq!(pattern.find(ending_at(257).as_bytes(), 0), Some(0..257));
     assert_eq!(pattern.find(ending_at(1000).as_bytes(), 0), Some(0..1));
 }

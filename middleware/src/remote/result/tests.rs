@@ -3,10 +3,12 @@
 use super::*;
 use crate::remote::envelope::field_header;
 
+// These encode field 1, `decision`, with each of its values.
 const ALLOW: &[u8] = b"\x08\x01";
 const DENY: &[u8] = b"\x08\x02";
 const MUTATION_FIELD: u8 = 5;
 const METADATA_FIELD: u8 = 7;
+const MAP_KEY_FIELD: u8 = 1;
 const UNKNOWN_FIELD: u8 = 15;
 
 fn field(number: u8, value: &[u8]) -> Vec<u8> {
@@ -29,7 +31,8 @@ fn padding_counts_towards_the_encoded_limits() {
     assert_eq!(exceeded_limit(&[ALLOW, &padded_mutation(65_536)]), None);
     assert_eq!(exceeded_limit(&[ALLOW, &padded_mutation(65_537)]), Some(MUTATION_ENCODED_BYTES));
 
-    let repeated_key = field(METADATA_FIELD, &field(1, b"k")).repeat(65);
+    // The default limit is 64 entries, and a repeated key counts each time.
+    let repeated_key = field(METADATA_FIELD, &field(MAP_KEY_FIELD, b"k")).repeat(65);
     assert_eq!(exceeded_limit(&[ALLOW, &repeated_key]), Some(METADATA_ENTRIES));
 }
 
@@ -51,6 +54,7 @@ fn malformed_protobuf_is_an_error() {
         assert_eq!(decode(&[ALLOW, malformed]), Err(MALFORMED), "{malformed:?}");
     }
     assert_eq!(decode(&[b"\x08\x07"]), Err(StageError::MissingDecision), "an unknown decision");
+    // These are field 15 as a 64-bit value, as a 32-bit value and as a varint.
     let unknown_fields = b"\x79abcdefgh\x7dabcd\x78\x01";
     assert_eq!(decode(&[ALLOW, unknown_fields]), Ok(StageVerdict::Allow), "unknown fields are skipped");
 }
