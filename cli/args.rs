@@ -1,4 +1,6 @@
 //! This module defines the groups of flags that several commands share.
+//!
+//! A *supervisor* is the policy proxy through which all of one sandbox's traffic goes. A *fleet* is a set of supervisors that get their policy from one server, the *gateway*.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,6 +15,9 @@ use weir_text::escape_to_ascii;
 
 use crate::error::CliError;
 use crate::output::note;
+
+/// The id prefix that matches every running supervisor.
+pub(crate) const ALL_SUPERVISORS: &str = "";
 
 /// The help text of `--provider`.
 pub(crate) const PROVIDER_HELP: &str = "Attach a credential provider and allow its endpoints: claude-code, codex, \
@@ -118,6 +123,7 @@ impl SupervisorSelector {
                     note(format_args!("supervisor {}: {}", client.id, escape_to_ascii(&reason)));
                 }
                 Ok(Some(response)) => responses.push((client, response)),
+                // The supervisor has exited since it was listed.
                 Ok(None) => {}
                 Err(error) => note(format_args!("supervisor {} does not answer: {error}", client.id)),
             }

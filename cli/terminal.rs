@@ -44,6 +44,7 @@ pub(crate) fn terminal_size() -> TerminalSize {
 pub(crate) fn edit_line(line: &mut Vec<u8>, key: u8) {
     let is_utf8_continuation = |byte: u8| byte & 0xc0 == 0x80;
     match key {
+        // This removes bytes up to and including the first byte of the last character.
         BACKSPACE | DELETE => while line.pop().is_some_and(is_utf8_continuation) {},
         CTRL_U => line.clear(),
         b' '.. if line.len() < MAX_LINE_BYTES => line.push(key),

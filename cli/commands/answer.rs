@@ -1,4 +1,6 @@
 //! This module implements `weir answer`, which answers the questions of `weir run --ask` from another terminal or a script.
+//!
+//! With `--ask`, a supervisor pauses each request that no rule allows. A *question* asks the user whether to allow it.
 
 use std::io;
 use std::process::ExitCode;
@@ -6,7 +8,7 @@ use std::process::ExitCode;
 use weir_advisor::{Answer, OperatorRequest, Question};
 use weir_text::escape_to_ascii;
 
-use crate::args::SupervisorSelector;
+use crate::args::{ALL_SUPERVISORS, SupervisorSelector};
 use crate::error::CliError;
 use crate::output::{note, print};
 
@@ -46,7 +48,7 @@ enum AnswerArg {
 impl Args {
     /// Sends the answer to the supervisor that has the question, or lists the questions if no answer was given.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
-        let snapshots = self.supervisors.snapshots("")?;
+        let snapshots = self.supervisors.snapshots(ALL_SUPERVISORS)?;
         let mut pending = snapshots
             .iter()
             .flat_map(|(client, snapshot)| snapshot.questions.iter().map(move |question| (client, question)));

@@ -1,5 +1,6 @@
-//! This module implements `weir thread`, which lists and deletes delegation's conversations, and `weir reap`, which
-//! deletes the idle ones. Neither command needs a model or a tool server.
+//! This module implements `weir thread`, which lists and deletes conversations, and `weir reap`, which deletes the idle ones.
+//!
+//! A *conversation* is the sandbox and the memory that `weir delegate` and `weir mcp` keep between calls. The command line calls it a thread. Neither command here needs a model or a tool server.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,7 +15,7 @@ use weir_backend::Sandboxes;
 use weir_daemon::OperatorConfig;
 use weir_daemon::paths::state_dir;
 use weir_daemon::runtime::{catch_signal, new_runtime};
-use weir_delegate::{Pass, Reaped, ReaperConfig, Threads};
+use weir_delegate::{Pass, Reaped, ReaperConfig, Threads as ConversationManager};
 use weir_limits::Limits;
 
 use crate::args::AdminArgs;
@@ -99,7 +100,7 @@ impl Command {
 }
 
 /// Removes each conversation, and keeps going if one fails.
-async fn remove(conversations: &Threads, owner: &str, ids: &[String]) -> ExitCode {
+async fn remove(conversations: &ConversationManager, owner: &str, ids: &[String]) -> ExitCode {
     let mut status = ExitCode::SUCCESS;
     for id in ids {
         match conversations.remove(owner, id).await {
@@ -113,7 +114,7 @@ async fn remove(conversations: &Threads, owner: &str, ids: &[String]) -> ExitCod
 }
 
 /// Prints every conversation. It prints each page as it is read, so memory use does not grow with their number.
-async fn list(conversations: &Threads, as_json: bool) -> Result<ExitCode, CliError> {
+async fn list(conversations: &ConversationManager, as_json: bool) -> Result<ExitCode, CliError> {
     let sandboxes = local_sandboxes()?.list().await.map_err(CliError::new)?;
     let states: HashMap<_, _> = sandboxes.into_iter().map(|sandbox| (sandbox.id, sandbox.state.to_string())).collect();
 
@@ -225,13 +226,13 @@ impl ConfigArg {
     /// Opens the store of conversations, runs `work` with it, and closes it.
     fn with_conversations(
         &self,
-        work: impl AsyncFnOnce(&Threads, ReaperConfig) -> Result<ExitCode, CliError>,
+        work: impl AsyncFnOnce(&ConversationManager, ReaperConfig) -> Result<ExitCode, CliError>,
     ) -> Result<ExitCode, CliError> {
         let config = OperatorConfig::load(self.config.as_deref())?;
         new_runtime()?.block_on(async {
             let limits = Limits::new(&config.settings);
             let sandboxes = Arc::new(local_sandboxes()?);
-            let conversations = Threads::open(&config.delegate, &limits, &state_dir()?, sandboxes).await?;
+            let conversations = ConversationManager::open(&config.delegate, &limits, &state_dir()?, sandboxes).await?;
             let result = work(&conversations, config.reaper).await;
             conversations.close().await;
             result

@@ -1,6 +1,8 @@
 //! This module implements the two commands that run a conversation with a sub-agent.
 //!
 //! `weir delegate` runs one task from the command line, and `weir mcp` serves the conversation to an MCP host.
+//!
+//! A *conversation*, which the flags call a thread, keeps one sandbox between calls. A *turn* is one period of its use.
 
 use std::io;
 use std::path::PathBuf;
@@ -132,7 +134,7 @@ async fn run_turn(conversation: &Conversation, task: &Task) -> Result<ExitCode, 
     }
 
     let ended = match result {
-        // An unfinished task has reported receipts for its files, so those files must be kept.
+        // An unfinished task's error lists the files that it saved. Failing the turn could destroy them with the sandbox.
         Some(Ok(_) | Err(Error::Unfinished { .. })) => turn.end().await,
         Some(Err(_)) | None => turn.fail().await,
     };

@@ -75,7 +75,7 @@ network_policies:
     )
 }
 
-/// Writes the policy into `work/`, and into `weir/` an operator file that trusts the API's CA and pins its address.
+/// Writes the policy into `work/`, and into `weir/` an operator file that trusts the API's CA and maps its name to loopback.
 fn write_demo_files(scratch: &Path, policy: &str, origin_ca: &CertificateAuthority) -> io::Result<()> {
     let work = scratch.join("work");
     fs::create_dir(&work)?;
@@ -115,9 +115,13 @@ fn run_curl(scratch: &Path, arguments: &[&str]) -> Result<String, CliError> {
 /// Answers one HTTPS request with [`RESPONSE`]. Returns `None` if the client fails, which the demo's output will show.
 async fn serve_connection(stream: TcpStream, ca: &CertificateAuthority, host: &Host, limits: &Limits) -> Option<()> {
     let stream = BufferedStream::new(stream, &BufferPool::new(limits));
-    let mut tls = accept_tls(stream, ca, host, || false).await.ok()?.stream;
+    let admit_http2 = || false;
+    let mut tls = accept_tls(stream, ca, host, admit_http2).await.ok()?.stream;
+    // The response is always the same, so the request is awaited but not parsed.
     tls.reader.fill().await.ok()?;
     tls.writer.staged().extend_from_slice(RESPONSE);
-    tls.close(true).await;
+    // Lingering discards the unread request, which would otherwise make the kernel reset the connection.
+    let linger = true;
+    tls.close(linger).await;
     Some(())
 }

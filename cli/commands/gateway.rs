@@ -1,4 +1,6 @@
 //! This module implements `weir gateway`, which runs one replica of a fleet's control plane.
+//!
+//! At start-up it writes `admin.toml`, which gives a client the gateway's address, its CA and an admin's token.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -57,7 +59,7 @@ impl Args {
     /// Opens the store, writes `admin.toml`, and serves the fleet until SIGTERM or SIGINT.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let mut config = OperatorConfig::load(self.config.as_deref())?;
-        // The reaper uses the gateway's PostgreSQL database, unless the operator file names another store.
+        // The reaper, which deletes idle conversations, uses the gateway's PostgreSQL database unless the operator file names another store.
         let shared_store = self.store.clone().filter(|url| url.starts_with("postgres"));
         config.delegate.store = config.delegate.store.or(shared_store);
         let limits = Limits::new(&descriptors::fit_gateway(&config.settings, &reporter())?);

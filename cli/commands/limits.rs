@@ -1,4 +1,6 @@
 //! This module implements `weir limits`, which shows each limit's value under a policy and an operator file.
+//!
+//! A *limit* is a named bound on a resource. The operator file may set it anywhere between its floor and its ceiling, and a policy may only lower it.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -48,6 +50,7 @@ impl Args {
 
         let config = OperatorConfig::load(self.config.as_deref())?;
         let policy = policy::load(self.policy.as_deref(), &config.settings, &reporter())?;
+        // A supervisor lowers some limits to fit the process's file descriptors, so the values shown are lowered too.
         let settings = fit_supervisor(policy.settings())?;
         let without_policy = fit_supervisor(&config.settings)?;
         let selected = self.id.as_deref().map(find_limit).transpose()?;

@@ -17,7 +17,7 @@ use weir_limits::Limits;
 use weir_limits::reload::{LOG_LINE_BYTES, LOG_TAIL, POLL};
 
 use self::reader::LogReader;
-use super::fleet::logs::LogCursor;
+use super::fleet::logs::{LogCursor, ReadMode};
 use super::fleet::{self, GatewayConnection, WorkspaceArg};
 use crate::error::CliError;
 use crate::output::{CheckedWriter, has_failed, note};
@@ -158,7 +158,7 @@ impl Args {
         let print_line = |line: String| writeln!(CheckedWriter(io::stdout()), "{line}").is_ok();
         let print_event = |sandbox: &str, line: &[u8]| self.format_fleet_event(sandbox, line).is_none_or(print_line);
         let mut is_output_open = match self.lines {
-            None => cursor.read(false, print_event).await?,
+            None => cursor.read(ReadMode::Backlog, print_event).await?,
             Some(max_lines) => {
                 let mut tail = VecDeque::new();
                 let keep_event = |sandbox: &str, line: &[u8]| {
@@ -167,12 +167,12 @@ impl Args {
                     }
                     true
                 };
-                cursor.read(false, keep_event).await?;
+                cursor.read(ReadMode::Backlog, keep_event).await?;
                 tail.into_iter().all(print_line)
             }
         };
         while self.follow && is_output_open {
-            is_output_open = cursor.read(true, print_event).await?;
+            is_output_open = cursor.read(ReadMode::Follow, print_event).await?;
         }
         Ok(())
     }

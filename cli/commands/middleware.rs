@@ -1,4 +1,6 @@
 //! This module implements `weir middleware`, which helps the author of an inspection service to test and secure it.
+//!
+//! An inspection service, or *middleware*, is an external server that weir calls to check or change a sandbox's traffic.
 
 use std::io;
 use std::path::PathBuf;

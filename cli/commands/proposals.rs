@@ -1,6 +1,6 @@
 //! This module implements `weir proposals`, with which a person reviews the rules that agents have proposed.
 //!
-//! An agent proposes a rule by calling `policy.local`. The command asks this machine's supervisors for their proposals,
+//! An AI agent proposes a rule by calling `policy.local`, a host that its supervisor serves. The command asks this machine's supervisors for their proposals,
 //! or the gateway if `WEIR_GATEWAY` is set.
 
 use std::io;
@@ -12,7 +12,7 @@ use weir_daemon::paths::gateway_file;
 use weir_text::escape_to_ascii;
 
 use super::fleet::{self, GatewayConnection};
-use crate::args::SupervisorSelector;
+use crate::args::{ALL_SUPERVISORS, SupervisorSelector};
 use crate::error::CliError;
 use crate::output::{note, print};
 
@@ -82,7 +82,7 @@ impl Args {
             return fleet::run(async |gateway| self.command.run_at_gateway(gateway).await);
         }
 
-        let responses = self.supervisors.call_each("", &OperatorRequest::Proposals)?;
+        let responses = self.supervisors.call_each(ALL_SUPERVISORS, &OperatorRequest::Proposals)?;
         let mut proposals = Vec::new();
         for (client, response) in &responses {
             if let OperatorResponse::Proposals(list) = response {
@@ -102,8 +102,8 @@ impl Command {
             }
             Self::Ls { json, .. } => fleet::proposals::list(gateway, json).await,
             Self::Show { id } => fleet::proposals::describe(gateway, id).await,
-            Self::Approve { id } => fleet::proposals::decide(gateway, id, None).await,
-            Self::Reject { id, reason } => fleet::proposals::decide(gateway, id, Some(reason)).await,
+            Self::Approve { id } => fleet::proposals::approve(gateway, id).await,
+            Self::Reject { id, reason } => fleet::proposals::reject(gateway, id, reason).await,
         }
     }
 

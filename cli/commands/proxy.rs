@@ -1,6 +1,8 @@
 //! This module implements `weir proxy`, which runs a supervisor without a sandbox, as an HTTP proxy or a sidecar.
 //!
 //! Something else, such as a container, must confine the workload.
+//!
+//! Clients are either configured to use the proxy, or *captured*: a firewall redirects their DNS and TCP to it. They hold only *placeholders*, which the proxy replaces with the real secrets in their requests.
 
 mod capture;
 mod shared_files;

@@ -1,4 +1,6 @@
 //! `weir recover` copies back the changes of a VM run that was interrupted, or discards them.
+//!
+//! A VM works on a copy of the project, on its own disk. The changes are applied under the *git guard*, which watches for edits that could make the host's git or shell run the sandbox's code.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -62,7 +64,8 @@ fn recover(run: &VmRun, state_dir: PathBuf) -> Result<(), CliError> {
         Err(error) => Err(disk_kept_error(run.id(), error)),
     };
     // The guard reports even after an error, because some changes may have been applied.
-    let guarded = git_guard.map_or(Ok(()), |guard| guard.finish(false, io::stderr()));
+    let has_command_failed = false;
+    let guarded = git_guard.map_or(Ok(()), |guard| guard.finish(has_command_failed, io::stderr()));
     recovered?;
     guarded.map_err(CliError::new)
 }
@@ -72,6 +75,7 @@ fn recover(run: &VmRun, state_dir: PathBuf) -> Result<(), CliError> {
 /// There is no guard if the directory is gone, or is not one that a run would share by default.
 fn enter_and_guard(workdir: &Path, state_dir: PathBuf) -> Option<GitGuard> {
     std::env::set_current_dir(workdir).ok()?;
+    // A plan needs a command, but this one is never run.
     let options = PlanOptions { command: vec!["true".into()], state_dir, ..PlanOptions::default() };
     let (_plan, git_guard) = CopyPlan::new(options, &Limits::default()).ok()?;
     git_guard

@@ -21,7 +21,7 @@ pub(crate) struct CompletionsArgs {
 }
 
 impl CompletionsArgs {
-    /// Prints the completion script for `definition`, which is the whole command line.
+    /// Prints the completion script. `definition` is clap's description of `weir` with all of its subcommands and flags.
     pub(crate) fn run(self, definition: clap::Command) -> ExitCode {
         print(io::stdout(), &completion_script(self.shell, definition));
         ExitCode::SUCCESS
@@ -45,9 +45,10 @@ pub(crate) struct ManArgs {
 }
 
 impl ManArgs {
-    /// Writes the man pages for `definition`, which is the whole command line.
+    /// Writes the man pages. `definition` is clap's description of `weir` with all of its subcommands and flags.
     pub(crate) fn run(self, definition: clap::Command) -> Result<ExitCode, CliError> {
         let mut definition = definition.disable_help_subcommand(true);
+        // Building gives each subcommand its full name, such as `weir-policy-check`, which names its page.
         definition.build();
         fs::create_dir_all(&self.directory)
             .and_then(|()| write_man_pages(&definition, &self.directory))

@@ -1,4 +1,6 @@
 //! `weir run` runs one command in a new sandbox, with its own supervisor.
+//!
+//! The *supervisor* is the policy proxy that is the sandbox's only way out. The *git guard* keeps the command from planting hooks or settings that the host's git would later run, and reports what it changed.
 
 mod agents;
 mod ask;
@@ -202,7 +204,7 @@ impl RunHooks {
             let Some(guard) = &git_guard else { return Ok(command.await?) };
             tokio::select! {
                 status = command => Ok(status?),
-                // Dropping the command kills it. The guard's report explains why.
+                // The guard's monitor process has died, so the command is killed by dropping it. The guard's report explains why.
                 () = guard.monitor_died() => Err(CliError::new("the command was stopped")),
             }
         };

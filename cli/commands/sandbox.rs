@@ -25,8 +25,9 @@ use crate::error::CliError;
 use crate::output::{note, print, reporter, write_untrusted};
 use crate::sandboxes::local_sandboxes;
 
+// These are the exit statuses of the subcommands. clap uses 2 for a usage error.
 const EXIT_FAILURE: u8 = 1;
-const EXIT_UNKNOWN: u8 = 3;
+const EXIT_UNKNOWN_ID: u8 = 3;
 const EXIT_UNREACHABLE: u8 = 4;
 const EXIT_SUSPENDED: u8 = 5;
 
@@ -182,7 +183,7 @@ fn note_cold_start(connected: &Connected) {
 fn report_error(error: &SandboxError) -> u8 {
     note(error);
     match error {
-        SandboxError::Unknown(_) => EXIT_UNKNOWN,
+        SandboxError::Unknown(_) => EXIT_UNKNOWN_ID,
         SandboxError::Unreachable { .. } => EXIT_UNREACHABLE,
         SandboxError::Suspended(_) => EXIT_SUSPENDED,
         _ => EXIT_FAILURE,

@@ -45,7 +45,7 @@ pub(crate) async fn run_worker(
     Ok(())
 }
 
-/// Fails, because this build does not include the Temporal SDK.
+/// Fails, because this build does not have the `temporal` feature.
 #[cfg(not(feature = "temporal"))]
 pub(crate) async fn run_worker(_: &OperatorConfig, _: &TemporalConfig, _: &Path, _: &Limits) -> Result<(), CliError> {
     Err(CliError::new("this build cannot use [temporal]; build weir with `--features temporal`"))

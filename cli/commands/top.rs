@@ -1,4 +1,6 @@
-//! This module implements `weir top`, a live view of one supervisor from which its questions can be answered.
+//! This module implements `weir top`, a live view of the traffic, denials and limits of one supervisor (a sandbox's proxy).
+//!
+//! Under `weir run --ask`, the supervisor pauses each request that no rule allows. The view lists those requests as *questions*, and the user can allow or deny each one.
 
 mod interactive;
 mod view;
@@ -53,8 +55,9 @@ impl Args {
         } else if self.json {
             print(io::stdout(), &format!("{}\n", serde_json::json!(snapshot)));
         } else if self.once || !io::stdin().is_terminal() || !io::stdout().is_terminal() {
-            let size = TerminalSize { height: usize::MAX, ..terminal_size() };
-            let lines = view::render(&snapshot, size, None);
+            let unlimited_height = TerminalSize { height: usize::MAX, ..terminal_size() };
+            let selected_question = None;
+            let lines = view::render(&snapshot, unlimited_height, selected_question);
             print(io::stdout(), &lines.into_iter().map(|line| line.text + "\n").collect::<String>());
         } else {
             let runtime = new_runtime()?;

@@ -45,6 +45,7 @@ fn every_command_has_an_example_of_itself_and_every_example_parses() {
         }
     }
     assert!(problems.is_empty(), "{}", problems.join("\n"));
+    // This guards against a walk that misses the nested subcommands, and so checks too little.
     assert!(command_count > 50, "only {command_count} commands were found");
 }
 
@@ -87,6 +88,7 @@ fn the_man_pages_and_the_completions_include_every_command() {
 fn no_command_is_described_by_the_doc_comment_of_its_arguments() {
     let mut pending = vec![definition()];
     while let Some(command) = pending.pop() {
+        // A doc comment of an arguments struct starts with "The", whereas a command's description starts with a verb.
         for about in [command.get_about(), command.get_long_about()].into_iter().flatten() {
             assert!(!about.to_string().starts_with("The "), "{}: {about}", command.get_name());
         }

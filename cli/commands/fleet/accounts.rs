@@ -1,4 +1,6 @@
 //! This module implements `weir workspace` and `weir token`, which manage a gateway's tenants and their access tokens.
+//!
+//! A tenant is called a *workspace*. A token is handed out in an *access file*, which also has the gateway's address and CA.
 
 use std::io;
 use std::path::PathBuf;

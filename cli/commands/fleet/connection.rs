@@ -1,4 +1,6 @@
 //! This module connects to the gateway that `WEIR_GATEWAY` names, and has the helpers that all fleet commands share.
+//!
+//! The variable is the path of an *access file*, which has the gateway's address, its CA and a bearer token.
 
 use std::process::ExitCode;
 
@@ -57,7 +59,9 @@ impl GatewayConnection {
             return Ok(vec![token.workspace]);
         }
         let fetch_page = async |listing| call!(self, list_workspaces, listing).map(|page| (page.names, page.next));
-        collect_pages("", fetch_page).await
+        // The list of workspaces does not itself belong to a workspace.
+        let no_workspace = "";
+        collect_pages(no_workspace, fetch_page).await
     }
 }
 

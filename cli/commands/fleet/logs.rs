@@ -10,6 +10,15 @@ use crate::output::note;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
+/// The phase of `weir logs` in which a read is made.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ReadMode {
+    /// The read fetches the lines that are already stored. Any failure is an error.
+    Backlog,
+    /// The read first waits for the poll interval. It ignores a transient failure, since the next read tries again.
+    Follow,
+}
+
 /// A position in the logs of one sandbox, of one workspace, or of every workspace that the token can see.
 pub(crate) struct LogCursor<'a> {
     gateway: &'a GatewayConnection,
@@ -32,14 +41,13 @@ impl<'a> LogCursor<'a> {
 
     /// Calls `on_line` with the sandbox's name and the text of each line that has arrived since the last call.
     ///
-    /// If `following`, it first waits for the poll interval, and it ignores a gateway that is temporarily unavailable,
-    /// which the next call tries again. It stops and returns false as soon as `on_line` returns false.
+    /// It stops and returns false as soon as `on_line` returns false.
     pub(crate) async fn read(
         &mut self,
-        following: bool,
+        mode: ReadMode,
         mut on_line: impl FnMut(&str, &[u8]) -> bool,
     ) -> Result<bool, CliError> {
-        if following {
+        if mode == ReadMode::Follow {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         let has_several_workspaces = self.queries.len() > 1;
@@ -47,7 +55,7 @@ impl<'a> LogCursor<'a> {
             let mut more = true;
             while more {
                 let page = match call!(self.gateway, read_logs, query.clone()) {
-                    Err(error) if following && error.is_transient() => break,
+                    Err(error) if mode == ReadMode::Follow && error.is_transient() => break,
                     page => page?,
                 };
                 query.after = page.next;

@@ -1,11 +1,13 @@
 //! This module implements `weir proposals` for a fleet, where the gateway collects every supervisor's proposed rules.
+//!
+//! A *proposal* is a policy rule that an AI agent in a sandbox has asked for. Its *flags* are warnings about its risks.
 
 use std::io;
 
 use serde_json::json;
 use weir_advisor::Proposal;
 use weir_gateway::Code;
-use weir_gateway::proto::{self, Decision};
+use weir_gateway::proto::{self, Decision, Pushed};
 
 use super::connection::{GatewayConnection, WorkspaceArg, call, collect_pages};
 use super::revisions::print_pushed;
@@ -42,18 +44,24 @@ pub(crate) async fn describe(gateway: &GatewayConnection, id: String) -> Result<
     Ok(())
 }
 
-/// Approves a proposal if `rejection` is `None`, and otherwise rejects it with that reason for the agent.
-pub(crate) async fn decide(gateway: &GatewayConnection, id: String, rejection: Option<String>) -> Result<(), CliError> {
-    let workspaces = gateway.workspaces(&WorkspaceArg::default()).await?;
-    let approve = rejection.is_none();
-    let reason = rejection.unwrap_or_default();
-    let decision = |workspace| Decision { workspace, id: id.clone(), approve, reason: reason.clone() };
-    let pushed =
-        find_in_workspaces(&workspaces, async |workspace| call!(gateway, decide_proposal, decision(workspace))).await?;
-    if approve {
-        print_pushed(&pushed);
-    }
+/// Approves a proposal, and prints the version of the policy revision that adds its rule.
+pub(crate) async fn approve(gateway: &GatewayConnection, id: String) -> Result<(), CliError> {
+    let pushed = send_decision(gateway, Decision { id, approve: true, ..Decision::default() }).await?;
+    print_pushed(&pushed);
     Ok(())
+}
+
+/// Rejects a proposal. The agent that made it is told `reason`.
+pub(crate) async fn reject(gateway: &GatewayConnection, id: String, reason: String) -> Result<(), CliError> {
+    send_decision(gateway, Decision { id, approve: false, reason, ..Decision::default() }).await?;
+    Ok(())
+}
+
+/// Sends `decision` to whichever workspace has its proposal.
+async fn send_decision(gateway: &GatewayConnection, decision: Decision) -> Result<Pushed, CliError> {
+    let workspaces = gateway.workspaces(&WorkspaceArg::default()).await?;
+    let decide = async |workspace| call!(gateway, decide_proposal, Decision { workspace, ..decision.clone() });
+    find_in_workspaces(&workspaces, decide).await
 }
 
 async fn pending_proposals(gateway: &GatewayConnection, workspace: &str) -> Result<Vec<proto::Proposal>, CliError> {

@@ -1,11 +1,13 @@
 //! This module implements the subcommands of `weir policy` that manage the policy revisions stored at a gateway.
+//!
+//! A *revision* is one numbered version of a policy. A workspace has a history of them, and a sandbox may have its own.
 
 use std::io;
 use std::path::PathBuf;
 
 use serde_json::json;
 use weir_daemon::files::read;
-use weir_gateway::proto::{History, Push, Pushed, Which};
+use weir_gateway::proto::{History, Push, Pushed, Which as RevisionSelector};
 use weir_limits::gateway::POLICY_BYTES;
 
 use super::connection::{GatewayConnection, MAX_PAGE_SIZE, WorkspaceArg, call};
@@ -95,8 +97,14 @@ impl Command {
                     None => Vec::new(),
                 };
                 let file = file.map(|path| path.display().to_string()).unwrap_or_default();
-                let Which { workspace, sandbox, .. } = scope.select(None);
-                let request = Push { workspace, sandbox, text: text.into(), note, inherit, file };
+                let request = Push {
+                    workspace: scope.within.name(),
+                    sandbox: scope.sandbox.unwrap_or_default(),
+                    text: text.into(),
+                    note,
+                    inherit,
+                    file,
+                };
                 print_pushed(&call!(gateway, push_policy, request)?);
             }
             Self::Rollback { version, scope } => print_pushed(&call!(gateway, rollback_policy, scope.select(version))?),
@@ -126,8 +134,8 @@ impl Command {
 
 impl ScopeArgs {
     /// Returns the message that selects a revision in this scope. With no `version`, the gateway uses its default.
-    fn select(self, version: Option<u64>) -> Which {
-        Which {
+    fn select(self, version: Option<u64>) -> RevisionSelector {
+        RevisionSelector {
             workspace: self.within.name(),
             sandbox: self.sandbox.unwrap_or_default(),
             version: version.unwrap_or(0),
@@ -136,7 +144,9 @@ impl ScopeArgs {
 }
 
 async fn print_history(gateway: &GatewayConnection, scope: ScopeArgs, json: bool) -> Result<(), CliError> {
-    let Which { workspace, sandbox, .. } = scope.select(None);
+    let workspace = scope.within.name();
+    let sandbox = scope.sandbox.unwrap_or_default();
+    // The cursor is a version. It is 0 in a request for the first page, and in the response with the last.
     let mut request = History { workspace, sandbox, before: 0, size: MAX_PAGE_SIZE };
     let mut rows = Vec::new();
     loop {
@@ -148,6 +158,7 @@ async fn print_history(gateway: &GatewayConnection, scope: ScopeArgs, json: bool
             json!({
                 "version": revision.id.unwrap_or_default().version,
                 "created": unix_seconds(revision.created),
+                // A revision that makes a sandbox follow its workspace's policy has no text, and so no digest.
                 "policy": revision.sha256.get(..SHORT_HASH_DIGITS).unwrap_or("inherited"),
                 "sha256": revision.sha256,
                 "token": revision.author,

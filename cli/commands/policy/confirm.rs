@@ -66,7 +66,9 @@ fn ask_to_accept() -> io::Result<bool> {
 
 /// Returns a unified diff with control characters escaped, since a sandbox may have written the current text.
 fn unified_diff(approved: &[u8], current: &[u8]) -> String {
-    let [approved, current] = [approved, current].map(|bytes| match weir_policy::decode_text("", bytes) {
+    // The file name appears only in the decoding error, which is discarded.
+    let file_name = "";
+    let [approved, current] = [approved, current].map(|bytes| match weir_policy::decode_text(file_name, bytes) {
         Ok(text) => text.to_string(),
         Err(_) => String::from_utf8_lossy(bytes).into_owned(),
     });

@@ -2,6 +2,8 @@
 //!
 //! It calls the policy in the same order as the supervisor: the connection, the request, the body, the refs of a git
 //! push, and a WebSocket message. Checks that need the network, such as middleware, are described in notes instead.
+//!
+//! A verdict is allow, deny or *audit*. An endpoint in audit mode logs a request that it would deny, and forwards it.
 
 use weir_l7::http::Request;
 use weir_l7::websocket::{FrameError, TextMessage};

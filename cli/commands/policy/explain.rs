@@ -76,6 +76,7 @@ impl ExplainArgs {
         let caller = if checks_binaries { Caller::Programs(&programs) } else { Caller::Unchecked };
 
         let mut explanation = evaluate(&policy, &url.authority, caller, &request, body.as_deref());
+        // A rule that comes from a flag has no line, and applies to every program.
         let is_from_policy_file = explanation.source.as_ref().is_some_and(|source| source.line.is_some());
         if explanation.is_allowed() && is_from_policy_file && !checks_binaries {
             let cause = if config.identify_binaries { "pass --binary" } else { "the operator file turns that off" };
@@ -102,6 +103,7 @@ impl ExplainArgs {
         // A client never sends the fragment.
         let without_fragment = self.url.split('#').next().unwrap_or_default();
         let url = Url::parse(without_fragment.as_bytes(), &Limits::new(policy.settings())).map_err(CliError::new)?;
+        // The supervisor itself serves this host, by forwarding to the models that the operator has configured.
         if url.authority.matches_host_header(INFERENCE_HOST.as_bytes(), 443) {
             return Err(CliError::new("no policy decides on inference.local; the operator file's routes do"));
         }

@@ -1,6 +1,6 @@
 //! This module implements `weir proxy --capture`, in which a firewall redirects a workload's DNS and TCP to the proxy.
 //!
-//! The workload keeps running when the sidecar restarts, so the CA and the fake IPs that DNS has handed out are saved.
+//! The proxy answers each DNS query with a *fake IP*, from which it recovers the name when the workload connects. The workload keeps running when the proxy restarts, so the CA and the fake IPs are saved.
 
 use std::convert::Infallible;
 use std::fs::DirBuilder;

@@ -1,6 +1,6 @@
 //! This module adapts `weir run` to coding agents such as Claude Code and Codex.
 //!
-//! It applies the `agent` section of their provider profiles, and suggests a profile when an agent is run without one.
+//! A *provider profile* describes a service's endpoints and credentials, and is attached with `--provider`. This module applies a profile's `agent` section, and suggests a profile when an agent is run without one.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};

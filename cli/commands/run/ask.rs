@@ -83,8 +83,9 @@ impl Prompter {
             let prompt =
                 Prompt { advisor: Arc::clone(advisor), runtime: Handle::current(), mark: self.mark.clone(), question };
             let result = tokio::task::spawn_blocking(move || prompt.run()).await;
+            let ended_normally = result.is_ok_and(|prompt_result| prompt_result.is_ok());
             // Ctrl-C ends a prompt with an error. It is meant for the command, so the other pending questions are skipped.
-            if !matches!(result, Ok(Ok(()))) {
+            if !ended_normally {
                 seen.extend(advisor.questions().into_iter().map(|question| question.id));
             }
         }

@@ -97,6 +97,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         scope: WorkspaceArg,
     },
+    // weir runs this itself, as the background process that supervises one sandbox. `--new` marks its first start.
     #[command(hide = true)]
     Supervise {
         id: String,

@@ -14,9 +14,10 @@ use weir_supervisor::CliCommand;
 use crate::error::CliError;
 use crate::output::reporter;
 
-/// Starts the sandbox `id`, and supervises it until it ends. `is_new` tells that it has never run before.
+/// Starts the sandbox `id`, and supervises it until it ends. `is_new` is true if it has never run before.
 pub(super) fn run(id: &str, is_new: bool) -> Result<ExitCode, CliError> {
     weir_sys::process::detach();
+    // Claiming takes the sandbox's lock, so that it has only one supervisor. `None` means that another has the lock.
     let Some(claim) = ClaimedSandbox::claim(&state_dir()?, id, is_new).map_err(CliError::new)? else {
         return Ok(ExitCode::from(EXIT_ALREADY_CLAIMED));
     };

@@ -1,4 +1,6 @@
 //! This module runs the full-screen mode of `weir top`: it refreshes the status, handles keys, and draws the screen.
+//!
+//! The keys answer *questions*, which are the requests that `weir run --ask` has paused for the user's decision.
 
 use std::io;
 use std::time::Duration;
@@ -34,6 +36,13 @@ pub(super) struct InteractiveView {
 enum Next {
     Continue,
     Quit,
+}
+
+/// The direction in which the selection moves through the questions.
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Up,
+    Down,
 }
 
 impl InteractiveView {
@@ -95,8 +104,8 @@ impl InteractiveView {
                 self.reason = None;
             }
             // These are the up and down arrows, in both of the encodings that terminals use.
-            [ESCAPE, b'[' | b'O', b'A'] if self.reason.is_none() => self.move_selection(false),
-            [ESCAPE, b'[' | b'O', b'B'] if self.reason.is_none() => self.move_selection(true),
+            [ESCAPE, b'[' | b'O', b'A'] if self.reason.is_none() => self.move_selection(Direction::Up),
+            [ESCAPE, b'[' | b'O', b'B'] if self.reason.is_none() => self.move_selection(Direction::Down),
             [ESCAPE, ..] => {}
             keys => {
                 for key in keys {
@@ -117,8 +126,8 @@ impl InteractiveView {
                 self.answer_selected(Answer::No(reason));
             }
             (_, Some(typed)) => edit_line(typed, key),
-            (b'\t' | b'j', None) => self.move_selection(true),
-            (b'k', None) => self.move_selection(false),
+            (b'\t' | b'j', None) => self.move_selection(Direction::Down),
+            (b'k', None) => self.move_selection(Direction::Up),
             (b'o', None) => self.answer_selected(Answer::Once),
             (b'a', None) => self.answer_selected(Answer::Always),
             (b'n', None) if self.selected.is_some() => self.reason = Some(Vec::new()),
@@ -128,11 +137,11 @@ impl InteractiveView {
     }
 
     /// Selects the next or the previous question, wrapping around. If none is selected, it selects the first.
-    fn move_selection(&mut self, forward: bool) {
+    fn move_selection(&mut self, direction: Direction) {
         let questions = &self.snapshot.questions;
         let next_index = match questions.iter().position(|question| Some(&question.id) == self.selected.as_ref()) {
             None => 0,
-            Some(index) if forward => (index + 1) % questions.len(),
+            Some(index) if direction == Direction::Down => (index + 1) % questions.len(),
             Some(index) => (index + questions.len() - 1) % questions.len(),
         };
         self.selected = questions.get(next_index).map(|question| question.id.clone());

@@ -1,5 +1,7 @@
 //! This module lays out a supervisor's status as lines of text for `weir top`, for a terminal of any size.
 //!
+//! The sections are the requests that wait for the user's decision (*questions*), the traffic to each destination, the recent denials, and a gauge of each limit's use.
+//!
 //! Much of the text comes from the sandbox, so every line is escaped to printable ASCII and cut to the terminal's width.
 
 #[cfg(test)]
@@ -14,7 +16,7 @@ use weir_text::escape_to_ascii;
 use crate::terminal::{TerminalSize, wrap_text};
 
 /// The height from which sections are separated by a blank line.
-const MIN_HEIGHT_FOR_GAPS: usize = 20;
+const MIN_HEIGHT_FOR_BLANK_LINES: usize = 20;
 /// The width from which the table of destinations has all four counters.
 const MIN_WIDTH_FOR_ALL_COUNTERS: usize = 60;
 /// The width from which a denial also shows its program and its reason.
@@ -85,12 +87,14 @@ pub(super) fn render(snapshot: &StatusSnapshot, size: TerminalSize, selected: Op
     sections.push(denials_section(snapshot, width));
     sections.push(gauges_section(snapshot, width));
 
-    let gap = usize::from(height >= MIN_HEIGHT_FOR_GAPS);
-    let row_counts =
-        allocate_rows(&sections, height.saturating_sub(lines.len()), 1 + gap, has_questions && selected.is_some());
+    let blank_lines = usize::from(height >= MIN_HEIGHT_FOR_BLANK_LINES);
+    let heading_height = blank_lines + 1;
+    let is_question_selected = has_questions && selected.is_some();
+    let row_counts = allocate_rows(&sections, height.saturating_sub(lines.len()), heading_height, is_question_selected);
     for (Section { heading, mut rows }, count) in sections.into_iter().zip(row_counts) {
-        lines.extend(std::iter::repeat_n(Line::plain(""), gap));
+        lines.extend(std::iter::repeat_n(Line::plain(""), blank_lines));
         lines.push(Line::heading(heading));
+        // The last row that fits is replaced by a count of the hidden rows, which includes that row itself.
         if rows.len() > count && count > 1 {
             rows[count - 1] = Line::plain(format!("({} more lines)", rows.len() - count + 1));
         }
@@ -116,8 +120,8 @@ fn allocate_rows(sections: &[Section], height: usize, heading_height: usize, fir
         remaining = remaining.saturating_sub(counts[0]);
     }
 
-    let most_rows = sections.iter().map(|section| section.rows.len()).max().unwrap_or(0);
-    for round in 0..most_rows {
+    let longest_section = sections.iter().map(|section| section.rows.len()).max().unwrap_or(0);
+    for round in 0..longest_section {
         for (count, section) in counts.iter_mut().zip(sections) {
             if remaining > 0 && *count == round && round < section.rows.len() {
                 *count += 1;
@@ -257,12 +261,15 @@ fn clip_start(text: &str, width: usize) -> String {
 
 /// Formats a duration in the largest unit of which it has at least two.
 fn format_seconds(seconds: u64) -> String {
-    match seconds {
-        ..120 => format!("{seconds}s"),
-        120..7200 => format!("{}m", seconds / 60),
-        7200..172_800 => format!("{}h", seconds / 3600),
-        _ => format!("{}d", seconds / 86_400),
+    const MINUTE: u64 = 60;
+    const HOUR: u64 = 60 * MINUTE;
+    const DAY: u64 = 24 * HOUR;
+    for (unit, suffix) in [(DAY, 'd'), (HOUR, 'h'), (MINUTE, 'm')] {
+        if seconds >= 2 * unit {
+            return format!("{}{suffix}", seconds / unit);
+        }
     }
+    format!("{seconds}s")
 }
 
 /// Formats a count in about five columns.
@@ -275,9 +282,11 @@ fn format_count(count: u64) -> String {
 }
 
 fn format_bytes(bytes: u64) -> String {
+    const KIB: u64 = 1024;
+    const MIB: u64 = 1024 * KIB;
     match bytes {
-        ..1024 => bytes.to_string(),
-        1024..1_048_576 => format!("{}KiB", bytes >> 10),
-        _ => format!("{}MiB", bytes >> 20),
+        ..KIB => bytes.to_string(),
+        KIB..MIB => format!("{}KiB", bytes / KIB),
+        _ => format!("{}MiB", bytes / MIB),
     }
 }

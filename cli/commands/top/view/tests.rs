@@ -42,6 +42,7 @@ fn the_view_fits_any_terminal_and_is_only_text() {
 fn a_narrow_terminal_still_shows_every_section() {
     let lines = render(&hostile_snapshot(), TerminalSize { width: 40, height: 24 }, None);
     let screen: String = lines.into_iter().map(|line| line.text + "\n").collect();
+    // A long host name keeps its end, and `] 0/` shows that a gauge keeps its numbers.
     for text in ["QUESTIONS (1)", "DESTINATIONS", "hhh0.test:443", "DENIALS", "BUDGETS", "] 0/"] {
         assert!(screen.contains(text), "{text}\n{screen}");
     }
