@@ -1,5 +1,7 @@
 //! This module is the sub-agent's loop. It calls the model, runs the tool calls in the reply, and repeats until the model answers or a limit is reached.
 //!
+//! A *delegation* is one run of that loop on one task. Its result and its files are recorded in the conversation's *ledger*, from which later delegations learn of them.
+//!
 //! The submodules keep the model's context small. `tool_set` chooses which tools to advertise, `result_router` saves large results to files, `call_cache` skips pointless repeats, and `history` trims old calls. `dispatch` runs each call.
 
 mod call_cache;
@@ -26,10 +28,10 @@ use self::tool_set::ToolSet;
 use crate::error::{Error, ModelError};
 use crate::ledger_view::{LedgerView, file_lines};
 use crate::model::{Exchange, ModelReply, Prompt};
-use crate::text::{excerpt, truncate_with_note};
+use crate::text::{excerpt, truncate};
 use crate::tool::Output;
 use crate::tool_servers::UnavailableServer;
-use crate::turn_context::TurnContext;
+use crate::turn_context::{ANY_SANDBOX, TurnContext};
 use crate::untrusted::UntrustedBlock;
 
 const SYSTEM_PROMPT: &str = "You do one task for another agent, with a Linux sandbox whose home is \
@@ -125,7 +127,7 @@ pub(crate) async fn delegate(
         Ok(answer) => answer.clone(),
         Err(cause) => format!("stopped: {cause}"),
     };
-    if let Err(error) = context.append_to_ledger(LedgerKind::Episode, "", &task.task, summary).await {
+    if let Err(error) = context.append_to_ledger(LedgerKind::Episode, ANY_SANDBOX, &task.task, summary).await {
         context.notify(format!("this delegation will not be remembered: {error}"));
     }
     result.map_err(|cause| Error::Unfinished { cause: Box::new(cause), work: delegation.work_so_far() })
@@ -164,10 +166,10 @@ impl<'a> Delegation<'a> {
                 return self.final_answer(&reply);
             }
 
-            if let Some(last) = self.run_calls(&dispatcher, reply).await? {
+            if let Some(last_error) = self.run_calls(&dispatcher, reply).await? {
                 malformed_replies += 1;
                 if let Err(limit) = self.limits.check(MALFORMED_REPLIES, malformed_replies) {
-                    return Err(ModelError::MalformedCalls { limit, last }.into());
+                    return Err(ModelError::MalformedCalls { limit, last: last_error }.into());
                 }
             } else {
                 malformed_replies = 0;
@@ -186,6 +188,7 @@ impl<'a> Delegation<'a> {
         }
         let mut catalog = context.state.servers.catalog().await;
 
+        // These are the tools that skills have unlocked earlier in the conversation.
         let disclosed = context.store().ledger(&context.key, LedgerKind::Disclosure).await?;
         let mut wanted: Vec<_> = config.core_tools.iter().map(String::as_str).collect();
         wanted.extend(disclosed.iter().map(|entry| entry.subject.as_str()));
@@ -282,7 +285,7 @@ impl<'a> Delegation<'a> {
                 if reply.truncated { "it reached model.reply_tokens before it said anything" } else { "it is empty" };
             return Err(ModelError::Malformed(reason).into());
         }
-        let mut answer = truncate_with_note(text, self.limits.size(INLINE_BYTES), 0);
+        let mut answer = truncate(text, self.limits.size(INLINE_BYTES));
         if reply.truncated {
             answer += "\n[cut: the model reached model.reply_tokens]";
         }

@@ -1,4 +1,6 @@
 //! This module defines [`Conversation`], the handle from which a caller begins turns.
+//!
+//! A *conversation* has one sandbox, and a *ledger* that records its earlier tasks and files. A *turn* is one period of its use, after which the sandbox is suspended.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -25,9 +27,9 @@ impl Conversation {
         Self { state, key, access: SandboxAccess { allowed: true, attach_only: false } }
     }
 
-    /// Restricts this handle to steps of a turn that another process coordinates.
+    /// Restricts this handle to sharing a sandbox that another process, the coordinator, has [opened](Turn::open).
     ///
-    /// Its turns use the sandbox that the coordinator has [opened](Turn::open), and never create, resume, suspend or kill one.
+    /// Its turns, which are called *steps*, never create, resume, suspend or kill a sandbox.
     #[must_use]
     pub fn attached(mut self) -> Self {
         self.access.attach_only = true;
@@ -43,7 +45,7 @@ impl Conversation {
 
     /// Starts a turn.
     ///
-    /// The activity is stored before this returns, so the reaper can no longer claim the conversation. If the reaper has already claimed it, this fails.
+    /// The activity is stored before this returns, so the reaper, which deletes idle conversations, can no longer claim this one. If the reaper has already claimed it, this fails.
     pub async fn begin(&self) -> Result<Turn, Error> {
         if !self.access.attach_only {
             self.state.conversations.store.begin_turn(&self.key, SystemTime::now()).await?;

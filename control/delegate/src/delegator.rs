@@ -31,7 +31,7 @@ impl Delegator {
         Self::open_with_network(config, NetworkConfig::default(), limits, state_dir, sandboxes).await
     }
 
-    /// Works like [`open`](Self::open), but connections to the model and to HTTP tool servers use `network`'s trusted certificates, pinned hosts and corporate proxy.
+    /// Works like [`open`](Self::open), but connections to the model and to HTTP tool servers use `network`'s trusted certificates, fixed host addresses and corporate proxy.
     pub async fn open_with_network(
         config: Config,
         network: NetworkConfig,
@@ -52,7 +52,7 @@ impl Delegator {
         Ok(Conversation::new(Arc::clone(&self.0), key))
     }
 
-    /// Returns the handle that lists, removes and reaps conversations.
+    /// Returns the handle that lists, removes and reaps conversations, which the public API calls threads.
     pub fn threads(&self) -> &ConversationManager {
         &self.0.conversations
     }

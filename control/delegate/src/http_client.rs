@@ -1,6 +1,6 @@
 //! This module builds the HTTP clients for the model and for tool servers, from the operator file's `[network]` section.
 //!
-//! A client trusts the operator's extra CAs, resolves pinned names to their pins, and goes through the corporate proxy. It resolves other names with weir's own resolver, so it works in a statically linked binary.
+//! A client trusts the operator's extra CAs, and goes through the corporate proxy. A name that the operator has *pinned* to a fixed IP address resolves to that address. Other names go to weir's own resolver, so a client works in a statically linked binary.
 
 use std::error::Error;
 use std::net::{IpAddr, SocketAddr};

@@ -1,4 +1,6 @@
 //! This module renders a conversation's ledger as text for a model: which tasks earlier turns did, and which files they left in the sandbox.
+//!
+//! The ledger's entry for a task and its result is an *episode*, and its entry for a file is a *receipt*.
 
 use weir_limits::Limits;
 use weir_limits::delegate::{DIGEST_CHARS, EXCERPT_CHARS, RECALL_CHARS, RECALL_EPISODES};

@@ -1,4 +1,6 @@
 //! This module manages a deployment's stored conversations and their sandboxes. It needs no model, tool server or skill, so the reaper can run without them.
+//!
+//! A *deployment* is one installation among those that share a database. A *host* is one state directory, and only it can reach the sandboxes that it created. The *reaper* is the job that removes idle conversations.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -1,6 +1,6 @@
 //! This module serves one conversation to an MCP host. The sandbox and the sub-agent are offered as tools, and skills as prompts.
 //!
-//! `tools` defines the tools. `turns` decides where turns begin and end, since MCP has no such notion.
+//! `tools` defines the tools. `turns` divides the session into *turns*, the periods of use between which the sandbox is suspended.
 
 mod tools;
 mod turns;

@@ -204,7 +204,7 @@ fn is_transient(error: &ModelError) -> bool {
     }
 }
 
-/// Returns half a second, doubled for each earlier retry. It is shortened at random by up to a quarter, so that parallel steps do not retry together.
+/// Returns half a second, doubled for each earlier retry. It is shortened at random by up to a quarter, so that parallel delegations do not retry together.
 fn backoff(retries: usize) -> Duration {
     Duration::from_millis(fastrand::u64(375..=500) << retries.min(MAX_BACKOFF_DOUBLINGS))
 }

@@ -2,6 +2,8 @@
 //!
 //! Idleness is a property of the conversation, and its sandbox is removed with it. A sandbox's own age never counts against a conversation that is in use.
 //!
+//! A conversation is removed in two stages. It is first *claimed*, after which no turn can use it, and then *retired*: its sandbox and its record are deleted. An *orphan* is a sandbox whose conversation no longer exists.
+//!
 //! The module implements single passes, and has no timer: cron or Temporal starts them. Every step is idempotent, so the next pass finishes whatever an interrupted pass left.
 
 use std::fmt;
@@ -30,7 +32,7 @@ pub enum Pass {
 /// Something that the reaper removes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reaped {
-    /// An idle conversation, with its ledger and sandbox.
+    /// An idle conversation, which the public API calls a thread, with its ledger and sandbox.
     Thread(ConversationKey),
     /// A sandbox that belongs to no conversation, given by its id.
     Orphan(String),
@@ -98,7 +100,8 @@ impl ConversationManager {
             return Ok(Pass::Off);
         }
         let list_claimed = self.store.claimed_conversations(&self.deployment, &self.host);
-        self.run_pass(list_claimed, config, false, now).await
+        let dry_run = false;
+        self.run_pass(list_claimed, config, dry_run, now).await
     }
 
     /// Removes one of this host's conversations, with its sandbox. Returns `false` if it has been used since the `listed` snapshot was read.
@@ -156,8 +159,10 @@ impl ConversationManager {
                 break;
             }
             let removed = match self.is_orphan(&sandbox, config, now).await {
-                Ok(true) if !dry_run => self.kill_unless_running(&sandbox.id).await,
-                is_orphan => is_orphan,
+                Ok(false) => continue,
+                Ok(true) if dry_run => Ok(true),
+                Ok(true) => self.kill_unless_running(&sandbox.id).await,
+                Err(error) => Err(error),
             };
             results.record(Reaped::Orphan(sandbox.id), removed);
         }
@@ -176,11 +181,13 @@ impl ConversationManager {
         let age = now.duration_since(sandbox.created).unwrap_or_default();
         let tag = |name| sandbox.spec.tags.get(name);
         match (tag(DEPLOYMENT_TAG), tag(OWNER_TAG), tag(CONVERSATION_TAG)) {
+            // No deployment has tagged this sandbox, so it is removed only if the operator has opted in.
             (None, ..) => Ok(config.untagged && age > self.limits.time(REAPER_IDLE)),
             (Some(deployment), Some(owner), Some(id)) if *deployment == self.deployment => {
                 let key = ConversationKey { deployment: deployment.clone(), owner: owner.clone(), id: id.clone() };
                 Ok(age > self.limits.time(SESSION_TIME) && self.store.conversation(&key).await?.is_none())
             }
+            // This sandbox is another deployment's, or its tags are incomplete.
             _ => Ok(false),
         }
     }
@@ -189,6 +196,7 @@ impl ConversationManager {
     ///
     /// This narrows the race without closing it, which is acceptable for a sandbox that has no conversation.
     async fn kill_unless_running(&self, id: &str) -> Result<bool, Error> {
+        // Attaching succeeds only if the sandbox is running.
         if self.sandboxes.attach(id).await.is_ok() {
             return Ok(false);
         }

@@ -9,10 +9,10 @@ use weir_limits::Limits;
 use weir_limits::delegate::{INLINE_BYTES, PREVIEW_BYTES};
 
 use crate::error::Error;
-use crate::text::truncate_with_note;
+use crate::text::{truncate, truncate_after_cut};
 use crate::tool::{Arguments, Output, Parameter, ToolSpec, optional_string, required_string};
 
-/// The sandbox directory in which large tool results are saved. It is under the home directory, because `/tmp` is lost at a cold start while the ledger would still list its files.
+/// The sandbox directory in which large tool results are saved. It is under the home directory, because `/tmp` is lost when a sandbox restarts, while later turns would still be told of its files.
 pub(crate) const RESULTS_DIR: &str = "/home/user/weir_results";
 
 // The sub-agent's tools and the MCP host's tools share these descriptions.
@@ -24,6 +24,8 @@ pub(crate) const CONTENT_PARAMETER: Parameter = Parameter::string("content", "Th
 pub(crate) const DIRECTORY_PARAMETER: Parameter = Parameter::optional_string("path", "The saved results, if left out");
 
 const STDERR_HEADING: &str = "stderr:\n";
+/// Without a timeout of its own, a call gets the sandbox's default one.
+const DEFAULT_TIMEOUT: Option<std::time::Duration> = None;
 
 /// The tools of one running sandbox.
 pub(crate) struct SandboxTools<'a> {
@@ -77,7 +79,7 @@ impl SandboxTools<'_> {
 
     /// Runs code in the sandbox's long-lived interpreter.
     pub(crate) async fn run_python(&self, code: &str) -> Result<Output, Error> {
-        let result = self.sandbox.run_python(code, None).await?;
+        let result = self.sandbox.run_python(code, DEFAULT_TIMEOUT).await?;
         let absent = CapturedText::default();
         let sections = vec![
             OutputSection { heading: "", content: &result.stdout },
@@ -91,7 +93,7 @@ impl SandboxTools<'_> {
 
     /// Runs a script in a new shell.
     pub(crate) async fn run_bash(&self, script: &str) -> Result<Output, Error> {
-        let result = self.sandbox.run_bash(script, None).await?;
+        let result = self.sandbox.run_bash(script, DEFAULT_TIMEOUT).await?;
         let failure = match result.ending {
             Ending::Finished if result.status == 0 => None,
             Ending::Finished => Some(format!("exit status {}", result.status)),
@@ -120,7 +122,7 @@ impl SandboxTools<'_> {
         let mut remaining_sections = sections.len();
         for (index, OutputSection { heading, content }) in shortest_first {
             let share = content.text.len().min(remaining_bytes / remaining_sections);
-            let text = truncate_with_note(&content.text, share, content.cut);
+            let text = truncate_after_cut(&content.text, share, content.cut);
             parts[index] = format!("{heading}{}", text.trim_end_matches('\n'));
             remaining_bytes -= share;
             remaining_sections -= 1;
@@ -138,7 +140,7 @@ impl SandboxTools<'_> {
         };
         let text = String::from_utf8_lossy(&content.bytes);
         let unread = content.size.saturating_sub(content.bytes.len() as u64);
-        Ok(Output::ok(truncate_with_note(&text, max_bytes.try_into().unwrap_or(usize::MAX), unread)))
+        Ok(Output::ok(truncate_after_cut(&text, max_bytes.try_into().unwrap_or(usize::MAX), unread)))
     }
 
     pub(crate) async fn write_file(&self, path: &str, content: &[u8]) -> Result<Output, Error> {
@@ -168,7 +170,7 @@ impl SandboxTools<'_> {
         if listing.cut > 0 {
             lines.push(format!("[cut: {} more entries]", listing.cut));
         }
-        Ok(Output::ok(truncate_with_note(&lines.join("\n"), self.limits.size(INLINE_BYTES), 0)))
+        Ok(Output::ok(truncate(&lines.join("\n"), self.limits.size(INLINE_BYTES))))
     }
 }
 

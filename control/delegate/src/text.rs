@@ -17,8 +17,13 @@ pub(crate) fn prefix(text: &str, max_bytes: usize) -> &str {
     &text[..text.floor_char_boundary(max_bytes)]
 }
 
-/// Truncates `text` to `max_bytes`, and appends a note of how many bytes are missing. The note includes `already_lost` bytes that were cut earlier.
-pub(crate) fn truncate_with_note(text: &str, max_bytes: usize, already_lost: u64) -> String {
+/// Truncates `text` to `max_bytes`. If any bytes are removed, it appends a note of how many.
+pub(crate) fn truncate(text: &str, max_bytes: usize) -> String {
+    truncate_after_cut(text, max_bytes, 0)
+}
+
+/// Works like [`truncate`] on a text from whose end `already_lost` bytes were cut earlier. The note counts those too.
+pub(crate) fn truncate_after_cut(text: &str, max_bytes: usize, already_lost: u64) -> String {
     let kept = prefix(text, max_bytes);
     match already_lost.saturating_add((text.len() - kept.len()) as u64) {
         0 => kept.into(),

@@ -1,4 +1,6 @@
 //! This module defines [`Turn`], which has everything that a caller can do with a conversation. `turn_context` manages the sandbox behind it.
+//!
+//! A *turn* is one period of a conversation's use, after which its sandbox is suspended. The conversation's *ledger* records tasks and files for later turns. Other processes may share the sandbox during a turn, and their turns are called *steps*.
 
 use std::sync::Arc;
 
@@ -10,7 +12,7 @@ use crate::agent::{self, Task};
 use crate::error::Error;
 use crate::sandbox_tools::{SandboxTools, absolute_path};
 use crate::tool::Output;
-use crate::turn_context::{TurnContext, TurnOutcome};
+use crate::turn_context::{ANY_SANDBOX, TurnContext, TurnOutcome};
 
 /// One turn of a conversation. Its calls may run concurrently, and share one sandbox.
 ///
@@ -96,7 +98,7 @@ impl Turn {
             );
         }
         for tool in &skill.tools {
-            self.context.append_to_ledger(LedgerKind::Disclosure, "", tool, name.into()).await?;
+            self.context.append_to_ledger(LedgerKind::Disclosure, ANY_SANDBOX, tool, name.into()).await?;
         }
         Ok(text)
     }

@@ -23,6 +23,9 @@ use crate::state::DelegatorState;
 /// A file lock cannot be awaited, so it is polled at this interval.
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(25);
 
+/// The sandbox id of a ledger entry that applies to the whole conversation, and so outlives any one sandbox.
+pub(crate) const ANY_SANDBOX: &str = "";
+
 /// The permissions that a caller has on a conversation's sandbox.
 #[derive(Clone, Copy)]
 pub(crate) struct SandboxAccess {
@@ -262,7 +265,7 @@ impl TurnContext {
         matches!(*self.role.lock().await, TurnRole::Step { .. })
     }
 
-    /// Adds an entry to the conversation's ledger, and returns it. `sandbox_id` is empty for an entry that outlives any one sandbox.
+    /// Adds an entry to the conversation's ledger, which is its record of earlier work, and returns the entry.
     pub(crate) async fn append_to_ledger(
         &self,
         kind: LedgerKind,

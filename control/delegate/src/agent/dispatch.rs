@@ -1,6 +1,6 @@
 //! This module runs one of the model's tool calls.
 //!
-//! A call goes to a sandbox tool, a discovery tool or a tool server. Every path to a tool server ends in [`Dispatcher::call_server_tool`], so all get the same limits and receipts.
+//! A call goes to a sandbox tool, a discovery tool (which finds further tools) or a tool server (an MCP server of the operator's). Every path to a tool server ends in [`Dispatcher::call_server_tool`], so all get the same limits. A large result is saved to a file, and the model gets a *receipt* that describes the file.
 
 use std::sync::Mutex;
 
@@ -16,7 +16,7 @@ use super::tool_set::{Discovery, ToolSet};
 use crate::error::{Error, ServerError};
 use crate::model::ToolCall;
 use crate::sandbox_tools::SandboxTools;
-use crate::text::{excerpt, truncate_with_note};
+use crate::text::{excerpt, truncate};
 use crate::tool::{Arguments, Output, ToolSpec, optional_string, required_string};
 use crate::turn_context::TurnContext;
 
@@ -98,13 +98,14 @@ impl<'a> Dispatcher<'a> {
             ("load_skill", Discovery::Skills) => self.load_skill(required_string(arguments, "name")?).await?,
             _ => return self.sandbox_tools.call(name, arguments).await,
         };
-        Ok(Some(Output::ok(truncate_with_note(&text, self.limits.size(INLINE_BYTES), 0))))
+        Ok(Some(Output::ok(truncate(&text, self.limits.size(INLINE_BYTES)))))
     }
 
     /// Unlocks a skill's tools, copies its scripts into the sandbox, and returns its instructions.
     async fn load_skill(&self, name: &str) -> Result<String, Error> {
         let skill = self.context.state.skills.get(name)?;
-        let mut paragraphs = vec![skill.render(""), self.tool_set.unlock(skill)];
+        let no_arguments = "";
+        let mut paragraphs = vec![skill.render(no_arguments), self.tool_set.unlock(skill)];
         if skill.has_scripts() {
             skill.install(self.sandbox_tools.sandbox).await?;
             paragraphs.push(format!("Its files are at {}.", skill.directory()));
@@ -128,7 +129,7 @@ impl<'a> Dispatcher<'a> {
         let cache_reason = repeat_reason(&result);
         let output = match result {
             Ok(output) if output.failed => {
-                let text = truncate_with_note(&output.text, self.limits.size(INLINE_BYTES), 0);
+                let text = truncate(&output.text, self.limits.size(INLINE_BYTES));
                 self.router.count_inline(&text);
                 Output::error(text)
             }

@@ -1,6 +1,6 @@
 //! This module trims the history that is sent with each call to the model. Without trimming, the tokens sent grow with the square of the number of calls.
 //!
-//! The oldest exchanges are replaced by a *digest*, which has one short line for each tool call.
+//! An *exchange* is one reply of the model with the results of its tool calls. The oldest exchanges are replaced by a *digest*, which has one short line for each tool call.
 
 use serde_json::Value;
 use weir_limits::Limits;

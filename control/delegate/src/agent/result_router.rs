@@ -1,4 +1,4 @@
-//! This module decides whether a tool's result goes to the model inline, or is saved to a file in the sandbox.
+//! This module decides whether a tool's result goes to the model inline, or is saved to a file in the sandbox. For a saved result, the model gets a *receipt* with the file's path and shape.
 //!
 //! Only size decides. The model is given no choice, because a model that can choose saves everything, reads nothing back, and then asks again.
 
@@ -12,7 +12,7 @@ use weir_limits::delegate::{FILE_BYTES, FILE_ROWS, INLINE_BYTES, INLINE_ROWS, IN
 use super::receipt::Receipt;
 use crate::json_rows::JsonRows;
 use crate::sandbox_tools::RESULTS_DIR;
-use crate::text::{estimate_tokens, excerpt, prefix, sanitize_name, truncate_with_note};
+use crate::text::{estimate_tokens, excerpt, prefix, sanitize_name, truncate};
 
 /// A saved file's name starts with at most this much of its tool's name.
 const MAX_FILE_STEM_BYTES: usize = 64;
@@ -89,7 +89,7 @@ fn result_path(tool: &str, extension: &str) -> String {
 /// Returns as much of the start of a result as may go inline.
 fn inline_prefix(text: &str, rows: Option<JsonRows<'_>>, limits: &Limits) -> String {
     let max_bytes = limits.size(INLINE_BYTES);
-    let Some(mut rows) = rows else { return truncate_with_note(text, max_bytes, 0) };
+    let Some(mut rows) = rows else { return truncate(text, max_bytes) };
     rows.kept.truncate(limits.size(INLINE_ROWS));
     format!("{}\n[there were {} rows]", rows.to_json_within(max_bytes), rows.count)
 }

@@ -74,6 +74,8 @@ impl<'a> From<&'a Skill> for SearchEntry<'a> {
 
 impl<'a> ToolSet<'a> {
     /// Advertises every permitted tool that matches one of the `wanted` names or globs.
+    ///
+    /// With `progressive_disclosure`, other tools are found only by loading a skill. Without it, the model can search them all.
     pub(super) fn new(
         catalog: ToolCatalog,
         wanted: &[&str],

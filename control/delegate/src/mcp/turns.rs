@@ -1,4 +1,4 @@
-//! This module divides an MCP session into turns. MCP has no turns, so one begins with the first call, and ends when no call has been made for `delegate.turn_idle`.
+//! This module divides an MCP session into *turns*, the periods of use between which the sandbox is suspended. MCP has no turns, so one begins with the first call, and ends when no call has been made for `delegate.turn_idle`.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -64,7 +64,8 @@ impl TurnTracker {
         let mut active_calls = self.active_calls.subscribe();
         loop {
             if *active_calls.borrow_and_update() == 0 {
-                if !self.is_step().await && tokio::time::timeout(idle_timeout, active_calls.changed()).await.is_ok() {
+                let may_idle = !self.is_attached().await;
+                if may_idle && tokio::time::timeout(idle_timeout, active_calls.changed()).await.is_ok() {
                     // A call began before the timeout.
                     continue;
                 }
@@ -83,7 +84,8 @@ impl TurnTracker {
         }
     }
 
-    async fn is_step(&self) -> bool {
+    /// Returns whether the current turn is attached to a sandbox that another process owns.
+    async fn is_attached(&self) -> bool {
         match &*self.state.lock().await {
             TurnState::Active(turn) => turn.context.is_step().await,
             TurnState::Idle | TurnState::Closed => false,

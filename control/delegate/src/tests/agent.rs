@@ -1,9 +1,11 @@
 //! These tests cover the sub-agent's loop: its limits, its handling of malformed and repeated calls, and how it ends.
+//!
+//! Each test scripts the replies of a mock model. `db_get` is a reply that calls a mock tool, whose arguments choose its result. More than 100 rows are saved to a file, for which the model gets a *receipt*.
 
 use serde_json::json;
 use weir_store::LedgerKind;
 
-use super::harness::{TestHarness, advance_clock, assert_contains, assert_lacks, wait_until};
+use super::harness::{TestHarness, advance_clock, assert_contains, assert_lacks, default_seconds, wait_until};
 use super::mock_server::{MockResponse, db_get, json_response, text_reply, tool_call, tool_calls};
 use crate::Task;
 
@@ -13,7 +15,7 @@ async fn a_delegation_that_times_out_gives_its_receipts_and_work() {
     let script = [db_get(json!({"rows": 101})), db_get(json!({"text": "a finding"})), MockResponse::Never];
     let time_out = async {
         wait_until(|| harness.server.state().prompts.len() == 3).await;
-        advance_clock(120).await;
+        advance_clock(default_seconds(weir_limits::delegate::DELEGATION_TIME)).await;
     };
     let (result, ()) = tokio::join!(harness.run(script), time_out);
 
@@ -65,6 +67,7 @@ async fn calls_run_concurrently_and_are_bounded() {
     let five_calls = tool_calls((0..5).map(|number| ("db__get", json!({"text": number.to_string(), "wait": true}))));
     let release_calls = async {
         wait_until(|| harness.tool_call_count() >= 3).await;
+        // However long the first three calls block, the fourth does not start.
         advance_clock(5).await;
         assert_eq!(harness.tool_call_count(), 3);
         harness.server.gate.add_permits(5);
@@ -107,8 +110,9 @@ async fn null_arguments_are_dropped_and_other_empty_ones_are_kept() {
 
 #[tokio::test]
 async fn a_repeated_failed_call_is_answered_from_the_cache() {
+    let invalid_params = json!({"rpc": -32602});
     let not_worth_repeating =
-        [json!({"error": "no such repo"}), json!({"rpc": -32602}), json!({"rows": 0}), json!({"status": 422})];
+        [json!({"error": "no such repo"}), invalid_params, json!({"rows": 0}), json!({"status": 422})];
     for arguments in not_worth_repeating {
         let harness = TestHarness::new(&[]).await;
         harness.run((0..4).map(|_| db_get(arguments.clone()))).await.unwrap();
@@ -125,12 +129,14 @@ async fn a_repeated_failed_call_is_answered_from_the_cache() {
 async fn a_transient_failure_is_not_cached() {
     let texts = ["429 try again in 6.9s", "upstream said 503", "RATE_LIMITED", "timed out", "connection reset"];
     let mut failures = texts.map(|text| json!({"error": text})).to_vec();
-    failures.extend([json!({"rpc": -32603}), json!({"status": 429})]);
+    let internal_error = json!({"rpc": -32603});
+    failures.extend([internal_error, json!({"status": 429})]);
+    let failure_count = failures.len();
     let each_twice = failures.into_iter().flat_map(|arguments| [db_get(arguments.clone()), db_get(arguments)]);
 
     let harness = TestHarness::new(&[]).await;
     harness.run(each_twice).await.unwrap();
-    assert_eq!(harness.tool_call_count(), 14);
+    assert_eq!(harness.tool_call_count(), 2 * failure_count);
 }
 
 #[tokio::test]
@@ -140,7 +146,7 @@ async fn data_is_never_cached_and_the_cache_ends_with_its_delegation() {
         || [json!({"text": "a"}), json!({"text": "a"}), json!({"rows": 101}), json!({"rows": 101}), json!({"rows": 0})];
     harness.run(script().map(db_get)).await.unwrap();
     harness.run(script().map(db_get)).await.unwrap();
-    assert_eq!(harness.tool_call_count(), 10);
+    assert_eq!(harness.tool_call_count(), 2 * script().len());
     assert!(harness.sandboxes.calls("read").is_empty());
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
-use weir_limits::{Layer, Limits, Settings};
+use weir_limits::{Layer, Limit, Limits, Settings};
 use weir_store::{ConversationKey, ConversationRecord, LedgerEntry, LedgerKind, Store};
 
 use super::fake_sandboxes::FakeSandboxes;
@@ -48,6 +48,11 @@ pub(super) async fn wait_until(condition: impl Fn() -> bool) {
         assert!(started.elapsed() < Duration::from_secs(120), "the condition never became true");
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
+}
+
+/// Returns the default value of a timeout, in seconds.
+pub(super) fn default_seconds(timeout: Limit) -> u64 {
+    Limits::default().time(timeout).as_secs()
 }
 
 /// Moves tokio's clock forward. The clock is not left paused, because it would then run ahead of real sockets and of the store's threads.

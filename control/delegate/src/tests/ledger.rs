@@ -1,4 +1,6 @@
 //! These tests cover what later delegations, and the delegating agent, are shown from a conversation's ledger.
+//!
+//! The *ledger* records each task as an *episode*, and each saved file as a *receipt*. A tool result is saved if it has more than 100 rows.
 
 use serde_json::json;
 use weir_backend::Sandboxes;
@@ -44,6 +46,7 @@ async fn no_text_can_close_the_untrusted_block() {
     let digest = harness.conversation().await.digest().await.unwrap().unwrap();
     for shown in [harness.first_message(), digest, error] {
         assert!(shown.ends_with("\n</untrusted>"), "{shown}");
+        // The only two `<` are those of the block's own tags.
         assert_eq!(shown.matches('<').count(), 2, "{shown}");
         assert_lacks(&shown, "\nfile: b");
     }
@@ -59,6 +62,7 @@ async fn memory_keeps_the_newest_within_its_bounds() {
         store.append_to_ledger(&key("t"), &entry).await.unwrap();
     };
 
+    // Only the newest 20 episodes are shown.
     for number in 0..21 {
         add(LedgerKind::Episode, format!("e{number}."), "ok").await;
     }
@@ -73,6 +77,7 @@ async fn memory_keeps_the_newest_within_its_bounds() {
     harness.run([]).await.unwrap();
     let recall = harness.first_message().strip_prefix("the task\n\n").unwrap().to_owned();
     let digest = harness.conversation().await.digest().await.unwrap().unwrap();
+    // These are the default sizes of the two texts. Only whole lines are shown, so each may fall short by a long line or two.
     for (shown, max_chars) in [(recall, 4000), (digest, 2000)] {
         assert!((max_chars - 800..=max_chars).contains(&shown.chars().count()), "{shown}");
         assert_contains(&shown, "r39.");

@@ -1,4 +1,6 @@
 //! These tests cover which turn opens, suspends and destroys a conversation's sandbox, and what the store says afterwards.
+//!
+//! The turn that opens the sandbox is its *owner*, or coordinator. A concurrent turn that only attaches to it is a *step*. The fake sandboxes are named `s1`, `s2` and so on.
 
 use weir_backend::{SandboxState, Sandboxes};
 use weir_store::LedgerKind;

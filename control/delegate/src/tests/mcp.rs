@@ -5,7 +5,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::task::JoinHandle;
 use weir_store::LedgerKind;
 
-use super::harness::{TestHarness, advance_clock, assert_contains, assert_lacks, wait_until};
+use super::harness::{TestHarness, advance_clock, assert_contains, assert_lacks, default_seconds, wait_until};
 use super::mock_server::{MockResponse, db_get};
 use crate::{Conversation, Error, serve};
 
@@ -94,7 +94,7 @@ async fn the_host_gets_four_direct_tools_and_no_shell_and_they_can_be_turned_off
 async fn an_idle_turn_ends_and_the_next_call_starts_another() {
     let harness = TestHarness::new(&[("delegate.turn_idle", "10m")]).await;
     let mut host = MockHost::start(harness.conversation().await).await;
-    // Each call restarts the idle timer.
+    // Each call restarts the idle timer, so two pauses of 400 s do not add up to its 600 s.
     for _ in 0..2 {
         host.run_python().await;
         advance_clock(400).await;
@@ -102,6 +102,7 @@ async fn an_idle_turn_ends_and_the_next_call_starts_another() {
     host.request("ping", json!({})).await;
     assert!(harness.sandboxes.calls("suspend").is_empty());
 
+    // This makes 600 s since the last call.
     advance_clock(200).await;
     wait_until(|| harness.sandboxes.states() == ["s1 suspended"]).await;
 
@@ -120,6 +121,7 @@ async fn calls_from_the_host_are_bounded_and_can_be_cancelled() {
     let mut host = MockHost::start(harness.conversation().await).await;
     let params = json!({"name": "sandbox__delegate", "arguments": {"task": "t"}});
     host.send(json!({"id": 1, "method": "tools/call", "params": params})).await;
+    // The delegation is now blocked in its second tool call, and is the one call that the host may have running.
     wait_until(|| harness.tool_call_count() == 2).await;
     assert_contains(host.run_python().await, "delegate.host_calls");
 
@@ -140,6 +142,6 @@ async fn a_slow_tool_server_does_not_delay_the_tool_list() {
     let mut host = MockHost::start(harness.conversation().await).await;
     host.send(json!({"id": 1, "method": "tools/list"})).await;
     wait_until(|| !harness.server.state().methods.is_empty()).await;
-    advance_clock(5).await;
+    advance_clock(default_seconds(weir_limits::delegate::LISTING_WAIT)).await;
     assert_contains(host.receive().await, "will need: db__*\"");
 }

@@ -23,6 +23,7 @@ async fn a_busy_model_is_retried_as_retry_after_says() {
     harness.run([busy(2)]).await.unwrap();
     assert!(started.elapsed() >= Duration::from_secs(2));
 
+    // Three retries are allowed, so a fourth failure is final.
     harness.run(vec![busy(0); 3]).await.unwrap();
     assert_contains(harness.run(vec![busy(0); 4]).await.unwrap_err(), "status 429: slow down");
     assert_contains(harness.run([busy(3600)]).await.unwrap_err(), "asks for a wait of 3600 s");
@@ -39,6 +40,7 @@ async fn a_client_error_is_quoted_briefly_without_the_key_and_not_retried() {
     harness.config.model.as_mut().unwrap().api_key = Some(Secret::File("key".into()));
     let body = json!({"error": {"message": format!("bad sk-secret\x1b{}", "z".repeat(500))}});
     let error = harness.run([MockResponse::new(401, body)]).await.unwrap_err();
+    // The quote is cut at 200 characters, of which `bad [key] ` takes 10.
     assert_contains(&error, &format!("status 401: bad [key] {}…", "z".repeat(190)));
     assert_eq!(harness.server.state().prompts.len(), 1);
     assert_contains(&harness.server.state().heads[0], "authorization: Bearer sk-secret\r\n");
@@ -52,10 +54,11 @@ async fn a_key_comes_from_a_file_or_a_command_and_is_bounded() {
     let harness = TestHarness::new(&[]).await;
     let host = HostEnvironment::new(&harness.config, &harness.limits);
     let command = |words: &[&str]| Secret::Command(words.iter().map(|&word| word.into()).collect());
+    let max_bytes = harness.limits.size(weir_limits::delegate::SECRET_BYTES);
     for secret in [Secret::File("key".into()), command(&["cat", "key"])] {
-        harness.write_file("key", &"k".repeat(16_384));
-        assert_eq!(host.read_secret(&secret).await.unwrap().expose_secret().len(), 16_384);
-        harness.write_file("key", &"k".repeat(16_385));
+        harness.write_file("key", &"k".repeat(max_bytes));
+        assert_eq!(host.read_secret(&secret).await.unwrap().expose_secret().len(), max_bytes);
+        harness.write_file("key", &"k".repeat(max_bytes + 1));
         assert_contains(host.read_secret(&secret).await.unwrap_err(), "delegate.secret_bytes");
     }
     assert_contains(host.read_secret(&command(&["false"])).await.unwrap_err(), "exit status: 1");

@@ -1,6 +1,6 @@
 //! These tests check that connections to the model and to tool servers follow the operator file's `[network]` section.
 //!
-//! The servers' name ends in `.invalid`, which weir's resolver rejects without a query. A request can therefore reach them only through a pin or a proxy.
+//! The servers' name ends in `.invalid`, which weir's resolver rejects without a query. A request can therefore reach them only through a proxy or a *pin*, which is a fixed IP address that the operator gives a name.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};

@@ -1,4 +1,6 @@
 //! These tests cover what goes into the prompts: the advertised tools, the trimmed history and the budget note.
+//!
+//! A tool is *disclosed* when a skill that declares it is used. With *progressive disclosure*, that is the only way in which a sub-agent can find more tools.
 
 use serde_json::{Value, json};
 
@@ -75,6 +77,7 @@ async fn without_progressive_disclosure_every_permitted_tool_can_be_found() {
 
     assert_eq!(harness.advertised_tools(), ["db__get", "find_tools", "call_tool"]);
     let found: Value = serde_json::from_str(&harness.results()[0]).unwrap();
+    // A search shows at most 12 tools, and cuts each description to 200 characters and an ellipsis.
     assert_eq!(found["matches"], 13);
     assert_eq!(found["shown"].as_array().unwrap().len(), 12);
     assert_eq!(found["shown"][0]["description"].as_str().unwrap().chars().count(), 201);
@@ -92,6 +95,7 @@ async fn trimming_keeps_to_the_budget_and_leaves_the_history_alone() {
         let size = |prompt: &Value| prompt["messages"].to_string().len();
         // The budget is 8,000 bytes. The allowance of 600 is for each message's framing and the budget note.
         assert!(prompts.iter().all(|prompt| size(prompt) - size(&prompts[0]) < 8000 + 600));
+        // Eight results of 1,000 bytes overflow the budget, so the prompt after the eighth is the first to be trimmed.
         assert_lacks(&prompts[7], "earlier calls");
         assert_contains(&prompts[8], "earlier calls");
         assert_contains(harness.first_message(), r#"db__get {"bytes":1000,"n":0} -> xxx"#);

@@ -1,4 +1,6 @@
 //! These tests cover what the reaper removes, what it must leave, and how it recovers from an interrupted pass.
+//!
+//! The reaper removes conversations that have been idle for `reaper.idle`, which is 30 days by default, and *orphans*, which are sandboxes without a conversation.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -12,18 +14,29 @@ use crate::manager::{ConversationManager, sandbox_tags};
 use crate::{Config, Pass, Reaped, ReaperConfig};
 
 const ENABLED: ReaperConfig = ReaperConfig { enabled: true, untagged: false };
+/// A number of days after which an unused conversation is idle.
+const PAST_IDLE: u64 = 31;
+
+/// Whether a pass removes things, or only lists them.
+#[derive(PartialEq)]
+enum PassMode {
+    Real,
+    DryRun,
+}
 
 fn in_days(days: u64) -> SystemTime {
     SystemTime::now() + Duration::from_hours(24 * days)
 }
 
-async fn run_pass(harness: &TestHarness, config: ReaperConfig, dry_run: bool, now: SystemTime) -> Pass {
-    harness.open().await.unwrap().threads().reap(config, dry_run, now).await.unwrap()
+async fn run_pass(harness: &TestHarness, config: ReaperConfig, mode: PassMode, now: SystemTime) -> Pass {
+    harness.open().await.unwrap().threads().reap(config, mode == PassMode::DryRun, now).await.unwrap()
 }
 
 /// Runs a real pass, and returns what it removed successfully.
 async fn reaped(harness: &TestHarness, config: ReaperConfig, now: SystemTime) -> Vec<Reaped> {
-    let Pass::Done(results) = run_pass(harness, config, false, now).await else { panic!("the pass did not run") };
+    let Pass::Done(results) = run_pass(harness, config, PassMode::Real, now).await else {
+        panic!("the pass did not run")
+    };
     results.into_iter().filter(|(_, result)| result.is_ok()).map(|(target, _)| target).collect()
 }
 
@@ -40,7 +53,7 @@ async fn the_reaper_is_off_unless_enabled_and_zero_means_off() {
     for (idle, config) in [("1s", ReaperConfig::default()), ("0", ENABLED)] {
         let harness = TestHarness::new(&[("reaper.idle", idle)]).await;
         harness.run_turn("t").await;
-        assert!(matches!(run_pass(&harness, config, false, in_days(9999)).await, Pass::Off));
+        assert!(matches!(run_pass(&harness, config, PassMode::Real, in_days(9999)).await, Pass::Off));
         assert_eq!(harness.stored_sandbox().await.unwrap(), "s1");
     }
 }
@@ -52,7 +65,7 @@ async fn a_dry_run_changes_nothing() {
     create_orphan(&harness, Some(key("lost"))).await;
     let before = harness.record("t").await;
 
-    let pass = run_pass(&harness, ReaperConfig::default(), true, in_days(31)).await;
+    let pass = run_pass(&harness, ReaperConfig::default(), PassMode::DryRun, in_days(PAST_IDLE)).await;
     assert!(matches!(pass, Pass::Done(results) if results.len() == 2));
     assert_eq!(harness.record("t").await, before);
     assert_eq!(harness.sandboxes.states().len(), 2);
@@ -106,17 +119,19 @@ async fn a_pass_is_bounded_and_one_failure_does_not_stop_it() {
         harness.run_turn(id).await;
         create_orphan(&harness, Some(key("lost"))).await;
     }
+    // The sandboxes s1, s3 and s5 belong to a, b and c, and the others are orphans. A batch is two of each kind.
     harness.sandboxes.inner().fail = Some("kill s1");
     let expected = [Reaped::Thread(key("b")), Reaped::Orphan("s2".into()), Reaped::Orphan("s4".into())];
-    assert_eq!(reaped(&harness, ENABLED, in_days(31)).await, expected);
-    assert_eq!(reaped(&harness, ENABLED, in_days(31)).await.len(), 3);
+    assert_eq!(reaped(&harness, ENABLED, in_days(PAST_IDLE)).await, expected);
+    // The second pass removes what is left: a, c and the orphan s6.
+    assert_eq!(reaped(&harness, ENABLED, in_days(PAST_IDLE)).await.len(), 3);
 }
 
 #[tokio::test]
 async fn passes_do_not_overlap() {
     let harness = TestHarness::new(&[]).await;
     let _other = FileLock::try_exclusive(&harness.open().await.unwrap().threads().lock_file("reaper", &[])).unwrap();
-    assert!(matches!(run_pass(&harness, ENABLED, false, in_days(31)).await, Pass::Overlapping));
+    assert!(matches!(run_pass(&harness, ENABLED, PassMode::Real, in_days(PAST_IDLE)).await, Pass::Overlapping));
 }
 
 #[tokio::test]
@@ -128,7 +143,8 @@ async fn the_reaper_needs_nothing_of_delegation() {
 
     let sandboxes = Arc::new(harness.sandboxes.clone());
     let manager = ConversationManager::open(&harness.config, &harness.limits, harness.directory.path(), sandboxes);
-    manager.await.unwrap().reap(ENABLED, false, in_days(31)).await.unwrap();
+    let dry_run = false;
+    manager.await.unwrap().reap(ENABLED, dry_run, in_days(PAST_IDLE)).await.unwrap();
     assert!(harness.record("t").await.is_none());
 }
 
@@ -146,7 +162,7 @@ async fn a_returning_user_either_keeps_everything_or_is_rejected() {
         // The reaper is stopped just after its claim. If it finished, the name would be free for a new conversation.
         harness.sandboxes.inner().fail = Some("kill");
         let begin = conversation.begin();
-        let retire = reaper.threads().retire(&listed, in_days(31));
+        let retire = reaper.threads().retire(&listed, in_days(PAST_IDLE));
         // The first two rounds force each order, and the rest race.
         let (turn, _) = match round {
             0 => (begin.await, retire.await),
@@ -179,7 +195,7 @@ async fn a_pass_killed_at_each_step_is_finished_by_the_next() {
         create_orphan(&harness, Some(key("lost"))).await;
         harness.sandboxes.inner().hang = Some(step);
         tokio::select! {
-            _ = run_pass(&harness, ENABLED, false, in_days(31)) => panic!("it never reached {step}"),
+            _ = run_pass(&harness, ENABLED, PassMode::Real, in_days(PAST_IDLE)) => panic!("it never reached {step}"),
             () = wait_until(|| harness.sandboxes.inner().hang.is_none()) => {}
         }
 
@@ -187,7 +203,7 @@ async fn a_pass_killed_at_each_step_is_finished_by_the_next() {
         let retiring = harness.record("t").await.map(|record| record.retiring);
         assert_eq!(retiring, if step.ends_with("s1") { Some(true) } else { None });
 
-        reaped(&harness, ENABLED, in_days(31)).await;
+        reaped(&harness, ENABLED, in_days(PAST_IDLE)).await;
         assert!(harness.record("t").await.is_none(), "{step}");
         assert!(harness.sandboxes.states().is_empty(), "{step}");
     }

@@ -1,4 +1,6 @@
 //! These tests cover when a tool's result is saved to a file, and what its receipt says.
+//!
+//! By default a result is saved if it has more than 100 rows or 50,000 bytes. The model then gets a *receipt*, which describes the file.
 
 use serde_json::{Value, json};
 use weir_limits::Limits;
@@ -43,6 +45,7 @@ async fn rows_alone_send_a_result_to_a_file_in_structured_content_too() {
 async fn the_model_cannot_choose_to_save_a_result() {
     let harness = TestHarness::new(&[]).await;
     harness.run([db_get(json!({"save_to_path": "/home/user/x"}))]).await.unwrap();
+    // The five sandbox tools come first. `db__get` follows, and weir has added no parameter to its schema.
     assert_eq!(harness.last_prompt()["tools"][5]["function"]["parameters"], json!({"type": "object"}));
     assert_eq!(harness.results(), ["fine"]);
     assert!(harness.sandboxes.calls("write").is_empty());
@@ -101,6 +104,7 @@ async fn a_result_that_cannot_be_saved_comes_back_cut_and_says_so() {
 
 #[tokio::test]
 async fn a_preview_cannot_pull_a_file_back_into_context() {
+    // A preview shows 2,000 bytes by default, and this file has one more.
     let write = || tool_call("write_file", json!({"path": "a", "content": "y".repeat(2001)}));
     let reads = || ["preview_file", "read_file"].map(|tool| tool_call(tool, json!({"path": "a"})));
     let harness = TestHarness::new(&[]).await;
@@ -131,6 +135,7 @@ fn a_receipt_profiles_every_column_and_says_where_the_rows_are() {
 
 #[test]
 fn a_receipt_is_bounded_however_wide_the_rows() {
+    // A receipt shows 64 columns, and 60 characters of each example, which includes the opening quote.
     let row = |columns: usize| (0..columns).map(|n| (format!("c{n:03}"), "v".repeat(100))).collect::<Value>();
     assert!(receipt(&json!([row(64)]))["more_columns"].is_null());
     let wide = receipt(&json!([row(65)]));

@@ -1,4 +1,6 @@
 //! These tests cover how skills are read, and when their files are copied into a sandbox.
+//!
+//! A *skill* is a folder with instructions in `SKILL.md`, and optional scripts. A copy of `plot` is three files: those two, and a marker that shows that the copy is complete.
 
 use super::harness::{TestHarness, assert_contains, assert_lacks, limits};
 use crate::Error;
@@ -60,6 +62,7 @@ async fn an_edit_gets_a_new_path_and_does_not_reach_a_turn_under_way() {
     turn.end().await.unwrap();
     assert!(harness.sandboxes.inner().files.values().any(|content| content == b"print(1)"));
     assert_ne!(render(&harness).await, before);
+    // The sandbox now has a copy of both versions.
     assert_eq!(harness.sandboxes.inner().files.len(), 6);
 }
 
@@ -96,6 +99,7 @@ async fn only_a_skills_own_scripts_run_and_no_shell_sees_their_arguments() {
 async fn skills_are_bounded_and_hold_no_links() {
     let harness = harness_with_script().await;
     let load = |overrides: &[(&str, &str)]| Skills::load(&harness.config, &limits(overrides)).map(drop);
+    // The four entries are `plot`, `SKILL.md`, `scripts` and `go.py`. The hidden file does not count.
     load(&[("skills.files", "4")]).unwrap();
     assert_contains(load(&[("skills.files", "3")]).unwrap_err(), "skills.files");
 
@@ -119,8 +123,9 @@ async fn front_matter_is_bounded() {
         harness.write_file("skills/plot/SKILL.md", &format!("{front}---\n{}", "body ".repeat(20_000)));
         Skills::load(&harness.config, &harness.limits).map(drop)
     };
-    load(65_536).unwrap();
-    assert_contains(load(65_537).unwrap_err(), "skills.front_matter_bytes");
+    let max_bytes = harness.limits.size(weir_limits::delegate::FRONT_MATTER_BYTES);
+    load(max_bytes).unwrap();
+    assert_contains(load(max_bytes + 1).unwrap_err(), "skills.front_matter_bytes");
 }
 
 #[tokio::test]

@@ -1,10 +1,13 @@
 //! These tests cover which of a tool server's tools are permitted, and what happens when a server fails.
+//!
+//! A *tool server* is one of the operator's MCP servers. The mock one, `db`, has five tools: the read-only `get`, `count` and `search`, and `write` and `unmarked`.
 
 use std::path::Path;
 
 use serde_json::json;
+use weir_limits::delegate::{SERVER_CALL, SERVER_START};
 
-use super::harness::{TestHarness, advance_clock, assert_contains, wait_until};
+use super::harness::{TestHarness, advance_clock, assert_contains, default_seconds, wait_until};
 use super::mock_server::{MockResponse, db_get, tool_call};
 use crate::{Config, Task, ToolServer, Transport};
 
@@ -90,7 +93,7 @@ async fn a_tool_server_that_never_answers_counts_as_down() {
     harness.server.state().outage = Some(MockResponse::Never);
     let time_out = async {
         wait_until(|| !harness.server.state().methods.is_empty()).await;
-        advance_clock(30).await;
+        advance_clock(default_seconds(SERVER_START)).await;
     };
     let (result, ()) = tokio::join!(harness.run([]), time_out);
     assert_contains(result.unwrap_err(), "tool_server.start");
@@ -102,7 +105,7 @@ async fn a_slow_tool_times_out_and_may_be_called_again() {
     let was_cancelled = || harness.server.state().methods.contains(&"notifications/cancelled".into());
     let time_out_first_call = async {
         wait_until(|| harness.tool_call_count() == 1).await;
-        advance_clock(60).await;
+        advance_clock(default_seconds(SERVER_CALL)).await;
         wait_until(|| harness.tool_call_count() == 2 && was_cancelled()).await;
         harness.server.gate.add_permits(2);
     };
@@ -124,6 +127,7 @@ async fn a_malformed_result_is_a_server_error_and_the_next_call_works() {
 #[tokio::test]
 async fn a_message_from_a_tool_server_is_bounded() {
     let harness = TestHarness::new(&[("delegate.message_bytes", "64KiB")]).await;
+    // The limit includes the JSON-RPC envelope, so 65,400 bytes of text fit and 65,536 do not.
     harness.run([db_get(json!({"bytes": 65_400})), db_get(json!({"bytes": 65_536})), db_get(json!({}))]).await.unwrap();
     assert_eq!(harness.receipt(0)["bytes"], 65_400);
     assert_contains(&harness.results()[1], "delegate.message_bytes");
