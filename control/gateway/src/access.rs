@@ -1,4 +1,4 @@
-//! This module reads and writes the gateway file, which `WEIR_GATEWAY` names. The file gives a client the gateway's address, the CA to verify it with, and a token.
+//! This module reads and writes the gateway file (also called an access file), which `WEIR_GATEWAY` names. The file gives a client the gateway's address, the CA to verify it with, and a token.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -69,7 +69,9 @@ impl GatewayAccess {
             io::ErrorKind::FileTooLarge => AccessErrorKind::TooLarge(error),
             _ => AccessErrorKind::Io(error),
         })?;
-        let text = weir_policy::decode_text("", &bytes).map_err(|_| AccessErrorKind::NotText)?;
+        // The file name appears only in the decoding error, which is discarded.
+        let file_name = "";
+        let text = weir_policy::decode_text(file_name, &bytes).map_err(|_| AccessErrorKind::NotText)?;
 
         let access: Self = toml::from_str(&text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);

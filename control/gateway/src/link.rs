@@ -1,5 +1,7 @@
 //! This module is a supervisor's side of the gateway API. It receives policy revisions, and sends status, logs and proposals.
 //!
+//! A *revision* is one numbered version of a policy. A *proposal* is a rule that an AI agent in the sandbox has asked for, and that a person must approve.
+//!
 //! `member` enrols the sandbox before it starts. [`GatewayLink`] then runs in the background, with bounded queues (`status` and `logs`) between it and the supervisor, so that enforcement never waits for the gateway.
 
 mod backoff;
@@ -24,7 +26,7 @@ pub use self::member::{FleetMember, JoinError};
 pub use self::saved::PolicyRevision;
 use self::status::StatusOutbox;
 use crate::client::{CallError, Client};
-use crate::proto::{State, Watching};
+use crate::proto::{State, Watching as WatchRequest};
 use crate::text::sha256_hex;
 
 /// One supervisor's link to its gateway. One task calls [`run`](Self::run), and any thread may call the other methods.
@@ -40,7 +42,7 @@ pub struct GatewayLink {
 /// The state that the watch for revisions keeps across reconnections.
 struct WatchState<'a> {
     /// Identifies the last revision that was tried, so that the gateway does not send it again.
-    last_tried: Watching,
+    last_tried: WatchRequest,
     /// The last revision, if the supervisor rejected it. It is kept for a retry.
     rejected: Option<PolicyRevision>,
     /// Whether the user has been told that the gateway is unreachable.
@@ -122,7 +124,7 @@ impl GatewayLink {
         }
     }
 
-    /// Sends the advisor's pending proposals to the gateway for review, and applies the verdicts. Returns only if the token has been revoked.
+    /// Sends the pending proposals, which `advisor` holds, to the gateway for review, and applies the verdicts. Returns only if the token has been revoked.
     pub async fn sync_proposals(&self, advisor: &Advisor) {
         proposals::sync(&self.client, advisor).await;
     }
@@ -182,6 +184,7 @@ impl GatewayLink {
                     state.rejected.take()
                 }
             };
+            // The first update of a stream is empty if the supervisor is already up to date.
             let Some(revision) = revision else { continue };
             state.last_tried = watch_request(&revision);
 
@@ -206,6 +209,6 @@ impl GatewayLink {
 }
 
 /// Returns the `Watch` request of a supervisor that already has `revision`.
-fn watch_request(revision: &PolicyRevision) -> Watching {
-    Watching { id: Some(revision.id()), sha256: sha256_hex(revision.text.as_bytes()) }
+fn watch_request(revision: &PolicyRevision) -> WatchRequest {
+    WatchRequest { id: Some(revision.id()), sha256: sha256_hex(revision.text.as_bytes()) }
 }

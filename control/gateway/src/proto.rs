@@ -1,4 +1,6 @@
 //! This module holds the code generated from `proto/gateway.proto` (package `weir.gateway.v1`), and conversions between its messages and other crates' types.
+//!
+//! The message names are part of the released API. The terse ones are `Which` (selects a policy revision), `Watching` (the revision that a supervisor already has), `Named` (a workspace and a name in it) and `Listing` (a request for one page).
 #![expect(missing_docs, reason = "gateway.proto is the documentation")]
 
 use weir_store::fleet;

@@ -24,7 +24,7 @@ use tokio::net::TcpListener;
 use weir_limits::{Limits, Settings};
 use weir_store::fleet::{ADMIN_WORKSPACE, FleetError, FleetStore};
 
-use self::auth::IssuedToken;
+use self::auth::{IssuedToken, NO_SANDBOX};
 use self::state::GatewayState;
 pub use self::validate::{NameError, check_name};
 use crate::access::GatewayAccess;
@@ -65,7 +65,7 @@ impl Gateway {
         let mut secret = previous.map(|access| access.token).unwrap_or_default();
         let token = fleet.token_by_hash(&sha256_hex(secret.as_bytes())).await?;
         if token.is_none_or(|token| token.workspace != ADMIN_WORKSPACE) {
-            let issued = IssuedToken::new(Role::Admin, ADMIN_WORKSPACE, "", STARTUP_TOKEN_LABEL);
+            let issued = IssuedToken::new(Role::Admin, ADMIN_WORKSPACE, NO_SANDBOX, STARTUP_TOKEN_LABEL);
             fleet.create_startup_token(&issued.token, &issued.hash).await?;
             secret = issued.secret;
         }

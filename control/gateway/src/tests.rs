@@ -8,16 +8,21 @@ mod limits;
 mod links;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 use tokio::task::AbortHandle;
+use tokio::time::Instant;
 use weir_limits::{Layer, Limit, Limits, Settings};
 use weir_store::Store;
-use weir_store::fleet::FleetStore;
+use weir_store::fleet::{FleetStore, WHOLE_WORKSPACE};
 
 use crate::proto::*;
 use crate::{CallError, Client, Code, Gateway, GatewayAccess, ServerIdentity};
+
+/// The workspace field of a request that leaves the choice to the gateway. For an admin, that is `default`.
+const IMPLIED_WORKSPACE: &str = "";
 
 /// Calls an RPC with a client, and waits for the result.
 macro_rules! call {
@@ -77,7 +82,7 @@ impl TestGateway {
         call!(self.admin, enroll, enrollment(workspace, name)).unwrap()
     }
 
-    /// Pushes a policy for `sandbox` in the default workspace, or for that whole workspace if `sandbox` is empty.
+    /// Pushes a policy for `sandbox` in the default workspace, or for [`WHOLE_WORKSPACE`].
     async fn push(&self, sandbox: &str, text: &str) -> Result<Pushed, CallError> {
         let push = Push { sandbox: sandbox.into(), text: text.to_owned().into(), ..Push::default() };
         call!(self.admin, push_policy, push)
@@ -90,6 +95,11 @@ fn enrollment(workspace: &str, name: &str) -> Enrollment {
 
 fn named(workspace: &str, name: &str) -> Named {
     Named { workspace: workspace.into(), name: name.into() }
+}
+
+/// Identifies something in the implied workspace, or something that is in no workspace, such as a token.
+fn by_name(name: &str) -> Named {
+    named(IMPLIED_WORKSPACE, name)
 }
 
 fn template(workspace: &str, name: &str) -> NewTemplate {
@@ -105,11 +115,12 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T, CallError>, code: Code, me
 
 /// Polls `condition` until it is true. It panics only after two minutes, to allow for a slow machine.
 async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
-    for _ in 0..12_000 {
+    let deadline = Instant::now() + Duration::from_mins(2);
+    while Instant::now() < deadline {
         if condition().await {
             return;
         }
-        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        tokio::time::sleep(Duration::from_millis(10)).await;
     }
     panic!("the condition never became true");
 }

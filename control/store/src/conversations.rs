@@ -1,5 +1,7 @@
 //! This module stores one record for each conversation: where its sandbox is, and when it was last used.
 //!
+//! A *conversation* is the sandbox and the ledger of earlier work that `weir delegate` and `weir mcp` keep between turns (periods of use).
+//!
 //! The reaper removes an idle conversation in two steps. It first *claims* the record, after which every write to it fails, and then *retires* (deletes) it once the sandbox is gone. The SQL table is named `threads`, which is part of the stored format.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};

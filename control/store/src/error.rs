@@ -17,6 +17,7 @@ pub enum StoreError {
         #[source]
         cause: io::Error,
     },
+    /// The database has a migration that this build does not know.
     #[error("the store has version {0}, which a newer weir wrote")]
     Newer(i64),
     #[error("the store could not be migrated: {0}")]
@@ -27,6 +28,7 @@ pub enum StoreError {
     Limit(#[from] Exceeded),
     #[error("the name of a {0} must not be empty or hold control characters")]
     Name(&'static str),
+    /// The conversation has been removed, or the reaper has claimed it for removal.
     #[error("this conversation has been retired")]
     Retired,
 }

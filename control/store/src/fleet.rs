@@ -29,4 +29,4 @@ pub use status::{MessageBody, RevisionOutcome, StatusReport, SupervisorMessage};
 pub use store::FleetStore;
 pub use templates::StoredTemplate;
 pub use tokens::TokenRecord;
-pub use workspaces::{ADMIN_WORKSPACE, DEFAULT_WORKSPACE};
+pub use workspaces::{ADMIN_WORKSPACE, DEFAULT_WORKSPACE, WHOLE_WORKSPACE};

@@ -46,7 +46,8 @@ pub(crate) async fn run(pool: &AnyPool, dialect: Dialect) -> Result<(), StoreErr
             Dialect::Sqlite => source.sqlite,
             Dialect::Postgres => source.postgres,
         };
-        Migration::new(version, source.name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+        let outside_transaction = false;
+        Migration::new(version, source.name.into(), MigrationType::Simple, sql.into_sql_str(), outside_transaction)
     });
     let migrator = Migrator::with_migrations(migrations.collect());
 

@@ -1,5 +1,7 @@
 //! These tests cover opening a store, conversations and ledgers.
 //!
+//! A conversation's *ledger* lists its earlier tasks and files. The reaper *claims* an idle conversation, which blocks all writes to it, and then *retires* (deletes) it.
+//!
 //! They run on SQLite by default. If `WEIR_TEST_POSTGRES` is the URL of a PostgreSQL database, they run there instead, each in a schema of its own.
 
 use std::os::unix::fs::PermissionsExt;
@@ -245,6 +247,7 @@ async fn a_ledger_entry_is_truncated_at_a_character_boundary() {
     let database = TestDatabase::new().await;
     let store = database.open(&[]).await;
     store.begin_turn(&key("a"), at(0)).await.unwrap();
+    // A field may have 1,024 bytes. The NUL takes one, so the last two-byte character would be split and is dropped.
     let long =
         LedgerEntry { detail: format!("\0{}", "é".repeat(512)), ..entry(LedgerKind::Episode, "x".repeat(1024)) };
     store.append_to_ledger(&key("a"), &long).await.unwrap();
@@ -263,7 +266,7 @@ async fn processes_that_start_together_migrate_once_and_lose_no_entry() {
         }
     };
     tokio::join!(run_process("a"), run_process("b"), run_process("c"));
-    assert_eq!(database.open(&[]).await.ledger(&key("a"), LedgerKind::Receipt).await.unwrap().len(), 24);
+    assert_eq!(database.open(&[]).await.ledger(&key("a"), LedgerKind::Receipt).await.unwrap().len(), 3 * 8);
 }
 
 #[tokio::test]
@@ -285,7 +288,7 @@ async fn waiting_for_a_connection_times_out() {
     let started = tokio::time::Instant::now();
     let error = store.conversation(&key("a")).await.unwrap_err();
     assert!(matches!(error, StoreError::Limit(limit) if limit.limit() == STORE_WAIT), "{error}");
-    assert_eq!(started.elapsed().as_secs(), 30);
+    assert_eq!(started.elapsed().as_secs(), store.limits.time(STORE_WAIT).as_secs());
 
     tokio::time::resume();
     drop(only_connection);

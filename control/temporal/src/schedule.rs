@@ -1,4 +1,6 @@
 //! This module makes the reaper's schedule in Temporal match the operator file. Any number of workers may do this at once.
+//!
+//! The schedule periodically starts a *sweep*, the workflow that removes idle conversations and their sandboxes from every host.
 
 use tonic::{Code, Status};
 use weir_limits::Limits;

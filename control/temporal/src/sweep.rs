@@ -1,6 +1,6 @@
 //! This module is the sweep workflow, written as a pure function from the workflow's history to its next commands. Any worker can therefore continue a sweep that another began.
 //!
-//! A sweep has two steps. The *claim* activity runs on any worker: it claims the idle conversations, and returns the hosts to visit. One *reap* activity then runs on each of those hosts, and kills that host's sandboxes.
+//! A *sweep* removes idle conversations and their sandboxes from every host, in two steps. The *claim* activity runs on any worker: it claims the idle conversations, and returns the hosts to visit. One *reap* activity then runs on each of those hosts, and kills that host's sandboxes.
 
 use std::collections::BTreeMap;
 

@@ -61,6 +61,7 @@ fn next_queues(history: &[HistoryEvent]) -> Vec<String> {
 
 #[test]
 fn a_sweep_claims_then_visits_each_host_and_outlives_one_that_is_gone() {
+    // The numbers 5, 11 and 12 are event ids. The claim removes one conversation, and host `b` removes two.
     let history = [
         scheduled(5, "claim"),
         completed(5, 1, &["a", "b"]),
@@ -87,6 +88,7 @@ fn a_sweep_whose_claim_fails_ends_as_failed() {
 #[test]
 fn hosts_with_claims_come_first_in_a_bounded_sweep() {
     let limits = Limits::default();
+    // A sweep visits at most 500 hosts by default.
     let hosts = |ids: Range<u32>| ids.map(|id| id.to_string()).collect::<Vec<_>>();
     let polling_with_duplicates = [hosts(0..500), hosts(0..9)].concat();
     assert_eq!(choose_hosts(hosts(0..2), polling_with_duplicates, &limits).len(), 500);
@@ -115,7 +117,7 @@ async fn a_call_to_an_unresponsive_server_times_out() {
     let started = Instant::now();
     let status = client.call::<Ignored>("GetSystemInfo", Ignored {}).await.unwrap_err();
     assert!(status.message().contains("temporal.call"), "{status}");
-    assert_eq!(started.elapsed().as_secs(), 70);
+    assert_eq!(started.elapsed().as_secs(), limits.time(TEMPORAL_CALL).as_secs());
     assert_eq!(limits.reading(TEMPORAL_CALL).hits, 1);
 }
 

@@ -1,4 +1,4 @@
-//! This module is the Temporal worker that runs on each host.
+//! This module is the Temporal worker that runs on each host. It takes part in *sweeps*, which remove idle conversations: a *claim* activity marks them for removal, and a *reap* activity on each host then deletes their sandboxes.
 //!
 //! It first reconciles the schedule. It then polls for three kinds of task: workflow tasks and claim activities on the queue that all workers share, and reap activities on its own host's queue.
 

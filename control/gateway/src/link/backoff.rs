@@ -34,6 +34,7 @@ impl<'a> Backoff<'a> {
     pub(super) fn next_delay(&mut self) -> Duration {
         let max_delay = self.limits.time(self.max_delay);
         if self.delay > max_delay {
+            // This counts, for the metrics, that the limit has capped a delay.
             self.limits.hit(self.max_delay);
         }
         let delay = self.delay.min(max_delay);

@@ -14,7 +14,7 @@ use super::status::new_run_id;
 use crate::access::GatewayAccess;
 use crate::client::{CallError, Client};
 use crate::clock::now_millis;
-use crate::proto::{Empty, Enrollment, Outcome, Report, RevisionId, Role, State, Which};
+use crate::proto::{Empty, Enrollment, Outcome, Report, RevisionId, Role, State, Which as RevisionSelector};
 use crate::text::{sha256_hex, truncate};
 
 /// A sandbox that is enrolled at a gateway, and has its own supervisor token.
@@ -99,7 +99,7 @@ impl FleetMember {
     /// Makes one attempt to report the state of a sandbox whose link is not running. Returns whether the gateway stored the report.
     pub async fn report_offline_state(&self, state: State) -> bool {
         let result = Deadline::total(&self.limits, FINAL_FLUSH).run(self.report_once(state, Vec::new())).await;
-        matches!(result, Ok(Ok(())))
+        result.is_ok_and(|sent| sent.is_ok())
     }
 
     /// Returns the state to report when the sandbox exits in `state`.
@@ -127,7 +127,8 @@ impl FleetMember {
         check: impl Fn(&PolicyRevision) -> Result<(), E>,
     ) -> Result<(), JoinError> {
         let client = self.client(&self.limits)?;
-        let current = client.call(client.rpc().get_policy(Which::default())).await?;
+        // The default selector asks for the revision that this token's sandbox should enforce.
+        let current = client.call(client.rpc().get_policy(RevisionSelector::default())).await?;
         let revision = current.revision.map(PolicyRevision::from);
 
         if let Some(revision) = &revision
@@ -150,7 +151,7 @@ impl FleetMember {
         }
     }
 
-    /// Sends a single report, as a run of its own.
+    /// Sends a single report under a new run id, so that its sequence number need not follow those of earlier reports.
     async fn report_once(&self, state: State, outcomes: Vec<Outcome>) -> Result<(), CallError> {
         let report = Report {
             run: new_run_id(),

@@ -1,4 +1,6 @@
 //! This module sends a sandbox's pending policy proposals to the gateway for review, and applies the verdicts that come back.
+//!
+//! A *proposal* is a rule that an AI agent in the sandbox has asked for. The supervisor's [`Advisor`] holds them.
 
 use std::time::Duration;
 

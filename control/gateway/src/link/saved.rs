@@ -30,6 +30,7 @@ pub(super) struct SavedEnrollment {
 /// A policy that a supervisor has received from its gateway.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PolicyRevision {
+    /// Whether the revision was pushed for this sandbox alone, and not for its whole workspace.
     own: bool,
     version: u64,
     /// The policy's YAML.

@@ -1,6 +1,6 @@
 //! This module sends a supervisor's status reports to the gateway: one after each change, and otherwise one for each heartbeat.
 //!
-//! Every report carries the whole current state, plus the revision outcomes that the gateway has not acknowledged. The oldest outcomes can therefore be dropped during an outage without making the state wrong.
+//! Every report carries the whole current state, plus the *outcomes* (the results of attempts to load a policy revision) that the gateway has not acknowledged. The oldest outcomes can therefore be dropped during an outage without making the state wrong.
 
 #[cfg(test)]
 mod tests;
@@ -18,6 +18,9 @@ use crate::client::CallError;
 use crate::clock::{HEARTBEAT_INTERVAL, now_millis};
 use crate::proto::{Outcome, Report, RevisionId, State};
 use crate::text::truncate;
+
+/// The error text of an outcome whose revision loaded.
+const NO_ERROR: &str = "";
 
 /// The status that is waiting to be reported.
 pub(super) struct StatusOutbox {
@@ -48,7 +51,7 @@ impl StatusOutbox {
     pub(super) fn record_loaded(&self, revision: RevisionId) {
         let mut report = lock(&self.report);
         report.in_force = Some(revision);
-        self.push_outcome(&mut report, revision, "");
+        self.push_outcome(&mut report, revision, NO_ERROR);
     }
 
     /// Records that `revision` failed to load.

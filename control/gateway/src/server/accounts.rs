@@ -1,8 +1,10 @@
 //! This module handles the RPCs for workspaces and tokens. All except `WhoAmI` need an admin's token.
+//!
+//! A *workspace* is one tenant's share of the gateway. A user's token manages one workspace, and an enroller's token can only add sandboxes to one.
 
 use weir_store::fleet::ADMIN_WORKSPACE;
 
-use super::auth::{IssuedToken, Principal};
+use super::auth::{IssuedToken, NO_SANDBOX, Principal};
 use super::error::{Result, invalid};
 use super::state::GatewayState;
 use super::validate::next_cursor;
@@ -49,7 +51,7 @@ pub(super) async fn create_token(gateway: &GatewayState, principal: &Principal, 
         Role::Supervisor | Role::Unspecified => return Err(invalid("the role must be admin, user or enroller")),
     };
 
-    let issued = IssuedToken::new(request.role(), &workspace, "", &request.label);
+    let issued = IssuedToken::new(request.role(), &workspace, NO_SANDBOX, &request.label);
     gateway.fleet.create_token(&issued.token, &issued.hash).await?;
     Ok(issued.into_response())
 }

@@ -1,5 +1,7 @@
 //! This module issues bearer tokens, authenticates calls, and decides what each role may do.
 //!
+//! An *admin* manages every workspace (tenant), and a *user* manages one. An *enroller* may only add sandboxes to one, and a *supervisor* acts for a single sandbox.
+//!
 //! A handler gets the name of the workspace to act on only from a [`Principal`], so it cannot forget to check access.
 
 use http::HeaderMap;
@@ -19,6 +21,9 @@ const ID_BYTES: usize = 8;
 /// A secret has 256 random bits, so a plain unsalted hash is enough to protect it in the store.
 const SECRET_BYTES: usize = 32;
 
+/// The sandbox name in a token of any role other than `Supervisor`.
+pub(super) const NO_SANDBOX: &str = "";
+
 /// A newly generated token that has not been stored yet.
 pub(super) struct IssuedToken {
     pub(super) token: TokenRecord,
@@ -28,7 +33,7 @@ pub(super) struct IssuedToken {
 }
 
 impl IssuedToken {
-    /// Generates a token with a random id and secret. `sandbox` is empty unless the role is `Supervisor`.
+    /// Generates a token with a random id and secret. `sandbox` is [`NO_SANDBOX`] unless the role is `Supervisor`.
     pub(super) fn new(role: Role, workspace: &str, sandbox: &str, label: &str) -> Self {
         let token = TokenRecord {
             id: random_hex::<ID_BYTES>(),

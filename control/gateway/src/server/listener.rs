@@ -64,6 +64,7 @@ pub(super) async fn accept(gateway: &Arc<GatewayState>, listener: TcpListener, i
 async fn serve_connection(gateway: Arc<GatewayState>, tls: TlsAcceptor, tcp: TcpStream) {
     let greeting_deadline = Deadline::total(&gateway.limits, GREETING);
     let _ = tcp.set_nodelay(true);
+    // A failed or timed-out handshake is not logged, because anyone who can reach the port can cause one.
     let Ok(Ok(stream)) = greeting_deadline.run(Box::pin(tls.accept(tcp))).await else { return };
 
     let authenticated = Arc::new(SetOnce::new());

@@ -1,4 +1,6 @@
 //! This module handles the RPCs that push, roll back and read policy revisions. A policy is stored only if it compiles.
+//!
+//! A *revision* is one numbered version of a policy. A sandbox's *effective* revision is its own newest one, or its workspace's if it has none or has been told to *inherit*.
 
 use std::sync::Arc;
 
@@ -6,14 +8,14 @@ use bytes::Bytes;
 use tonic::Status;
 use weir_limits::gateway::{POLICY_BYTES, TEXT_BYTES};
 use weir_policy::{Diagnostic, Policy};
-use weir_store::fleet::{RevisionContent, StoredRevision};
+use weir_store::fleet::{RevisionContent, StoredRevision, WHOLE_WORKSPACE};
 
 use super::auth::Principal;
 use super::error::{Result, invalid, too_large};
 use super::state::GatewayState;
 use super::validate::next_cursor;
 use crate::clock::{liveness_cutoff, now_millis};
-use crate::proto::{Current, History, Push, Pushed, Revision, Revisions, Role, Which};
+use crate::proto::{Current, History, Push, Pushed, Revision, Revisions, Role, Which as RevisionSelector};
 use crate::text::{sha256_hex, truncate};
 
 /// The file name that diagnostics use when the client gives none.
@@ -55,7 +57,7 @@ pub(super) async fn push_policy(gateway: &Arc<GatewayState>, principal: &Princip
         if request.sandbox.is_empty() || !request.text.is_empty() {
             return Err(invalid("to inherit, name a sandbox and give no text"));
         }
-        if gateway.fleet.effective_revision(&workspace, "").await?.is_none() {
+        if gateway.fleet.effective_revision(&workspace, WHOLE_WORKSPACE).await?.is_none() {
             return Err(Status::failed_precondition("the workspace has no policy to inherit").into());
         }
         CheckedPolicy::default()
@@ -74,7 +76,7 @@ pub(super) async fn push_policy(gateway: &Arc<GatewayState>, principal: &Princip
 pub(super) async fn rollback_policy(
     gateway: &Arc<GatewayState>,
     principal: &Principal,
-    request: Which,
+    request: RevisionSelector,
 ) -> Result<Pushed> {
     let workspace = principal.authorize_workspace(gateway, &request.workspace)?;
     let sandbox = request.sandbox;
@@ -102,7 +104,11 @@ pub(super) async fn rollback_policy(
 }
 
 /// Returns one revision, or the effective one for version 0. A supervisor may ask only for its own effective revision.
-pub(super) async fn get_policy(gateway: &GatewayState, principal: &Principal, request: Which) -> Result<Current> {
+pub(super) async fn get_policy(
+    gateway: &GatewayState,
+    principal: &Principal,
+    request: RevisionSelector,
+) -> Result<Current> {
     let workspace = principal.authorize_workspace_for(Role::Supervisor, gateway, &request.workspace)?;
     let mut sandbox = &request.sandbox;
     if principal.has_role(Role::Supervisor) {
@@ -129,7 +135,8 @@ pub(super) async fn list_revisions(
 ) -> Result<Revisions> {
     let workspace = principal.authorize_workspace(gateway, &request.workspace)?;
     gateway.validate_scope(&request.sandbox)?;
-    let page_size = gateway.page_size("", request.size)?;
+    // This listing's cursor is a version, so there is no text cursor to validate.
+    let page_size = gateway.clamp_page_size(request.size);
     let before = if request.before == 0 { u64::MAX } else { request.before };
 
     let revisions = gateway.fleet.revision_history(&workspace, &request.sandbox, before, page_size).await?;

@@ -1,6 +1,6 @@
 //! This module handles the RPCs through which supervisors offer agents' policy proposals, and people review them.
 //!
-//! A proposal comes with the supervisor's own review of what it would allow. The gateway does not trust that, and computes the review again from the stored policy.
+//! A *proposal* is a policy entry that an AI agent has asked for. It comes with the supervisor's *review*, which lists what the entry would allow, with warnings (flags). The gateway does not trust that, and computes the review again from the stored policy.
 
 use std::sync::Arc;
 
@@ -79,7 +79,7 @@ pub(super) async fn get_proposal(gateway: &GatewayState, principal: &Principal, 
         Amendment::Possible { review, .. } => review,
         Amendment::Impossible { reason } => ChangeReview { problem: Some(reason), ..ChangeReview::default() },
     };
-    // Only the supervisor knows its credentials and pinned hosts, so its warnings are kept beside the gateway's.
+    // Only the supervisor knows its credentials and fixed host addresses, so its warnings are kept beside the gateway's.
     let mut supervisor_flags = std::mem::take(&mut proposal.review.flags);
     supervisor_flags.retain(|flag| !review.flags.contains(flag));
     review.flags.extend(supervisor_flags);

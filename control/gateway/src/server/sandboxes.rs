@@ -19,7 +19,8 @@ pub(super) async fn enroll(gateway: &GatewayState, principal: &Principal, reques
     gateway.validate_name("sandbox", &name)?;
     gateway.validate_text("the text of the host, backend and template", &format!("{host}{backend}{template}"))?;
 
-    let issued = IssuedToken::new(Role::Supervisor, &workspace, &name, "");
+    let no_label = "";
+    let issued = IssuedToken::new(Role::Supervisor, &workspace, &name, no_label);
     let enrollment = fleet::Enrollment { host, backend, template, transient };
     let may_replace = !principal.has_role(Role::Enroller);
     gateway.fleet.enroll(&issued.token, &issued.hash, &enrollment, may_replace).await?;

@@ -55,8 +55,13 @@ impl GatewayState {
     /// Validates a listing's cursor, and returns the number of entries to put in the page.
     pub(super) fn page_size(&self, after: &str, requested: u32) -> Result<u32> {
         self.validate_text("`after`", after)?;
+        Ok(self.clamp_page_size(requested))
+    }
+
+    /// Returns the number of entries to put in a page. A `requested` size of 0 selects the default.
+    pub(super) fn clamp_page_size(&self, requested: u32) -> u32 {
         let max_size = self.limits.get(PAGE).try_into().unwrap_or(u32::MAX);
-        Ok(if requested == 0 { DEFAULT_PAGE_SIZE } else { requested.min(max_size) })
+        if requested == 0 { DEFAULT_PAGE_SIZE } else { requested.min(max_size) }
     }
 }
 

@@ -8,13 +8,13 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use tonic::Status;
 use weir_limits::gateway::PAGE;
-use weir_store::fleet::{Change, FleetError};
+use weir_store::fleet::{Change, FleetError, WHOLE_WORKSPACE};
 
 use super::auth::Principal;
 use super::error::Result;
 use super::state::GatewayState;
 use super::watch_hub::Subscription;
-use crate::proto::{Revision, Update, Watching};
+use crate::proto::{Revision, Update, Watching as KnownRevision};
 
 /// The response stream of the `Watch` RPC.
 pub(super) type UpdateStream = BoxStream<'static, Result<Update, Status>>;
@@ -23,7 +23,7 @@ pub(super) type UpdateStream = BoxStream<'static, Result<Update, Status>>;
 struct WatchStream {
     subscription: Subscription,
     /// Identifies the revision that the supervisor already has.
-    last_sent: Watching,
+    last_sent: KnownRevision,
     // Fields are dropped in order, and this one must be dropped after `subscription`.
     registration: Registration,
 }
@@ -50,6 +50,7 @@ pub(super) async fn follow_changes(gateway: &GatewayState) -> ! {
 async fn apply_changes(gateway: &GatewayState, last_seq: &mut u64) -> Result<(), FleetError> {
     let hub = &gateway.hub;
     let changes = gateway.fleet.changes_after(*last_seq).await?;
+    // A full page means that more changes may be waiting.
     if changes.len() == gateway.limits.size(PAGE) {
         hub.poll_now();
     }
@@ -59,10 +60,10 @@ async fn apply_changes(gateway: &GatewayState, last_seq: &mut u64) -> Result<(),
     }
 
     for Change { seq, workspace, sandbox } in changes {
-        if !sandbox.is_empty() {
+        if sandbox != WHOLE_WORKSPACE {
             hub.wake_sandbox(&workspace, &sandbox);
         } else if hub.is_watched(&workspace) {
-            let newest = match gateway.fleet.effective_revision(&workspace, "").await {
+            let newest = match gateway.fleet.effective_revision(&workspace, WHOLE_WORKSPACE).await {
                 Ok(revision) => revision.map(Revision::from),
                 Err(FleetError::NotFound { .. }) => None,
                 Err(error) => return Err(error),
@@ -78,7 +79,7 @@ async fn apply_changes(gateway: &GatewayState, last_seq: &mut u64) -> Result<(),
 pub(super) async fn watch(
     gateway: &Arc<GatewayState>,
     principal: &Principal,
-    request: Watching,
+    request: KnownRevision,
 ) -> Result<UpdateStream> {
     let token = principal.require_supervisor()?;
     gateway.validate_text("the digest", &request.sha256)?;
@@ -124,7 +125,7 @@ impl WatchStream {
         match gateway.fleet.effective_revision(&token.workspace, &token.sandbox).await? {
             Some(revision) => Ok(self.take_if_unsent(revision.into())),
             None => {
-                self.last_sent = Watching::default();
+                self.last_sent = KnownRevision::default();
                 Ok(None)
             }
         }
@@ -145,7 +146,7 @@ impl WatchStream {
         if revision.id == self.last_sent.id && revision.sha256 == self.last_sent.sha256 {
             return None;
         }
-        self.last_sent = Watching { id: revision.id, sha256: revision.sha256.clone() };
+        self.last_sent = KnownRevision { id: revision.id, sha256: revision.sha256.clone() };
         Some(revision)
     }
 }

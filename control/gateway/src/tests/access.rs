@@ -20,12 +20,12 @@ async fn call_every_rpc(client: &Client) -> BTreeMap<String, Code> {
     }
     call_each! {
         who_am_i: Empty {},
-        create_workspace: named("", "new"),
-        delete_workspace: named("", "new"),
+        create_workspace: by_name("new"),
+        delete_workspace: by_name("new"),
         list_workspaces: listing(),
         create_token: NewToken { workspace: ours(), role: Role::User.into(), label: String::new() },
         list_tokens: listing(),
-        revoke_token: named("", "0"),
+        revoke_token: by_name("0"),
         create_template: template("ours", "t"),
         get_template: named("ours", "t"),
         list_templates: listing(),
@@ -72,7 +72,7 @@ async fn each_rpc_is_allowed_only_for_its_roles() {
         call!(gateway.admin, create_token, request).unwrap()
     };
     for name in ["ours", "theirs"] {
-        call!(gateway.admin, create_workspace, named("", name)).unwrap();
+        call!(gateway.admin, create_workspace, by_name(name)).unwrap();
     }
 
     let supervisor = "WhoAmI Watch ReportStatus PushLogs OfferProposals";
@@ -92,7 +92,7 @@ async fn each_rpc_is_allowed_only_for_its_roles() {
         (token("theirs", Role::User).await, "WhoAmI".into()),
         (token("ours", Role::Enroller).await, "WhoAmI Enroll".into()),
         (token("theirs", Role::Enroller).await, "WhoAmI".into()),
-        (token("", Role::Admin).await, admin),
+        (token(IMPLIED_WORKSPACE, Role::Admin).await, admin),
     ];
 
     for (issued, allowed) in tokens_and_allowed_rpcs {
@@ -106,7 +106,7 @@ async fn each_rpc_is_allowed_only_for_its_roles() {
         let expected_codes = [Code::Ok, Code::NotFound, Code::FailedPrecondition];
         assert!(codes.values().all(|code| expected_codes.contains(code)), "{codes:?}");
 
-        call!(gateway.admin, revoke_token, named("", &token.id)).unwrap();
+        call!(gateway.admin, revoke_token, by_name(&token.id)).unwrap();
         assert!(call_every_rpc(&client).await.values().all(|code| *code == Code::Unauthenticated), "{token:?}");
     }
 
@@ -120,19 +120,19 @@ async fn an_enroller_cannot_take_a_name_that_is_in_use() {
     let (_directory, gateway) = start(&[]).await;
     let request = NewToken { role: Role::Enroller.into(), ..NewToken::default() };
     let enroller = gateway.client(&call!(gateway.admin, create_token, request).unwrap().secret);
-    call!(enroller, enroll, enrollment("", "box")).unwrap();
-    assert_fails(call!(enroller, enroll, enrollment("", "box")), Code::AlreadyExists, "box");
+    call!(enroller, enroll, enrollment(IMPLIED_WORKSPACE, "box")).unwrap();
+    assert_fails(call!(enroller, enroll, enrollment(IMPLIED_WORKSPACE, "box")), Code::AlreadyExists, "box");
 }
 
 #[tokio::test]
 async fn revoking_a_token_ends_its_stream_on_another_replica() {
     let (directory, first) = start(&[]).await;
     let second = TestGateway::start_in(&directory, &[]).await;
-    let secret = first.enroll("", "box").await;
+    let secret = first.enroll(IMPLIED_WORKSPACE, "box").await;
     let supervisor = second.client(&secret.secret);
     let mut updates = call!(supervisor, watch, Watching::default()).unwrap();
     assert_eq!(updates.message().await.unwrap(), Some(Update::default()));
-    call!(first.admin, revoke_token, named("", &secret.token.unwrap().id)).unwrap();
+    call!(first.admin, revoke_token, by_name(&secret.token.unwrap().id)).unwrap();
     assert_eq!(updates.message().await.unwrap_err().code(), Code::Unauthenticated);
 }
 
@@ -140,7 +140,7 @@ async fn revoking_a_token_ends_its_stream_on_another_replica() {
 async fn the_store_holds_no_secret_and_another_fleets_gateway_is_not_trusted() {
     let (directory, ours) = start(&[]).await;
     let (_their_directory, theirs) = start(&[]).await;
-    let secret = ours.enroll("", "box").await.secret;
+    let secret = ours.enroll(IMPLIED_WORKSPACE, "box").await.secret;
     let files = std::fs::read_dir(&directory).unwrap().map(|entry| std::fs::read(entry.unwrap().path()).unwrap());
     let stored = String::from_utf8_lossy(&files.collect::<Vec<_>>().concat()).into_owned();
     assert!(stored.contains(&crate::text::sha256_hex(secret.as_bytes())));

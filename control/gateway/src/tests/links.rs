@@ -1,4 +1,6 @@
 //! These tests run a supervisor's side of the API against real gateways.
+//!
+//! A supervisor enrols as a `FleetMember`, and its `GatewayLink` then receives *revisions*, which are numbered versions of a policy. `workspace:2` is the second revision for the whole workspace, and `sandbox:1` is the first for the sandbox alone.
 
 use std::cell::RefCell;
 
@@ -6,6 +8,7 @@ use weir_limits::gateway::*;
 use weir_store::fleet::RevisionContent;
 
 use super::*;
+use crate::proto::{Watching as WatchRequest, Which as RevisionSelector};
 use crate::{FleetMember, GatewayLink, JoinError, PolicyRevision};
 
 /// Stands in for a supervisor's policy loader, and rejects any policy that contains the word "bad".
@@ -16,14 +19,15 @@ fn check_policy(revision: &PolicyRevision) -> Result<(), &'static str> {
 /// Joins the fleet as the sandbox `box`, and saves the enrolment under `directory`.
 async fn join(access: &GatewayAccess, directory: &TempDir) -> Result<FleetMember, JoinError> {
     let file = directory.path().join("member/saved.json");
-    FleetMember::join(access, enrollment("", "box"), Some(file), &Limits::default(), check_policy).await
+    FleetMember::join(access, enrollment(IMPLIED_WORKSPACE, "box"), Some(file), &Limits::default(), check_policy).await
 }
 
 #[tokio::test]
 async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
     let (directory, first) = start(&[]).await;
     let second = TestGateway::start_in(&directory, &[]).await;
-    first.push("", "version: 1").await.unwrap();
+    first.push(WHOLE_WORKSPACE, "version: 1").await.unwrap();
+    // The link gets a minute to send what is queued when it closes, so that a slow machine loses nothing.
     let limits = Limits::new(&settings(&[(FINAL_FLUSH, 60_000)]));
     let link = GatewayLink::new(join(&second.access, &directory).await.unwrap(), &limits).unwrap();
 
@@ -34,13 +38,14 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
     };
     let wait_for = async |id: &str| eventually(async || *last_tried.borrow() == id).await;
     let operator = async {
-        first.push("", "version: 1 # bad").await.unwrap();
+        first.push(WHOLE_WORKSPACE, "version: 1 # bad").await.unwrap();
         wait_for("workspace:2").await;
-        call!(first.admin, rollback_policy, Which::default()).unwrap();
+        // The default selector rolls the workspace back to the revision before its newest.
+        call!(first.admin, rollback_policy, RevisionSelector::default()).unwrap();
         wait_for("workspace:3").await;
         first.push("box", "version: 1 # own").await.unwrap();
         wait_for("sandbox:1").await;
-        first.push("", "version: 1 # overridden").await.unwrap();
+        first.push(WHOLE_WORKSPACE, "version: 1 # overridden").await.unwrap();
         first.push("box", "version: 1 # own again").await.unwrap();
         wait_for("sandbox:2").await;
         call!(first.admin, push_policy, Push { sandbox: "box".into(), inherit: true, ..Push::default() }).unwrap();
@@ -51,7 +56,7 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
     let (all_sent, ()) = tokio::join!(link.run(apply, |_| {}), operator);
     assert!(all_sent);
 
-    let outcomes = call!(first.admin, list_outcomes, named("", "box")).unwrap().outcomes;
+    let outcomes = call!(first.admin, list_outcomes, by_name("box")).unwrap().outcomes;
     let outcomes: Vec<_> =
         outcomes.iter().map(|outcome| format!("{} {}", outcome.revision.unwrap(), outcome.error)).collect();
     let expected =
@@ -65,15 +70,16 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
 #[tokio::test]
 async fn a_replica_that_missed_changes_catches_up() {
     let (directory, gateway) = start(&[]).await;
-    let supervisor = gateway.client(&gateway.enroll("", "box").await.secret);
-    gateway.enroll("", "other").await;
-    let mut updates = call!(supervisor, watch, Watching::default()).unwrap();
+    let supervisor = gateway.client(&gateway.enroll(IMPLIED_WORKSPACE, "box").await.secret);
+    gateway.enroll(IMPLIED_WORKSPACE, "other").await;
+    let mut updates = call!(supervisor, watch, WatchRequest::default()).unwrap();
+    // The first update arrives at once, and has no revision.
     updates.message().await.unwrap();
 
     // Two revisions are pushed through a change feed that keeps only the last. The gateway runs on this thread, which is blocked meanwhile, so it misses the first change.
     let push_twice = async {
         let store = Store::open(None, directory.path(), &Limits::new(&settings(&[(CHANGES, 1)]))).await.unwrap();
-        for sandbox in ["", "other"] {
+        for sandbox in [WHOLE_WORKSPACE, "other"] {
             let revision = RevisionContent { sha256: "0".into(), ..RevisionContent::default() };
             FleetStore::new(&store).push_revision("default", sandbox, &revision).await.unwrap();
         }
@@ -90,11 +96,11 @@ async fn a_member_starts_again_with_its_last_good_policy() {
     let (directory, gateway) = start(&[]).await;
     let starting_policy =
         async || join(&gateway.access, &directory).await.map(|member| member.revision().unwrap().text.clone());
-    gateway.push("", "version: 1 # bad").await.unwrap();
+    gateway.push(WHOLE_WORKSPACE, "version: 1 # bad").await.unwrap();
     assert!(matches!(starting_policy().await, Err(JoinError::Policy(_))));
-    gateway.push("", "version: 1 # good").await.unwrap();
+    gateway.push(WHOLE_WORKSPACE, "version: 1 # good").await.unwrap();
     assert_eq!(starting_policy().await.unwrap(), "version: 1 # good");
-    gateway.push("", "version: 1 # bad").await.unwrap();
+    gateway.push(WHOLE_WORKSPACE, "version: 1 # bad").await.unwrap();
     assert_eq!(starting_policy().await.unwrap(), "version: 1 # good");
 
     // While the gateway is down, a sandbox with a saved enrolment starts and a new one does not.
@@ -110,6 +116,7 @@ async fn an_unresponsive_gateway_does_not_delay_exit() {
     join(&gateway.access, &directory).await.unwrap();
     let never_accepts = TcpListener::bind("127.0.0.1:0").await.unwrap();
     gateway.access.address = never_accepts.local_addr().unwrap().to_string();
+    // The link waits only 10 ms for the gateway when it closes.
     let limits = Limits::new(&settings(&[(FINAL_FLUSH, 10)]));
     let member = FleetMember::load(&gateway.access, directory.path().join("member/saved.json"), &limits).unwrap();
     let link = GatewayLink::new(member, &limits).unwrap();

@@ -72,6 +72,7 @@ impl FleetStore {
             page_len += 1;
         }
 
+        // The first statement mentions `$2` only so that both take the same parameters.
         let statement = if sandbox.is_empty() {
             "SELECT sandbox, batch FROM logs
              WHERE workspace = $1 AND $2 = '' AND seq > $3 AND seq <= $4

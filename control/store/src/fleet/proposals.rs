@@ -127,7 +127,8 @@ impl FleetStore {
         revision: &RevisionContent,
     ) -> Result<u64> {
         let mut transaction = self.begin_in(workspace).await?;
-        transaction.set_verdict(workspace, &proposal.id, APPROVED, "").await?;
+        let no_reason = "";
+        transaction.set_verdict(workspace, &proposal.id, APPROVED, no_reason).await?;
         if transaction.effective_revision_id(workspace, &proposal.sandbox).await? != Some(base) {
             return Err(FleetError::Conflict("the policy has just changed; try again"));
         }

@@ -1,6 +1,6 @@
 //! This module stores policy revisions.
 //!
-//! A workspace has a numbered history of revisions, and each sandbox may have a history of its own that overrides it. In every function here, an empty `sandbox` selects the workspace's history.
+//! A workspace has a numbered history of revisions, and each sandbox may have a history of its own that overrides it. In every function here, a `sandbox` of [`WHOLE_WORKSPACE`], which is empty, selects the workspace's history.
 
 use std::collections::HashMap;
 
@@ -11,6 +11,7 @@ use weir_limits::gateway::REVISIONS;
 use super::error::{FleetError, Result};
 use super::sandbox_state::STATE_RUNNING;
 use super::store::{FleetStore, FleetTransaction};
+use super::workspaces::WHOLE_WORKSPACE;
 use crate::sql::{get_u64, sql, sql_int};
 
 /// The identity of a revision, from the point of view of one sandbox.
@@ -94,7 +95,7 @@ impl FleetStore {
         match self.require_sandbox_if_empty(workspace, sandbox, revisions).await?.pop() {
             Some(revision) if !revision.content.inherits() => Ok(Some(revision)),
             _ if sandbox.is_empty() => Ok(None),
-            _ => Ok(self.fetch(sql!(newest, workspace, ""), revision_from_row).await?.pop()),
+            _ => Ok(self.fetch(sql!(newest, workspace, WHOLE_WORKSPACE), revision_from_row).await?.pop()),
         }
     }
 
@@ -178,7 +179,7 @@ impl FleetTransaction<'_> {
         let newest = "SELECT sandbox, version, sha256, author, note, created_at FROM revisions
                       WHERE workspace = $1 AND sandbox = $2
                       ORDER BY version DESC LIMIT 1";
-        for scope in [sandbox, ""] {
+        for scope in [sandbox, WHOLE_WORKSPACE] {
             if let Some(row) = self.fetch_optional(sql!(newest, workspace, scope)).await? {
                 let revision = summary_from_row(&row)?;
                 if !revision.content.inherits() {

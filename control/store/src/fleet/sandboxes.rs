@@ -76,6 +76,7 @@ impl FleetStore {
             transaction.record_change(workspace, name).await?;
         }
 
+        // State 0 is `STATE_NEW`: the sandbox has not reported since it enrolled.
         let upsert = "INSERT INTO sandboxes
                 (workspace, name, host, backend, template, transient, created_at, seen_at)
             VALUES ($1, $2, $3, $4, $5, $6, $7, $7)
@@ -130,6 +131,7 @@ impl FleetTransaction<'_> {
 
     /// Deletes a few of the ended or transient sandboxes that have not been seen within the retention period.
     async fn delete_expired_sandboxes(&mut self, workspace: &str, now: i64) -> Result<()> {
+        // `own = 0` means that the sandbox enforces no revision of its own, which would be lost with its record.
         let expired = sql!(
             "SELECT name FROM sandboxes
              WHERE workspace = $1 AND seen_at < $2

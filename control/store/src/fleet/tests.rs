@@ -13,6 +13,12 @@ use crate::tests::TestDatabase;
 
 const WORKSPACE: &str = DEFAULT_WORKSPACE;
 const NOW: u64 = 1_800_000_000_000;
+/// The cursor that asks for the first page of a list.
+const FIRST_PAGE: &str = "";
+/// A page size that is larger than any list here.
+const ALL: u32 = 2000;
+/// The sandbox name in a token that is not a supervisor's.
+const NO_SANDBOX: &str = "";
 
 // These are values of the enums in `gateway.proto`.
 const ROLE_USER: i32 = 2;
@@ -47,7 +53,8 @@ fn revision(text: &str) -> RevisionContent {
 
 /// Enrols a sandbox. Its name also serves as its token's id and hash.
 async fn enroll(fleet: &FleetStore, name: &str) -> Result<()> {
-    fleet.enroll(&token(name, name), name, &Enrollment::default(), false).await
+    let replace = false;
+    fleet.enroll(&token(name, name), name, &Enrollment::default(), replace).await
 }
 
 async fn send(fleet: &FleetStore, sandbox: &str, body: MessageBody) {
@@ -61,6 +68,7 @@ fn exceeds<T>(result: Result<T>, limit: Limit) -> bool {
 #[tokio::test]
 async fn only_one_concurrent_insert_gets_the_last_template_slot() {
     let (database, fleet) = open(&[]).await;
+    // A workspace may have 1,000 templates, so this leaves one slot.
     let mut transaction = fleet.begin_in(WORKSPACE).await.unwrap();
     for number in 0..999 {
         let insert = "INSERT INTO templates VALUES ($1, $2, 0, '', $3)";
@@ -69,6 +77,7 @@ async fn only_one_concurrent_insert_gets_the_last_template_slot() {
     transaction.commit().await.unwrap();
 
     let other = FleetStore::new(&database.open(&[]).await);
+    // In each round, six writers on two connection pools race for that slot.
     for _ in 0..5 {
         let mut racers = JoinSet::new();
         for (number, fleet) in [&fleet, &other].into_iter().cycle().take(6).cloned().enumerate() {
@@ -77,7 +86,7 @@ async fn only_one_concurrent_insert_gets_the_last_template_slot() {
         let (won, lost): (Vec<_>, Vec<_>) = racers.join_all().await.into_iter().partition(Result::is_ok);
         assert_eq!(won.len(), 1);
         assert!(lost.into_iter().all(|result| exceeds(result, TEMPLATES)));
-        assert_eq!(fleet.templates(WORKSPACE, "", 2000).await.unwrap().len(), 1000);
+        assert_eq!(fleet.templates(WORKSPACE, FIRST_PAGE, ALL).await.unwrap().len(), 1000);
 
         let duplicate = fleet.create_template(WORKSPACE, &template("t1")).await;
         assert!(matches!(duplicate, Err(FleetError::AlreadyExists { .. })));
@@ -95,11 +104,14 @@ async fn templates_belong_to_one_workspace_and_come_in_byte_order() {
     let names = async |after| -> Vec<_> {
         fleet.templates(WORKSPACE, after, 2).await.unwrap().into_iter().map(|template| template.name).collect()
     };
-    assert_eq!(names("").await, ["a-c", "a0"]);
+    assert_eq!(names(FIRST_PAGE).await, ["a-c", "a0"]);
     assert_eq!(names("a0").await, ["ab"]);
     assert_eq!(fleet.template(WORKSPACE, "ab").await.unwrap(), template("ab"));
     assert!(matches!(fleet.template("other", "ab").await, Err(FleetError::NotFound { kind: "template", .. })));
-    assert!(matches!(fleet.templates("none", "", 1).await, Err(FleetError::NotFound { kind: "workspace", .. })));
+    assert!(matches!(
+        fleet.templates("none", FIRST_PAGE, 1).await,
+        Err(FleetError::NotFound { kind: "workspace", .. })
+    ));
 }
 
 #[tokio::test]
@@ -109,11 +121,11 @@ async fn workspaces_tokens_and_sandboxes_are_counted() {
     assert!(exceeds(fleet.create_workspace("b").await, WORKSPACES));
     enroll(&fleet, "one").await.unwrap();
     assert!(exceeds(enroll(&fleet, "two").await, SANDBOXES));
-    fleet.create_token(&token("x", ""), "x").await.unwrap();
-    assert!(exceeds(fleet.create_token(&token("y", ""), "y").await, TOKENS));
+    fleet.create_token(&token("x", NO_SANDBOX), "x").await.unwrap();
+    assert!(exceeds(fleet.create_token(&token("y", NO_SANDBOX), "y").await, TOKENS));
 
     // Each rejected write has been rolled back.
-    assert_eq!(fleet.workspaces("", 9).await.unwrap(), ["a", WORKSPACE]);
+    assert_eq!(fleet.workspaces(FIRST_PAGE, ALL).await.unwrap(), ["a", WORKSPACE]);
     assert_eq!(fleet.token_by_hash("two").await.unwrap(), None);
     assert_eq!(fleet.token_by_hash("y").await.unwrap(), None);
 }
@@ -121,11 +133,12 @@ async fn workspaces_tokens_and_sandboxes_are_counted() {
 #[tokio::test]
 async fn only_the_newest_startup_tokens_are_kept() {
     let (_database, fleet) = open(&[(STARTUP_TOKENS, 2)]).await;
-    fleet.create_token(&token("other", ""), "other").await.unwrap();
+    fleet.create_token(&token("other", NO_SANDBOX), "other").await.unwrap();
     for (offset, id, kept) in [(1, "c", vec!["c"]), (2, "b", vec!["b", "c"]), (3, "a", vec!["a", "b"])] {
-        let startup_token = TokenRecord { label: "start-up".into(), created: NOW + offset, ..token(id, "") };
+        let startup_token = TokenRecord { label: "start-up".into(), created: NOW + offset, ..token(id, NO_SANDBOX) };
         fleet.create_startup_token(&startup_token, id).await.unwrap();
-        let ids: Vec<_> = fleet.tokens(WORKSPACE, "", 9).await.unwrap().into_iter().map(|token| token.id).collect();
+        let ids: Vec<_> =
+            fleet.tokens(WORKSPACE, FIRST_PAGE, ALL).await.unwrap().into_iter().map(|token| token.id).collect();
         assert_eq!(ids, [kept, vec!["other"]].concat());
     }
 }
@@ -134,7 +147,7 @@ async fn only_the_newest_startup_tokens_are_kept() {
 async fn only_an_empty_workspace_is_deleted_and_its_tokens_go_with_it() {
     let (_database, fleet) = open(&[]).await;
     fleet.create_workspace("a").await.unwrap();
-    fleet.create_token(&TokenRecord { workspace: "a".into(), ..token("x", "") }, "x").await.unwrap();
+    fleet.create_token(&TokenRecord { workspace: "a".into(), ..token("x", NO_SANDBOX) }, "x").await.unwrap();
     fleet.create_template("a", &template("t")).await.unwrap();
     assert!(matches!(fleet.delete_workspace("a").await, Err(FleetError::Conflict(_))));
     fleet.delete_template("a", "t").await.unwrap();
@@ -155,10 +168,12 @@ async fn a_sandbox_has_one_token() {
     let (_database, fleet) = open(&[]).await;
     enroll(&fleet, "box").await.unwrap();
     assert!(matches!(enroll(&fleet, "box").await, Err(FleetError::AlreadyExists { .. })));
-    fleet.enroll(&token("new", "box"), "new", &Enrollment::default(), true).await.unwrap();
-    assert_eq!(fleet.tokens(WORKSPACE, "", 9).await.unwrap(), [token("new", "box")]);
+    let replace = true;
+    fleet.enroll(&token("new", "box"), "new", &Enrollment::default(), replace).await.unwrap();
+    assert_eq!(fleet.tokens(WORKSPACE, FIRST_PAGE, ALL).await.unwrap(), [token("new", "box")]);
     fleet.revoke_token("new").await.unwrap();
     assert_eq!(fleet.token_by_hash("new").await.unwrap(), None);
+    // Replacing the token and revoking it have each recorded a change.
     assert_eq!(fleet.changes_after(0).await.unwrap().len(), 2);
 }
 
@@ -169,7 +184,7 @@ async fn only_ended_and_transient_sandboxes_expire() {
     let enroll_at = async |name: &str, created, transient| {
         let enrollment = Enrollment { transient, ..Enrollment::default() };
         fleet.enroll(&TokenRecord { created, ..token(name, name) }, name, &enrollment, false).await.unwrap();
-        let sandboxes = fleet.sandboxes(WORKSPACE, "", 9).await.unwrap();
+        let sandboxes = fleet.sandboxes(WORKSPACE, FIRST_PAGE, ALL).await.unwrap();
         sandboxes.into_iter().map(|sandbox| sandbox.name).collect::<Vec<_>>()
     };
     for (name, transient) in [("ended", false), ("kept", false), ("transient", true)] {
@@ -196,9 +211,9 @@ async fn a_sandbox_revision_overrides_the_workspace_revision_until_it_inherits()
         let effective = fleet.effective_revision(WORKSPACE, "box").await.unwrap().unwrap();
         (effective.id.own, effective.content.sha256)
     };
-    assert_eq!(push("", "a").await, (false, "a".into()));
+    assert_eq!(push(WHOLE_WORKSPACE, "a").await, (false, "a".into()));
     assert_eq!(push("box", "b").await, (true, "b".into()));
-    assert_eq!(push("", "c").await, (true, "b".into()));
+    assert_eq!(push(WHOLE_WORKSPACE, "c").await, (true, "b".into()));
     assert_eq!(push("box", "").await, (false, "c".into()));
 
     let unknown_sandbox = fleet.push_revision(WORKSPACE, "none", &revision("a")).await;
@@ -206,7 +221,7 @@ async fn a_sandbox_revision_overrides_the_workspace_revision_until_it_inherits()
 
     fleet.delete_sandbox(WORKSPACE, "box").await.unwrap();
     enroll(&fleet, "box").await.unwrap();
-    assert_eq!(fleet.revision_history(WORKSPACE, "box", u64::MAX, 9).await.unwrap(), []);
+    assert_eq!(fleet.revision_history(WORKSPACE, "box", u64::MAX, ALL).await.unwrap(), []);
 }
 
 #[tokio::test]
@@ -216,12 +231,12 @@ async fn concurrent_pushes_are_numbered_without_gaps_and_the_oldest_are_deleted(
     let other = FleetStore::new(&database.open(&overrides).await);
     let mut racers = JoinSet::new();
     for fleet in [fleet.clone(), other].into_iter().cycle().take(8) {
-        racers.spawn(async move { fleet.push_revision(WORKSPACE, "", &revision("a")).await.unwrap() });
+        racers.spawn(async move { fleet.push_revision(WORKSPACE, WHOLE_WORKSPACE, &revision("a")).await.unwrap() });
     }
     let mut versions = racers.join_all().await;
     versions.sort_unstable();
     assert_eq!(versions, [1, 2, 3, 4, 5, 6, 7, 8]);
-    let kept = fleet.revision_history(WORKSPACE, "", u64::MAX, 9).await.unwrap();
+    let kept = fleet.revision_history(WORKSPACE, WHOLE_WORKSPACE, u64::MAX, ALL).await.unwrap();
     assert_eq!(kept.iter().map(|revision| revision.id.version).collect::<Vec<_>>(), [8, 7, 6]);
     assert_eq!(fleet.changes_after(0).await.unwrap().iter().map(|change| change.seq).collect::<Vec<_>>(), [5, 6, 7, 8]);
     assert_eq!(fleet.last_change().await.unwrap(), 8);
@@ -260,15 +275,15 @@ async fn a_report_counts_once_and_never_undoes_a_later_one() {
     send(&fleet, "box", report("a", 1..=1)).await;
     assert_eq!(versions().await, [2, 3, 4]);
 
-    let sandbox = fleet.sandboxes(WORKSPACE, "", 1).await.unwrap().remove(0);
+    let sandbox = fleet.sandboxes(WORKSPACE, FIRST_PAGE, 1).await.unwrap().remove(0);
     assert_eq!(sandbox.in_force, Some(id(3)));
     assert_eq!(sandbox.failure, Some(RevisionFailure { revision: id(4), error: "bad".into() }));
     let rollouts = [(3, Rollout { loaded: 1, failed: 0 }), (4, Rollout { loaded: 0, failed: 1 })];
-    assert_eq!(fleet.rollout(WORKSPACE, "", NOW).await.unwrap(), rollouts.into());
-    assert!(fleet.rollout(WORKSPACE, "", NOW + 1).await.unwrap().is_empty());
+    assert_eq!(fleet.rollout(WORKSPACE, WHOLE_WORKSPACE, NOW).await.unwrap(), rollouts.into());
+    assert!(fleet.rollout(WORKSPACE, WHOLE_WORKSPACE, NOW + 1).await.unwrap().is_empty());
 
     send(&fleet, "box", report("restarted", 1..=1)).await;
-    assert_eq!(fleet.sandboxes(WORKSPACE, "", 1).await.unwrap()[0].failure, None);
+    assert_eq!(fleet.sandboxes(WORKSPACE, FIRST_PAGE, 1).await.unwrap()[0].failure, None);
 }
 
 #[tokio::test]
@@ -284,28 +299,31 @@ async fn each_sandbox_keeps_its_newest_lines() {
     }
     send(&fleet, "quiet", batch(99, 1)).await;
     send(&fleet, "not-enrolled", batch(98, 1)).await;
+    // A sandbox keeps 2,000 lines. These batches reach that, so one more line evicts the first of them.
     for mark in 0..20 {
         send(&fleet, "busy", batch(mark, 100)).await;
     }
     assert_eq!(marks("busy", 0).await, Vec::from_iter(0..20));
 
     send(&fleet, "busy", batch(20, 1)).await;
-    assert_eq!(marks("", 0).await, Vec::from_iter([99].into_iter().chain(1..=20)));
+    assert_eq!(marks(WHOLE_WORKSPACE, 0).await, Vec::from_iter([99].into_iter().chain(1..=20)));
     assert_eq!(marks("busy", fleet.log_tail(WORKSPACE, "busy", 2).await.unwrap()).await, [19, 20]);
-    assert_eq!(marks("", fleet.log_tail(WORKSPACE, "", 0).await.unwrap()).await, [0u8; 0]);
-    assert_eq!(fleet.sandboxes(WORKSPACE, "", 1).await.unwrap()[0].dropped_logs, 21);
+    assert_eq!(marks(WHOLE_WORKSPACE, fleet.log_tail(WORKSPACE, WHOLE_WORKSPACE, 0).await.unwrap()).await, [0u8; 0]);
+    // Each of the 21 batches from `busy` reported one dropped line.
+    assert_eq!(fleet.sandboxes(WORKSPACE, FIRST_PAGE, 1).await.unwrap()[0].dropped_logs, 21);
 }
 
 #[tokio::test]
 async fn a_page_of_logs_is_bounded_in_bytes() {
     let (_database, fleet) = open(&[]).await;
     enroll(&fleet, "box").await.unwrap();
+    // A page ends once it has 1 MiB, which is two of these batches.
     for _ in 0..3 {
         send(&fleet, "box", MessageBody::Logs(EncodedLogBatch { encoded: vec![0; 512 << 10], lines: 1, dropped: 0 }))
             .await;
     }
-    let first = fleet.logs(WORKSPACE, "", 0).await.unwrap();
-    let second = fleet.logs(WORKSPACE, "", first.next).await.unwrap();
+    let first = fleet.logs(WORKSPACE, WHOLE_WORKSPACE, 0).await.unwrap();
+    let second = fleet.logs(WORKSPACE, WHOLE_WORKSPACE, first.next).await.unwrap();
     assert_eq!([first, second].map(|page| (page.batches.len(), page.more)), [(2, true), (1, false)]);
 }
 
@@ -317,19 +335,21 @@ async fn a_proposal_is_decided_once_against_the_policy_that_was_read() {
         let offered: Vec<_> = ids.map(|id| OfferedProposal { id: id.to_string(), content: vec![id] }).collect();
         fleet.sync_proposals(WORKSPACE, "box", &offered).await
     };
+    // A sandbox may have 16 pending proposals.
     assert!(exceeds(offer(0..17).await, PROPOSALS));
     assert_eq!(offer(0..16).await.unwrap(), vec![None; 16]);
 
     for text in ["a", "b"] {
-        fleet.push_revision(WORKSPACE, "", &revision(text)).await.unwrap();
+        fleet.push_revision(WORKSPACE, WHOLE_WORKSPACE, &revision(text)).await.unwrap();
     }
     let first = fleet.pending_proposal(WORKSPACE, "0").await.unwrap();
-    let approve = async |own, version| {
-        fleet.approve_proposal(WORKSPACE, &first, RevisionId { own, version }, &revision("c")).await
-    };
-    assert!(matches!(approve(false, 1).await, Err(FleetError::Conflict(_))));
-    assert_eq!(approve(false, 2).await.unwrap(), 1);
-    assert!(matches!(approve(true, 1).await, Err(FleetError::NotFound { .. })));
+    let approve = async |base| fleet.approve_proposal(WORKSPACE, &first, base, &revision("c")).await;
+    let outdated = RevisionId { own: false, version: 1 };
+    let newest = RevisionId { own: false, version: 2 };
+    assert!(matches!(approve(outdated).await, Err(FleetError::Conflict(_))));
+    assert_eq!(approve(newest).await.unwrap(), 1);
+    let added_by_approval = RevisionId { own: true, version: 1 };
+    assert!(matches!(approve(added_by_approval).await, Err(FleetError::NotFound { .. })));
 
     fleet.reject_proposal(WORKSPACE, "1", "no").await.unwrap();
     assert_eq!(
@@ -339,5 +359,5 @@ async fn a_proposal_is_decided_once_against_the_policy_that_was_read() {
 
     fleet.update_proposal(WORKSPACE, "2", b"seen").await.unwrap();
     let pending = StoredProposal { id: "2".into(), sandbox: "box".into(), content: "seen".into(), verdict: None };
-    assert_eq!(fleet.pending_proposals(WORKSPACE, "", 99).await.unwrap(), [pending]);
+    assert_eq!(fleet.pending_proposals(WORKSPACE, FIRST_PAGE, ALL).await.unwrap(), [pending]);
 }

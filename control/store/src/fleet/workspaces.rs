@@ -1,4 +1,4 @@
-//! This module stores workspaces. Every token, template, sandbox and revision belongs to one workspace.
+//! This module stores workspaces, which are a gateway's tenants. Every token, template, sandbox and revision belongs to one workspace.
 
 use sqlx::Row;
 use weir_limits::gateway::WORKSPACES;
@@ -13,6 +13,9 @@ pub const ADMIN_WORKSPACE: &str = "*";
 
 /// The workspace that always exists.
 pub const DEFAULT_WORKSPACE: &str = "default";
+
+/// The value that, in place of a sandbox's name, selects the workspace as a whole.
+pub const WHOLE_WORKSPACE: &str = "";
 
 impl FleetStore {
     /// Creates an empty workspace.
@@ -46,7 +49,7 @@ impl FleetStore {
         }
 
         transaction.execute(sql!("DELETE FROM workspaces WHERE name = $1", name)).await?;
-        transaction.record_change(name, "").await?;
+        transaction.record_change(name, WHOLE_WORKSPACE).await?;
         transaction.commit().await
     }
 

@@ -55,6 +55,7 @@ async fn an_outage_keeps_the_oldest_records_and_counts_the_rest() {
     };
     let attempts = deliver_during(&queue, Duration::from_secs(600), scenario).await;
 
+    // During an outage the queue keeps 200 lines, which make four batches. The first reports the other 300 as dropped.
     let batches: Vec<_> = attempts.iter().filter_map(|attempt| attempt.delivered.as_ref()).collect();
     let lines = batches.iter().flat_map(|batch| &batch.lines);
     let text: Vec<_> = lines.flat_map(|line| [line, &b"\n"[..]].concat()).collect();
@@ -63,6 +64,7 @@ async fn an_outage_keeps_the_oldest_records_and_counts_the_rest() {
 
     let retries = attempts.windows(2).filter(|pair| pair[0].delivered.is_none());
     let delays: Vec<_> = retries.map(|pair| (pair[1].at - pair[0].at).as_secs_f64()).collect();
+    // The delay doubles up to 30 s, and jitter shortens each by up to half. The timer may round up by a millisecond.
     let max_delays = [1.0, 2.0, 4.0, 8.0, 16.0].into_iter().chain(std::iter::repeat(30.0));
     for (delay, max_delay) in delays.iter().zip(max_delays) {
         assert!((max_delay / 2.0..=max_delay + 0.001).contains(delay), "{delays:?}");
@@ -87,16 +89,29 @@ async fn a_batch_is_sent_at_fifty_lines_or_after_half_a_second_or_on_close() {
 
 #[test]
 fn the_log_queue_is_bounded_in_records_and_bytes() {
-    let queued_dropped_and_batched = |lines: &[u8]| {
+    let state_after_push = |lines: &[u8]| {
         let queue = LogQueue::new(&Limits::default());
         queue.push(lines);
-        let state = lock(&queue.state);
-        (state.lines.len(), state.dropped, state.next_batch().lines.len())
+        queue.state.into_inner().unwrap()
     };
-    assert_eq!(queued_dropped_and_batched(&numbered_lines(0..1025)), (1024, 1, 50));
 
-    let longest_line = "x".repeat(65_536) + "\n";
+    // The queue takes 1,024 lines.
+    let state = state_after_push(&numbered_lines(0..1025));
+    assert_eq!(state.lines.len(), 1024);
+    assert_eq!(state.dropped, 1);
+    assert_eq!(state.next_batch().lines.len(), BATCH_LINES);
+
+    // The queue takes 1 MiB, which is sixteen of the longest lines. Four of those fill a batch.
+    const MAX_LINE_BYTES: usize = 64 * 1024;
+    let longest_line = "x".repeat(MAX_LINE_BYTES) + "\n";
     let one_byte_too_many = longest_line.repeat(16) + "x";
-    assert_eq!(queued_dropped_and_batched(one_byte_too_many.as_bytes()), (16, 1, 4));
-    assert_eq!(queued_dropped_and_batched(&[b'x'; 65_537]), (0, 1, 0));
+    let state = state_after_push(one_byte_too_many.as_bytes());
+    assert_eq!(state.lines.len(), 16);
+    assert_eq!(state.dropped, 1);
+    assert_eq!(state.next_batch().lines.len(), 4);
+
+    let state = state_after_push("x".repeat(MAX_LINE_BYTES + 1).as_bytes());
+    assert!(state.lines.is_empty());
+    assert_eq!(state.dropped, 1);
+    assert!(state.next_batch().lines.is_empty());
 }

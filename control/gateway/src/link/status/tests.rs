@@ -60,9 +60,11 @@ async fn the_outbox_keeps_the_newest_in_order_through_an_outage() {
     let down_for_two_minutes = |second| if second < 120 { Code::Unavailable } else { Code::Ok };
     let sent = deliver_during(&outbox, down_for_two_minutes, scenario).await;
 
+    // The delay between retries doubles up to 32 s. The ninth report gets through, and a heartbeat follows 30 s later.
     let seconds: Vec<_> = sent.iter().map(|sent| sent.second).collect();
     assert_eq!(seconds, [0, 1, 3, 7, 15, 31, 63, 95, 127, 157]);
 
+    // The outbox has kept the newest 64 outcomes, with each error cut to 1,024 bytes.
     let first_delivered = &sent[8].report;
     assert_eq!(outcome_versions(first_delivered), Vec::from_iter(937..=1000));
     assert_eq!(first_delivered.in_force, Some(workspace_revision(900)));
@@ -73,7 +75,7 @@ async fn the_outbox_keeps_the_newest_in_order_through_an_outage() {
     assert!(heartbeat.outcomes.is_empty());
 
     assert_eq!(limits.reading(STATUS_OUTBOX).peak, 64);
-    assert_eq!(limits.reading(STATUS_OUTBOX).hits, 936);
+    assert_eq!(limits.reading(STATUS_OUTBOX).hits, 1000 - 64);
 }
 
 #[tokio::test(start_paused = true)]
@@ -83,6 +85,7 @@ async fn a_rejected_report_is_dropped_and_a_revoked_token_ends_reporting() {
     let code_at = |second| if second == 0 { Code::InvalidArgument } else { Code::Unauthenticated };
     let sent = deliver_during(&outbox, code_at, std::future::pending::<()>()).await;
 
+    // The heartbeat at 30 s no longer carries the rejected outcome, and nothing is sent after it.
     let seconds_and_versions: Vec<_> = sent.iter().map(|sent| (sent.second, outcome_versions(&sent.report))).collect();
     assert_eq!(seconds_and_versions, [(0, vec![1]), (30, vec![])]);
 }
