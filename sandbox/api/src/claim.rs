@@ -1,4 +1,6 @@
 //! A supervisor's exclusive claim on one long-lived sandbox, held from before the sandbox starts until it has exited.
+//!
+//! Each sandbox has a directory with a lock file and a record, which stores its spec. The claim is a lock on that file. A sandbox is removed by first deleting its record.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -39,7 +41,7 @@ impl ClaimedSandbox {
             Ok(lock) => lock,
             Err(error) => {
                 // A missing or damaged record is the better explanation.
-                dir.read_record()?;
+                dir.check_record()?;
                 return Err(SandboxError::State(error));
             }
         };
@@ -51,6 +53,7 @@ impl ClaimedSandbox {
 
         // The record is read under the lock, so a concurrent removal either sees this supervisor or has already deleted the record.
         let spec = dir.read_record()?.spec;
+        // A supervisor that died while the sandbox was suspended has left its marker behind.
         let _ = fs::remove_file(dir.suspended_marker());
         Ok(Some(Self { dir, spec, is_new, _lock: lock }))
     }
@@ -78,7 +81,7 @@ impl ClaimedSandbox {
     /// Returns a function that tells, at any later time, whether the sandbox is being removed.
     pub fn removal_check(&self) -> impl Fn() -> bool + Send + Sync + use<> {
         let dir = self.dir.clone();
-        move || dir.read_record().is_err()
+        move || dir.check_record().is_err()
     }
 
     /// Returns the host directory that is a native sandbox's home.
@@ -106,6 +109,7 @@ impl ClaimedSandbox {
         self.announce_ready(&Ready { cold: started_cold, warnings })?;
         tracing::debug!(id = self.id(), started_cold, "serving the control socket");
 
+        // A sandbox that has run before, and starts without its memory, has lost its Python variables.
         let lost_variables = started_cold && !self.is_new;
         let server = ControlServer::new(instance, &self.dir, lost_variables, limits);
         tokio::select! {

@@ -1,6 +1,9 @@
 //! One client connection to a supervisor's control socket, and the mapping of its failures to [`SandboxError`].
+//!
+//! The client sends *commands*, and the supervisor sends an *answer* to each (`proto/control.proto`). The first command, `Attach`, is the handshake. When the socket fails, the sandbox's directory tells why: its record file exists for as long as the sandbox does, and its lock is held for as long as a supervisor runs.
 
 use std::io;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -9,25 +12,38 @@ use tokio::net::UnixStream;
 use tokio::time::sleep;
 use weir_limits::backend::{ANSWER_WAIT, LIFECYCLE_TIMEOUT};
 use weir_limits::{Deadline, Limit, Limits};
-use weir_proto::control::{Answer, Attach, Attached, Command, Request, answer, command, request};
+use weir_proto::control::{Answer, Attach, Attached, Command, Request, Terms as CallLimits, answer, command, request};
 
 use crate::directory::SandboxDir;
 use crate::error::SandboxError;
 use crate::socket::{self, RETRY_INTERVAL};
 use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
 
-/// A connection on which a running sandbox's supervisor has answered the `Attach` command.
+/// A connection to a running sandbox's supervisor, on which the handshake has completed.
 pub(crate) struct ControlConnection {
     pub(crate) stream: BufReader<UnixStream>,
-    /// The supervisor's answer, which carries the sandbox's limits.
-    pub(crate) attached: Attached,
+    /// The supervisor's answer to the handshake.
+    attached: Attached,
+}
+
+/// Selects what opening a connection does to a suspended sandbox.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum IfSuspended {
+    Resume,
+    /// The sandbox stays suspended, and the error is [`SandboxError::Suspended`].
+    Fail,
 }
 
 impl ControlConnection {
     /// Connects to the sandbox's supervisor, or returns `None` if no supervisor is running.
     ///
-    /// It waits for a supervisor that is still starting or is exiting. With `resume`, a sandbox that is suspended in memory is resumed; without it, that is an error.
-    pub(crate) async fn open(dir: &SandboxDir, resume: bool, limits: &Limits) -> Result<Option<Self>, SandboxError> {
+    /// It waits for a supervisor that is still starting or is exiting.
+    pub(crate) async fn open(
+        dir: &SandboxDir,
+        if_suspended: IfSuspended,
+        limits: &Limits,
+    ) -> Result<Option<Self>, SandboxError> {
+        let resume = if_suspended == IfSuspended::Resume;
         let deadline = Deadline::total(limits, LIFECYCLE_TIMEOUT);
         loop {
             let handshake = async {
@@ -47,7 +63,7 @@ impl ControlConnection {
             }
 
             // Nothing is listening: the sandbox is gone, or has no supervisor, or has one that is starting or exiting.
-            dir.read_record()?;
+            dir.check_record()?;
             if dir.lock_holder().map_err(SandboxError::State)?.is_none() {
                 return Ok(None);
             }
@@ -55,13 +71,29 @@ impl ControlConnection {
         }
     }
 
-    /// Connects to a sandbox that must already be running.
-    pub(crate) async fn attach(dir: &SandboxDir, limits: &Limits) -> Result<Self, SandboxError> {
-        match Self::open(dir, false, limits).await? {
+    /// Connects to a sandbox that must already be running. It never starts or resumes one.
+    pub(crate) async fn open_running(dir: &SandboxDir, limits: &Limits) -> Result<Self, SandboxError> {
+        match Self::open(dir, IfSuspended::Fail, limits).await? {
             Some(connection) => Ok(connection),
+            // A sandbox that is suspended to disk has no supervisor.
             None if dir.snapshot_path().exists() => Err(SandboxError::Suspended(dir.id.clone())),
             None => Err(dir.unreachable("its supervisor is not running")),
         }
+    }
+
+    /// Returns the limits that the sandbox applies to each call.
+    pub(crate) fn call_limits(&self) -> CallLimits {
+        self.attached.terms.unwrap_or_default()
+    }
+
+    /// Returns the longest that a call can spend in the supervisor, beyond the operation's own timeout.
+    pub(crate) fn max_call_overhead(&self) -> Duration {
+        Duration::from_millis(self.attached.patience_ms)
+    }
+
+    /// Returns whether opening this connection resumed the sandbox.
+    pub(crate) fn resumed_sandbox(&self) -> bool {
+        self.attached.resumed
     }
 
     /// Returns whether an idle connection is still open. It asks the kernel, because the runtime may not yet have noticed that the supervisor exited.
@@ -70,7 +102,7 @@ impl ControlConnection {
     }
 }
 
-/// Sends a command, followed by its request if it has one, and reads the supervisor's answer.
+/// Sends a command, followed by any request that it carries for the agent inside the sandbox, and reads the supervisor's answer.
 pub(crate) async fn send_command(
     stream: &mut BufReader<UnixStream>,
     command: command::Kind,
@@ -104,11 +136,11 @@ pub(crate) fn error_for_answer(dir: &SandboxDir, answer: answer::Kind) -> Sandbo
 
 /// Explains a connection that broke before the supervisor answered, by looking at the sandbox's state on disk.
 pub(crate) fn error_for_broken_connection(dir: &SandboxDir, error: io::Error) -> SandboxError {
-    match dir.read_record() {
+    match dir.check_record() {
         Err(gone) => gone,
-        Ok(_) if dir.is_suspended() => SandboxError::Suspended(dir.id.clone()),
-        Ok(_) if is_disconnected(&error) => dir.unreachable("it ended during the call"),
-        Ok(_) => dir.unreachable(error),
+        Ok(()) if dir.is_suspended() => SandboxError::Suspended(dir.id.clone()),
+        Ok(()) if is_disconnected(&error) => dir.unreachable("it ended during the call"),
+        Ok(()) => dir.unreachable(error),
     }
 }
 

@@ -34,6 +34,8 @@ const RECORD_FORMAT: u32 = 1;
 const RECORD_FILE: &str = "record.json";
 const SANDBOXES_DIRECTORY: &str = "sandboxes";
 const MAX_ID_BYTES: usize = 64;
+/// A new id is 12 hexadecimal digits.
+const NEW_ID_BITS: u32 = 48;
 
 /// The contents of `record.json`.
 #[derive(Serialize, Deserialize)]
@@ -73,6 +75,7 @@ impl SandboxDir {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?.collect::<io::Result<Vec<_>>>()?,
         };
+        // An entry whose name is not a valid id is not a sandbox.
         let ids = entries.iter().filter_map(|entry| entry.file_name().into_string().ok());
         Ok(ids.filter_map(|id| Self::locate(state_dir, &id).ok()).collect())
     }
@@ -87,7 +90,7 @@ impl SandboxDir {
             return Err(SandboxError::Exceeded { limit: FRAME_BYTES, figure: MAX_SMALL_FRAME_BYTES });
         }
 
-        let dir = Self::locate(state_dir, &format!("{:012x}", fastrand::u64(..1 << 48)))?;
+        let dir = Self::locate(state_dir, &format!("{:012x}", fastrand::u64(..1 << NEW_ID_BITS)))?;
         let parent = state_dir.join(SANDBOXES_DIRECTORY);
         private_directory().recursive(true).create(parent).map_err(SandboxError::State)?;
         private_directory().create(&dir.path).map_err(SandboxError::State)?;
@@ -135,6 +138,12 @@ impl SandboxDir {
             return Err(unreadable(&format_args!("this weir does not know format {format}; upgrade it")));
         }
         serde_json::from_slice(&json).map_err(|error| unreadable(&error))
+    }
+
+    /// Fails as [`SandboxDir::read_record`] does if the sandbox has been removed or its record is damaged.
+    pub(crate) fn check_record(&self) -> Result<(), SandboxError> {
+        self.read_record()?;
+        Ok(())
     }
 
     /// Durably removes the record, after which no supervisor can start for the sandbox.
@@ -191,8 +200,8 @@ impl SandboxDir {
 
     /// Like [`SandboxDir::unreachable`], but returns the record's error instead if the record is gone or damaged.
     pub(crate) fn unreachable_unless_gone(&self, cause: impl Display) -> SandboxError {
-        match self.read_record() {
-            Ok(_) => self.unreachable(cause),
+        match self.check_record() {
+            Ok(()) => self.unreachable(cause),
             Err(error) => error,
         }
     }

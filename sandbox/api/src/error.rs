@@ -54,7 +54,7 @@ pub enum SandboxError {
     /// The operation failed inside the sandbox, for example because a file is missing or the disk is full.
     #[error(transparent)]
     Failed(io::Error),
-    /// The sandbox sent a reply that weir's agent would never send.
+    /// The sandbox sent a reply that the agent, weir's own process inside it, would never send.
     #[error("the sandbox sent a malformed reply")]
     Malformed,
     /// The state directory could not be read or changed.

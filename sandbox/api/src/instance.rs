@@ -7,7 +7,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 /// A long-lived sandbox that a backend has started, as its own supervisor drives it. Dropping it kills the sandbox.
 #[expect(async_fn_in_trait, reason = "a supervisor has one thread")]
 pub trait SandboxInstance {
-    /// A byte stream to the agent inside the sandbox. When one end drops it, the other end reads end-of-file.
+    /// A byte stream to the agent, which is weir's process inside the sandbox that runs each call. When one end drops it, the other end reads end-of-file.
     type Stream: AsyncRead + AsyncWrite + Unpin;
     /// The backend's error type. Its text is sent to clients, so it must never contain text from the sandbox.
     type Error: Display;

@@ -13,7 +13,7 @@ use weir_limits::{Deadline, Limits};
 use weir_proto::control::{Empty, Exec, answer, command, request};
 
 use crate::client::SandboxClient;
-use crate::connection::{ControlConnection, error_for_answer, error_for_broken_connection, send_command};
+use crate::connection::{ControlConnection, IfSuspended, error_for_answer, error_for_broken_connection, send_command};
 use crate::directory::SandboxDir;
 use crate::error::SandboxError;
 use crate::remove::{remove_sandbox, run_blocking};
@@ -58,7 +58,7 @@ impl LocalSandboxes {
         Self { on_warning: warn, ..self }
     }
 
-    /// Sets the access file of the gateway that new sandboxes join, unless their spec names another.
+    /// Sets the gateway (a fleet's server) that new sandboxes join, unless their spec names another. The path is that of a file with the gateway's address and a token.
     pub fn with_gateway(self, gateway: Option<PathBuf>) -> Self {
         Self { default_gateway: gateway, ..self }
     }
@@ -81,7 +81,7 @@ impl LocalSandboxes {
         exec: Exec,
     ) -> Result<impl AsyncRead + AsyncWrite + Unpin + use<>, SandboxError> {
         let dir = self.locate(id)?;
-        let mut stream = ControlConnection::attach(&dir, &self.limits).await?.stream;
+        let mut stream = ControlConnection::open_running(&dir, &self.limits).await?.stream;
         let answer = send_command(&mut stream, command::Kind::Exec(Empty {}), Some(request::Kind::Exec(exec)));
         match self.with_lifecycle_timeout(&dir, answer).await? {
             Ok(answer::Kind::Relayed(_)) => Ok(stream),
@@ -105,7 +105,7 @@ impl LocalSandboxes {
 
     /// Connects to a sandbox, first starting a supervisor for it if it has none.
     async fn open(&self, dir: &SandboxDir, mode: OpenMode) -> Result<Connected, SandboxError> {
-        let resume = mode != OpenMode::StartOnly;
+        let if_suspended = if mode == OpenMode::StartOnly { IfSuspended::Fail } else { IfSuspended::Resume };
         let supervisor = SupervisorCommand {
             weir_binary: &self.weir_binary,
             state_dir: &self.state_dir,
@@ -115,21 +115,27 @@ impl LocalSandboxes {
         };
 
         let connect = async {
-            // This stays `None` if another client's supervisor wins the race to start.
-            let mut own_start = None;
+            // This says how the sandbox started, once a supervisor that this call spawned is ready. It stays `None` if another client's supervisor wins the race to start.
+            let mut spawned_start: Option<StartKind> = None;
             loop {
-                if let Some(connection) = ControlConnection::open(dir, resume, &self.limits).await? {
-                    let found = if connection.attached.resumed { StartKind::Resumed } else { StartKind::Running };
+                if let Some(connection) = ControlConnection::open(dir, if_suspended, &self.limits).await? {
+                    let start = match spawned_start {
+                        Some(start) => start,
+                        None if connection.resumed_sandbox() => StartKind::Resumed,
+                        None => StartKind::Running,
+                    };
                     let client = SandboxClient::new(dir.clone(), &self.limits, connection);
-                    return Ok(Connected { backend: Arc::new(client), start: own_start.unwrap_or(found) });
+                    return Ok(Connected { backend: Arc::new(client), start });
                 }
-                if own_start.is_some() {
+
+                // No supervisor is running.
+                if spawned_start.is_some() {
                     return Err(dir.unreachable("it ended as soon as it had started"));
                 }
-                if !resume && dir.snapshot_path().exists() {
+                if if_suspended == IfSuspended::Fail && dir.snapshot_path().exists() {
                     return Err(SandboxError::Suspended(dir.id.clone()));
                 }
-                own_start = supervisor.spawn().await.map_err(|error| start_error(dir, mode, &error))?;
+                spawned_start = supervisor.spawn().await.map_err(|error| start_error(dir, mode, &error))?;
             }
         };
         self.with_lifecycle_timeout(dir, connect).await?
@@ -144,6 +150,7 @@ impl LocalSandboxes {
         for path in [&mut spec.policy, &mut spec.config, &mut spec.audit_log, &mut spec.gateway].into_iter().flatten() {
             *path = path::absolute(&path).map_err(|error| SandboxError::NotCreated(format!("{path:?}: {error}")))?;
         }
+        // A credential provider is given either by a name or by the path of a profile file.
         for provider in &mut spec.providers {
             let is_profile_file = provider.contains(['/', '.']) && Path::new(provider).exists();
             if is_profile_file {
@@ -197,13 +204,13 @@ impl Sandboxes for LocalSandboxes {
 
     async fn attach(&self, id: &str) -> Result<Arc<dyn Sandbox>, SandboxError> {
         let dir = self.locate(id)?;
-        let connection = ControlConnection::attach(&dir, &self.limits).await?;
+        let connection = ControlConnection::open_running(&dir, &self.limits).await?;
         Ok(Arc::new(SandboxClient::new(dir, &self.limits, connection)))
     }
 
     async fn suspend(&self, id: &str) -> Result<(), SandboxError> {
         let dir = self.locate(id)?;
-        let mut stream = match ControlConnection::open(&dir, false, &self.limits).await {
+        let mut stream = match ControlConnection::open(&dir, IfSuspended::Fail, &self.limits).await {
             Ok(Some(connection)) => connection.stream,
             Ok(None) | Err(SandboxError::Suspended(_)) => return Ok(()),
             Err(error) => return Err(error),

@@ -1,4 +1,4 @@
-//! Ending a sandbox and deleting its files, from any state that a crash may have left it in.
+//! Ends a long-lived sandbox and deletes its files, from any state that a crash may have left it in.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -18,7 +18,7 @@ use crate::socket::{RETRY_INTERVAL, SOCKET_NAME};
 
 /// Removes the sandbox's record, stops its supervisor, and deletes its directory.
 pub(crate) async fn remove_sandbox(dir: &SandboxDir, limits: &Limits) -> Result<(), SandboxError> {
-    // The record goes first, so that no new supervisor can start meanwhile.
+    // A supervisor cannot start without the record (the stored spec), so that goes first.
     match run_blocking(dir, SandboxDir::remove_record).await {
         Ok(()) => {}
         Err(error) if error.kind() == ErrorKind::NotFound => return Err(SandboxError::Unknown(dir.id.clone())),
@@ -75,7 +75,12 @@ fn delete_directory(dir: &SandboxDir) -> io::Result<()> {
     // A cgroup cannot be removed while it has a process, so this fails until the sandbox's last process has exited.
     ignore_not_found(fs::read_link(dir.cgroup_link()).and_then(fs::remove_dir))?;
     let _ = fs::remove_file(dir.path.join(SOCKET_NAME));
-    while dir.path.exists() && remove_top_level(&dir.path)? {}
+    while dir.path.exists() {
+        let had_entries = remove_top_level(&dir.path)?;
+        if !had_entries {
+            break;
+        }
+    }
     ignore_not_found(fs::remove_dir(&dir.path))
 }
 

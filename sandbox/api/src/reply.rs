@@ -1,11 +1,11 @@
 //! Validates the agent's replies, and converts them to the result types of [`crate::Sandbox`].
 //!
-//! The agent shares its sandbox with untrusted code, which may have replaced it. So every reply is checked against the limits of its call, and one that weir's agent would not send is [`SandboxError::Malformed`].
+//! The agent is weir's process inside a sandbox. It shares the sandbox with untrusted code, which may have replaced it. So every reply is checked against the limits of its call, and one that weir's agent would not send is [`SandboxError::Malformed`].
 
 use std::io;
 
 use prost::Message;
-use weir_proto::control::{self, Reply, Terms, entry, reply};
+use weir_proto::control::{self, Reply, Terms as CallLimits, entry, reply};
 
 use crate::error::SandboxError;
 use crate::sandbox::{
@@ -18,13 +18,13 @@ const MAX_NAME_BYTES: usize = 255;
 pub(crate) const MAX_ENTRY_BYTES: u64 = MAX_NAME_BYTES as u64 + 32;
 
 /// Parses the reply to `run_python`.
-pub fn parse_python(reply: Reply, terms: &Terms) -> Result<PythonResult, SandboxError> {
+pub fn parse_python(reply: Reply, call_limits: &CallLimits) -> Result<PythonResult, SandboxError> {
     let reply::Kind::Python(python) = successful_reply(reply)? else { return Err(SandboxError::Malformed) };
     Ok(PythonResult {
-        stdout: parse_text(python.stdout.unwrap_or_default(), terms)?,
-        stderr: parse_text(python.stderr.unwrap_or_default(), terms)?,
-        value: python.value.map(|text| parse_text(text, terms)).transpose()?,
-        traceback: python.traceback.map(|text| parse_text(text, terms)).transpose()?,
+        stdout: parse_text(python.stdout.unwrap_or_default(), call_limits)?,
+        stderr: parse_text(python.stderr.unwrap_or_default(), call_limits)?,
+        value: python.value.map(|text| parse_text(text, call_limits)).transpose()?,
+        traceback: python.traceback.map(|text| parse_text(text, call_limits)).transpose()?,
         ending: parse_ending(python.ending)?,
         restarted: python.restarted,
         suspended: false,
@@ -32,11 +32,11 @@ pub fn parse_python(reply: Reply, terms: &Terms) -> Result<PythonResult, Sandbox
 }
 
 /// Parses the reply to `run_bash`.
-pub fn parse_bash(reply: Reply, terms: &Terms) -> Result<BashResult, SandboxError> {
+pub fn parse_bash(reply: Reply, call_limits: &CallLimits) -> Result<BashResult, SandboxError> {
     let reply::Kind::Bash(bash) = successful_reply(reply)? else { return Err(SandboxError::Malformed) };
     Ok(BashResult {
-        stdout: parse_text(bash.stdout.unwrap_or_default(), terms)?,
-        stderr: parse_text(bash.stderr.unwrap_or_default(), terms)?,
+        stdout: parse_text(bash.stdout.unwrap_or_default(), call_limits)?,
+        stderr: parse_text(bash.stderr.unwrap_or_default(), call_limits)?,
         status: bash.status.try_into().map_err(|_| SandboxError::Malformed)?,
         ending: parse_ending(bash.ending)?,
         suspended: false,
@@ -62,7 +62,7 @@ pub fn parse_done(reply: Reply) -> Result<(), SandboxError> {
 }
 
 /// Parses the reply to `list_files`.
-pub fn parse_listing(reply: Reply, terms: &Terms) -> Result<DirectoryListing, SandboxError> {
+pub fn parse_listing(reply: Reply, call_limits: &CallLimits) -> Result<DirectoryListing, SandboxError> {
     let reply::Kind::Listing(mut listing) = successful_reply(reply)? else { return Err(SandboxError::Malformed) };
 
     // The entries are decoded one at a time, so that their number is checked before they take up memory.
@@ -70,7 +70,7 @@ pub fn parse_listing(reply: Reply, terms: &Terms) -> Result<DirectoryListing, Sa
     while !listing.entries.is_empty() {
         let entry =
             control::Entry::decode_length_delimited(&mut listing.entries).map_err(|_| SandboxError::Malformed)?;
-        if entries.len() as u64 == terms.listing_entries || !is_plain_file_name(&entry.name) {
+        if entries.len() as u64 == call_limits.listing_entries || !is_plain_file_name(&entry.name) {
             return Err(SandboxError::Malformed);
         }
         let kind = match entry.kind() {
@@ -97,9 +97,9 @@ fn successful_reply(reply: Reply) -> Result<reply::Kind, SandboxError> {
     }
 }
 
-fn parse_text(text: control::Text, terms: &Terms) -> Result<CapturedText, SandboxError> {
+fn parse_text(text: control::Text, call_limits: &CallLimits) -> Result<CapturedText, SandboxError> {
     let control::Text { head, bytes: total_bytes } = text;
-    if head.len() as u64 > terms.output_bytes {
+    if head.len() as u64 > call_limits.output_bytes {
         return Err(SandboxError::Malformed);
     }
 
@@ -127,8 +127,8 @@ fn parse_ending(encoded: i32) -> Result<Ending, SandboxError> {
 mod tests {
     use super::*;
 
-    fn terms() -> Terms {
-        Terms { output_bytes: 4, listing_entries: 2, ..Terms::default() }
+    fn call_limits() -> CallLimits {
+        CallLimits { output_bytes: 4, listing_entries: 2, ..CallLimits::default() }
     }
 
     /// Parses a listing that holds `names` and claims that the directory has five entries.
@@ -136,20 +136,23 @@ mod tests {
         let entry = |name: &&str| control::Entry { name: name.to_string().into(), ..Default::default() };
         let entries: Vec<u8> = names.iter().flat_map(|name| entry(name).encode_length_delimited_to_vec()).collect();
         let kind = reply::Kind::Listing(control::Listing { entries: entries.into(), total: 5 });
-        parse_listing(Reply { kind: Some(kind) }, &terms())
+        parse_listing(Reply { kind: Some(kind) }, &call_limits())
     }
 
     #[test]
     fn a_listing_over_its_limit_or_with_a_path_for_a_name_is_malformed() {
         assert_eq!(parse_names(&["a", "b"]).unwrap().cut, 3);
-        for forged in [&["a", "b", "c"][..], &["../a"], &[".."], &[""], &["a\0"], &[&"a".repeat(256)]] {
+        let too_many = ["a", "b", "c"];
+        let too_long = "a".repeat(MAX_NAME_BYTES + 1);
+        for forged in [&too_many[..], &["../a"], &[".."], &[""], &["a\0"], &[&too_long]] {
             assert!(matches!(parse_names(forged), Err(SandboxError::Malformed)), "{forged:?}");
         }
     }
 
     #[test]
     fn text_is_truncated_between_characters_and_never_exceeds_its_limit() {
-        let parse = |head: &'static [u8], bytes| parse_text(control::Text { head: head.into(), bytes }, &terms());
+        let parse = |head: &'static [u8], bytes| parse_text(control::Text { head: head.into(), bytes }, &call_limits());
+        // 0xc3 is the first byte of a two-byte character. It is dropped if the text was truncated there, and otherwise replaced.
         assert_eq!(parse(b"abc\xc3", 9).unwrap(), CapturedText { text: "abc".into(), cut: 6 });
         assert_eq!(parse(b"abc\xc3", 0).unwrap(), "abc\u{fffd}".into());
         assert!(matches!(parse(b"abcde", 5), Err(SandboxError::Malformed)));
@@ -158,7 +161,7 @@ mod tests {
     #[test]
     fn a_reply_to_another_operation_is_malformed() {
         let reply = || Reply { kind: Some(reply::Kind::Content(control::Content { bytes: "ab".into(), size: 2 })) };
-        assert!(matches!(parse_python(reply(), &terms()), Err(SandboxError::Malformed)));
+        assert!(matches!(parse_python(reply(), &call_limits()), Err(SandboxError::Malformed)));
         assert!(matches!(parse_content(reply(), 1), Err(SandboxError::Malformed)));
         assert_eq!(parse_content(reply(), 2).unwrap().bytes, b"ab");
     }

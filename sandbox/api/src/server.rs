@@ -1,4 +1,6 @@
 //! The supervisor's end of the control socket. It accepts connections, dispatches their commands, and suspends and resumes the sandbox.
+//!
+//! Each command gets an *answer* (`proto/control.proto`). A command that runs code or touches files is passed by `relay` to the agent, weir's process inside the sandbox.
 
 mod activity;
 mod answers;
@@ -40,7 +42,7 @@ pub(crate) struct ControlServer<'a, I> {
 }
 
 impl<'a, I: SandboxInstance> ControlServer<'a, I> {
-    /// Creates a server. `lost_variables` tells that the sandbox has run before and was started without its memory.
+    /// Creates a server. `lost_variables` tells that the sandbox has run before and was started without its memory, so that its Python variables are gone.
     pub(crate) fn new(instance: &'a I, dir: &'a SandboxDir, lost_variables: bool, limits: &'a Limits) -> Self {
         let activity = Rc::new(Activity::new());
         let relay = AgentRelay::new(instance, Rc::clone(&activity), lost_variables, limits);
@@ -141,7 +143,7 @@ impl<'a, I: SandboxInstance> ControlServer<'a, I> {
         }
     }
 
-    /// Handles the `Attach` command, which returns the sandbox's limits and may resume the sandbox.
+    /// Handles the `Attach` command, a connection's handshake, which returns the sandbox's limits and may resume the sandbox.
     async fn attach(&self, resume: bool) -> CommandResult<Attached> {
         // This waits for a suspension in progress, so that the answer reflects its outcome.
         let _transition = self.transition.lock().await;
@@ -162,7 +164,11 @@ impl<'a, I: SandboxInstance> ControlServer<'a, I> {
 
         // Beyond an operation's own timeout, a call can spend this long in the supervisor.
         let overhead_ms = [OPERATION_WAIT, INTERRUPT_GRACE, REPLY_WAIT].iter().map(|wait| self.limits.get(*wait)).sum();
-        Ok(Attached { terms: Some(self.relay.terms()), resumed: phase != Phase::Running, patience_ms: overhead_ms })
+        Ok(Attached {
+            terms: Some(self.relay.call_limits()),
+            resumed: phase != Phase::Running,
+            patience_ms: overhead_ms,
+        })
     }
 
     /// Interrupts the calls in progress, waits for them to end, and has the backend suspend the sandbox.

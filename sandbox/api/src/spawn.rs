@@ -1,4 +1,4 @@
-//! Starting the supervisor process of a long-lived sandbox, and waiting until it is ready.
+//! Starts the supervisor process of a long-lived sandbox, and waits until it is ready.
 
 use std::io;
 use std::path::Path;

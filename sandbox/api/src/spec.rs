@@ -21,7 +21,7 @@ pub struct SandboxSpec {
     pub policy: Option<PathBuf>,
     /// Extra hosts to allow, each in the syntax of `--allow`.
     pub allow: Vec<String>,
-    /// The operator file, or `None` for the default one.
+    /// The operator file (weir's TOML configuration), or `None` for the default one.
     pub config: Option<PathBuf>,
     /// The file that the supervisor's decisions are recorded in.
     pub audit_log: Option<PathBuf>,
@@ -40,7 +40,7 @@ pub struct SandboxSpec {
     pub cpus: Option<u64>,
     /// The memory in bytes, which cannot exceed `resources.memory`.
     pub memory: Option<u64>,
-    /// The access file of the gateway that the sandbox joins, if any.
+    /// The file with the address and token of the gateway (a fleet's server) that the sandbox joins, if any.
     pub gateway: Option<PathBuf>,
     /// The workspace to join on that gateway, or `None` for the workspace of the access token.
     pub workspace: Option<String>,

@@ -1,4 +1,4 @@
-//! Tests of the real client against the real control server, over a real socket, with a paused clock and a fake agent.
+//! Tests of the real client against the real control server, over a real socket, with a paused clock. The agent, which would run each call inside the sandbox, is a fake.
 
 use std::cell::RefCell;
 use std::fs;
@@ -26,6 +26,15 @@ use crate::{
 
 const SECOND: Duration = Duration::from_secs(1);
 
+/// The limits that give an agent [`INTERRUPT_SECONDS`] in all to interrupt a call and reply, in milliseconds.
+const SHORT_INTERRUPT: [(Limit, u64); 2] = [(INTERRUPT_GRACE, 2000), (REPLY_WAIT, 4000)];
+const INTERRUPT_SECONDS: u64 = 6;
+
+// A frame is a four-byte big-endian length followed by a protobuf message.
+const OVERSIZED_FRAME: &[u8] = b"\xff\xff\xff\xffx";
+const UNDECODABLE_FRAME: &[u8] = b"\0\0\0\x01\xff";
+const EMPTY_FRAME: &[u8] = b"\0\0\0\0";
+
 /// A sandbox directory, with a fake sandbox whose agent stays silent until a test replies in its place.
 struct TestHarness {
     state_dir: TempDir,
@@ -49,15 +58,17 @@ impl TestHarness {
     /// Runs `test` while the control server is listening.
     async fn with_server(&self, test: impl Future<Output = ()>) {
         let listener = ControlListener::bind(&self.dir.path).unwrap();
-        let server = ControlServer::new(self, &self.dir, false, &self.limits);
+        let lost_variables = false;
+        let idle_timeout = None;
+        let server = ControlServer::new(self, &self.dir, lost_variables, &self.limits);
         tokio::select! {
-            () = server.run(&listener, None) => panic!("the server ended"),
+            () = server.run(&listener, idle_timeout) => panic!("the server ended"),
             () = test => {}
         }
     }
 
     async fn client(&self) -> Result<SandboxClient, SandboxError> {
-        let connection = ControlConnection::attach(&self.dir, &self.limits).await?;
+        let connection = ControlConnection::open_running(&self.dir, &self.limits).await?;
         Ok(SandboxClient::new(self.dir.clone(), &self.limits, connection))
     }
 
@@ -68,6 +79,7 @@ impl TestHarness {
         stream.write_all(bytes).await.unwrap();
     }
 
+    /// Returns a manager for this state directory, which runs the program `weir` as a supervisor.
     fn local(&self, weir: &str) -> LocalSandboxes {
         LocalSandboxes::new(weir.into(), self.state_dir.path())
     }
@@ -112,14 +124,17 @@ fn mentions_limit(error: &SandboxError, limit: Limit) -> bool {
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_agent_fails_the_call_at_the_deadline() {
-    let harness = TestHarness::new(&[(INTERRUPT_GRACE, 2000), (REPLY_WAIT, 4000)]);
+    let harness = TestHarness::new(&SHORT_INTERRUPT);
     harness
         .with_server(async {
             let client = harness.client().await.unwrap();
             let (error, seconds) = timed_error(client.run_python("1", Some(SECOND))).await;
-            assert!(mentions_limit(&error, REPLY_WAIT) && seconds == 7, "{error} after {seconds} s");
+            assert!(mentions_limit(&error, REPLY_WAIT), "{error}");
+            assert_eq!(seconds, 1 + INTERRUPT_SECONDS, "the call's timeout, and then the time to interrupt it");
+
             let reply = done_reply();
-            tokio::join!(client.write_file("next", b""), harness.send_from_agent(&reply)).0.unwrap();
+            let (next_call, ()) = tokio::join!(client.write_file("next", b""), harness.send_from_agent(&reply));
+            next_call.unwrap();
         })
         .await;
 }
@@ -135,10 +150,10 @@ async fn an_oversized_malformed_or_truncated_reply_fails_only_its_own_call() {
                 let (result, ()) = tokio::join!(client.write_file("a", b""), harness.send_from_agent(bytes));
                 result
             };
-            for forged in [&b"\xff\xff\xff\xffx"[..], b"\0\0\0\x01\xff", b"\0\0\0\0"] {
+            for forged in [OVERSIZED_FRAME, UNDECODABLE_FRAME, EMPTY_FRAME] {
                 assert!(matches!(call_with_reply(forged).await, Err(SandboxError::Malformed)), "{forged:?}");
             }
-            for truncated in [&b""[..], &reply[..5]] {
+            for truncated in [&b""[..], &reply[..reply.len() - 1]] {
                 assert!(
                     matches!(call_with_reply(truncated).await, Err(SandboxError::Unreachable { .. })),
                     "{truncated:?}"
@@ -146,7 +161,7 @@ async fn an_oversized_malformed_or_truncated_reply_fails_only_its_own_call() {
             }
 
             // Bytes that follow a reply must not be taken for the reply to the next call.
-            call_with_reply(&[&reply[..], b"\0\0\0\x01\xff"].concat()).await.unwrap();
+            call_with_reply(&[&reply[..], UNDECODABLE_FRAME].concat()).await.unwrap();
             call_with_reply(&reply).await.unwrap();
         })
         .await;
@@ -174,7 +189,8 @@ async fn calls_over_the_budget_wait_and_are_then_rejected() {
                 tokio::join!(write_at(0), timed_error(write_at(1)), timed_error(write_at(2)), write_at(15), agent);
             first.and(queued).unwrap();
             assert!(mentions_limit(&timed_out, OPERATIONS) && mentions_limit(&rejected, OPERATIONS));
-            assert_eq!((timed_out_at, rejected_at), (11, 2));
+            assert_eq!(timed_out_at, 1 + 10, "it started after one second, and waited for ten");
+            assert_eq!(rejected_at, 2, "it was rejected as soon as it started");
         })
         .await;
 }
@@ -188,7 +204,9 @@ async fn a_connection_over_the_budget_is_rejected_with_the_limits_id() {
             for _ in 0..harness.limits.size(CONTROL_CONNECTIONS) {
                 clients.push(harness.client().await.unwrap());
             }
-            assert!(mentions_limit(&timed_error(harness.client()).await.0, CONTROL_CONNECTIONS));
+            let (error, _seconds) = timed_error(harness.client()).await;
+            assert!(mentions_limit(&error, CONTROL_CONNECTIONS));
+
             clients.pop();
             sleep(SECOND).await;
             harness.client().await.unwrap();
@@ -243,13 +261,14 @@ async fn a_fifo_in_place_of_a_state_file_fails_without_blocking() {
         rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
         assert_eq!(local.list().await.unwrap().len(), 1);
         assert!(local.connect(&harness.dir.id).await.is_err(), "{name}");
-        assert!(crate::ClaimedSandbox::claim(harness.state_dir.path(), &harness.dir.id, false).is_err(), "{name}");
+        let is_new = false;
+        assert!(crate::ClaimedSandbox::claim(harness.state_dir.path(), &harness.dir.id, is_new).is_err(), "{name}");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_agent_delays_a_suspension_until_the_deadline_and_its_call_may_have_had_effects() {
-    let harness = TestHarness::new(&[(INTERRUPT_GRACE, 2000), (REPLY_WAIT, 4000)]);
+    let harness = TestHarness::new(&SHORT_INTERRUPT);
     harness
         .with_server(async {
             let client = harness.client().await.unwrap();
@@ -259,7 +278,8 @@ async fn a_silent_agent_delays_a_suspension_until_the_deadline_and_its_call_may_
                 local.suspend(&harness.dir.id).await.unwrap();
             };
             let ((error, seconds), ()) = tokio::join!(timed_error(client.run_python("1", None)), suspend);
-            assert!(error.to_string().contains("may have had effects") && seconds == 7, "{error} after {seconds} s");
+            assert!(error.to_string().contains("may have had effects"), "{error}");
+            assert_eq!(seconds, 1 + INTERRUPT_SECONDS, "the suspension began after one second");
         })
         .await;
 }

@@ -9,7 +9,7 @@ use weir_limits::Limits;
 use weir_limits::backend::{
     FILE_BYTES, FRAME_BYTES, INTERRUPT_GRACE, LISTING_ENTRIES, OPERATION_TIMEOUT, OUTPUT_BYTES,
 };
-use weir_proto::control::Terms;
+use weir_proto::control::Terms as CallLimits;
 
 /// The size limit for a frame that carries neither a file nor an operation's output.
 pub const MAX_SMALL_FRAME_BYTES: u64 = FRAME_BYTES.row().default;
@@ -18,9 +18,9 @@ pub const MAX_SMALL_FRAME_BYTES: u64 = FRAME_BYTES.row().default;
 #[expect(clippy::cast_possible_truncation, reason = "the value is fixed, and small")]
 pub const MAX_CHUNK_BYTES: usize = MAX_SMALL_FRAME_BYTES as usize / 2;
 
-/// Returns the limits that the agent applies to a call with the default timeout.
-pub fn default_terms(limits: &Limits) -> Terms {
-    Terms {
+/// Returns the limits that the agent, weir's process inside a sandbox, applies to a call with the default timeout.
+pub fn default_terms(limits: &Limits) -> CallLimits {
+    CallLimits {
         timeout_ms: limits.get(OPERATION_TIMEOUT),
         grace_ms: limits.get(INTERRUPT_GRACE),
         output_bytes: limits.get(OUTPUT_BYTES),
@@ -106,7 +106,7 @@ mod tests {
         let too_long = receive::<Content>(&mut unread, length - 1).await.unwrap_err();
         assert_eq!((too_long.kind(), unread.len() as u64), (io::ErrorKind::InvalidData, length));
 
-        let truncated = receive::<Content>(&mut &frame[..50], length).await.unwrap_err();
+        let truncated = receive::<Content>(&mut &frame[..frame.len() / 2], length).await.unwrap_err();
         assert_eq!(truncated.kind(), io::ErrorKind::UnexpectedEof);
     }
 }

@@ -1,4 +1,4 @@
-//! The image, variables and resources that a sandbox asks for. Gateway templates and sandbox specs are both validated here, against the same limits.
+//! The image, variables and resources that a sandbox asks for. Sandbox specs, and the templates for them that a fleet's gateway stores, are both validated here, against the same limits.
 
 mod quantity;
 #[cfg(test)]
@@ -84,6 +84,7 @@ impl Workload {
         if self.gpus == Some(0) {
             return Err(WorkloadError::ZeroGpus);
         }
+        // Only the error matters here: the driver config must be a JSON object.
         self.driver_config_keys()?;
         Ok(())
     }
@@ -140,7 +141,7 @@ impl From<&SandboxSpec> for Workload {
     }
 }
 
-/// Returns whether `name` is a shell identifier outside the prefix that OpenShell reserves.
+/// Returns whether `name` is a shell identifier outside the prefix that OpenShell, a sandbox runtime whose formats weir accepts, reserves.
 fn is_valid_variable_name(name: &str) -> bool {
     name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
         && name.starts_with(|first: char| !first.is_ascii_digit())

@@ -1,4 +1,4 @@
-//! Building and sending the answers that a supervisor gives on its control socket.
+//! Builds and sends a supervisor's answers, which are its responses to the commands on its control socket.
 
 use std::fmt::Display;
 

@@ -1,4 +1,4 @@
-//! Relays a client's request to the agent inside the sandbox, and the agent's reply back.
+//! Relays a client's request to the agent, which is weir's process inside the sandbox, and the agent's reply back. The supervisor's own response, which precedes the reply or rejects the call, is the *answer*.
 //!
 //! Frames are streamed in chunks and never parsed. The only bytes from the sandbox that the supervisor interprets are a reply's length prefix; the client validates the rest.
 
@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 use weir_limits::backend::{FILE_BYTES, INTERRUPT_GRACE, OPERATION_WAIT, OPERATION_WAITERS, OPERATIONS, REPLY_WAIT};
 use weir_limits::{Budget, Limits, Permit};
-use weir_proto::control::{Answer, Empty, Reply, Request, Terms, answer, request};
+use weir_proto::control::{Answer, Empty, Reply, Request, Terms as CallLimits, answer, request};
 
 use super::activity::Activity;
 use super::answers::{ClientStream, CommandResult, exceeded, failed, send_answer};
@@ -22,7 +22,7 @@ use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
 pub(super) struct AgentRelay<'a, I> {
     instance: &'a I,
     activity: Rc<Activity>,
-    /// Whether an earlier run of the sandbox had variables that this run lacks. The agent reports that to the client.
+    /// Whether an earlier run of the sandbox had Python variables that this run lacks. The agent reports that to the client.
     lost_variables: bool,
     limits: &'a Limits,
     operations: Budget,
@@ -48,23 +48,24 @@ impl<'a, I: SandboxInstance> AgentRelay<'a, I> {
     }
 
     /// Returns the limits that the agent applies to a call with the default timeout.
-    pub(super) fn terms(&self) -> Terms {
-        Terms { cold: self.lost_variables, ..wire::default_terms(self.limits) }
+    pub(super) fn call_limits(&self) -> CallLimits {
+        CallLimits { cold: self.lost_variables, ..wire::default_terms(self.limits) }
     }
 
     /// Relays one call, where a `timeout_ms` of zero means the default. Returns whether the connection can carry another command.
     pub(super) async fn call(&self, client: &mut ClientStream, timeout_ms: u64) -> bool {
-        let mut terms = self.terms();
+        let mut call_limits = self.call_limits();
         if timeout_ms != 0 {
-            terms.timeout_ms = terms.timeout_ms.min(timeout_ms);
+            call_limits.timeout_ms = call_limits.timeout_ms.min(timeout_ms);
         }
 
         let reached_agent = Cell::new(false);
+        // Once the answer has begun, a rejection can no longer be sent in its place.
         let answer_started = Cell::new(false);
         let call = async {
             let request = self.admit(client).await?;
             let exchange = async {
-                let mut agent = self.forward_request(client, &request, &terms).await?;
+                let mut agent = self.forward_request(client, &request, &call_limits).await?;
                 reached_agent.set(true);
                 let reply = self.wait_for_reply(client, &mut agent).await?;
 
@@ -76,7 +77,7 @@ impl<'a, I: SandboxInstance> AgentRelay<'a, I> {
                 };
                 wire::relay_frame(encode_answer(answer)?, reply.length, &mut agent, client).await.map_err(agent_hung_up)
             };
-            self.with_reply_timeout(Duration::from_millis(terms.timeout_ms), exchange).await
+            self.with_reply_timeout(Duration::from_millis(call_limits.timeout_ms), exchange).await
         };
 
         let Err(rejection) = self.run_unless_suspended(call, &reached_agent).await else { return true };
@@ -91,8 +92,9 @@ impl<'a, I: SandboxInstance> AgentRelay<'a, I> {
         let answer_started = Cell::new(false);
         let session = async {
             let request = self.admit(client).await?;
-            let terms = self.terms();
-            let agent = self.with_reply_timeout(Duration::ZERO, self.forward_request(client, &request, &terms)).await?;
+            let call_limits = self.call_limits();
+            let agent =
+                self.with_reply_timeout(Duration::ZERO, self.forward_request(client, &request, &call_limits)).await?;
             answer_started.set(true);
             client.write_all(&encode_answer(answer::Kind::Relayed(Empty {}))?).await.map_err(agent_hung_up)?;
 
@@ -111,7 +113,8 @@ impl<'a, I: SandboxInstance> AgentRelay<'a, I> {
         };
 
         // A session has no result to report, so a suspension never waits for it.
-        let outcome = self.run_unless_suspended(session, &Cell::new(false)).await;
+        let reached_agent = Cell::new(false);
+        let outcome = self.run_unless_suspended(session, &reached_agent).await;
         if let Err(rejection) = outcome
             && !answer_started.get()
         {
@@ -126,7 +129,7 @@ impl<'a, I: SandboxInstance> AgentRelay<'a, I> {
         let exchange = async {
             let mut agent = self.instance.open_agent_stream().await.map_err(failed)?;
             let request = Request { kind: Some(request::Kind::Settle(Empty {})) };
-            wire::send(&mut agent, &self.terms()).await.map_err(agent_hung_up)?;
+            wire::send(&mut agent, &self.call_limits()).await.map_err(agent_hung_up)?;
             wire::send(&mut agent, &request).await.map_err(agent_hung_up)?;
             wire::receive::<Reply>(&mut agent, MAX_SMALL_FRAME_BYTES).await.map_err(agent_hung_up)
         };
@@ -136,22 +139,23 @@ impl<'a, I: SandboxInstance> AgentRelay<'a, I> {
     /// Reads and checks the request's length, and waits for a permit.
     async fn admit(&self, client: &mut ClientStream) -> CommandResult<AdmittedRequest> {
         let length = client.read_u32().await.map_err(agent_hung_up)?;
+        // The limit applies to the code or file in the request, so room is allowed for the envelope.
         let payload_bytes = u64::from(length).saturating_sub(MAX_SMALL_FRAME_BYTES);
         self.limits.check_within(FILE_BYTES, payload_bytes, self.limits.get(FILE_BYTES)).map_err(exceeded)?;
         let permit = self.operations.acquire(1).await.map_err(exceeded)?;
         Ok(AdmittedRequest { length, _permit: permit })
     }
 
-    /// Opens a stream to the agent, and sends it `terms` followed by the client's request.
+    /// Opens a stream to the agent, and sends it `call_limits` followed by the client's request.
     async fn forward_request(
         &self,
         client: &mut ClientStream,
         request: &AdmittedRequest,
-        terms: &Terms,
+        call_limits: &CallLimits,
     ) -> CommandResult<I::Stream> {
         let mut agent = self.instance.open_agent_stream().await.map_err(failed)?;
-        let terms_frame = wire::append(Vec::new(), terms).map_err(agent_hung_up)?;
-        wire::relay_frame(terms_frame, request.length, client, &mut agent).await.map_err(agent_hung_up)?;
+        let limits_frame = wire::append(Vec::new(), call_limits).map_err(agent_hung_up)?;
+        wire::relay_frame(limits_frame, request.length, client, &mut agent).await.map_err(agent_hung_up)?;
         Ok(agent)
     }
 
