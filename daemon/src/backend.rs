@@ -5,6 +5,8 @@
 //! 3. [`launch`] starts the sandbox, runs the supervisor, and hands the caller a [`ReadySandbox`] to run.
 //!
 //! A new backend implements the traits in `interface`, and is added to [`select`].
+//!
+//! The crate `weir-backend` (`sandbox/api`) is a different thing: it has the API and the control socket through which clients use a long-lived sandbox that this module has started.
 
 mod error;
 mod host;

@@ -1,4 +1,4 @@
-//! This module assembles a supervisor and runs it, together with the reloader, the operator socket and the fleet link.
+//! This module assembles a supervisor (the policy proxy) and runs it, together with three companions: the reloader, which applies changes to the configuration; the operator socket, which serves `weir top`; and the link to a fleet's gateway.
 //!
 //! `weir run`, `weir sandbox` and `weir proxy` all start their supervisor here.
 
@@ -44,7 +44,7 @@ pub struct Daemon {
     pub limits: Limits,
     /// The facts that no reload changes. The caller completes them before [`Daemon::run`].
     pub context: StartupContext,
-    /// The configuration from which the first generation is made.
+    /// The configuration with which the supervisor starts.
     pub loaded: LoadedConfig,
     command: CliCommand,
     audit_file: Option<LogFile>,
@@ -113,7 +113,9 @@ impl Daemon {
 
         let identity = SupervisorIdentity { limits: &limits, id: &id, state_dir: state_dir.as_deref() };
         let registry = middleware::build_registry(&loaded.policy, &loaded.config, &identity)?;
-        runtime.block_on(middleware::connect_services(&registry, &loaded.policy, &reporter, |_| false))?;
+        // At start-up, every misconfigured service is an error.
+        let tolerate_none = |_: &weir_middleware::UnreadyEntry<'_>| false;
+        runtime.block_on(middleware::connect_services(&registry, &loaded.policy, &reporter, tolerate_none))?;
 
         let membership = loaded.inputs.membership.clone();
         let log = start_audit_log(audit_file, membership.as_deref(), &id, &limits)?;
@@ -185,6 +187,7 @@ fn close_audit_log(log: &AuditLog, reporter: &Reporter) {
     if is_complete {
         return;
     }
+    // A log that failed to close may not have counted what it lost.
     let lost = log.dropped().max(1);
     reporter.note(format_args!("the audit log is incomplete: at least {lost} records were lost"));
     if log.has_failed() {

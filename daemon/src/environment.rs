@@ -1,4 +1,4 @@
-//! This module builds a sandbox's environment variables, which contain credential placeholders and never a secret.
+//! This module builds a sandbox's environment variables. They never contain a secret: each credential provider's variable holds a placeholder, which the supervisor replaces with the secret in outgoing requests.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;

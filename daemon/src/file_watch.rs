@@ -16,7 +16,7 @@ use weir_files::FileStamp;
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct FileSnapshot(BTreeMap<Arc<Path>, Option<FileStamp>>);
 
-/// The files that have changed since the last attempt to reload.
+/// The files that have changed since the last attempt to reload the configuration.
 #[derive(Clone, Default)]
 pub(crate) struct FileChanges {
     /// The files that have stopped changing, and are ready to be read.
@@ -112,22 +112,27 @@ mod tests {
     fn a_change_counts_once_it_is_stable_for_one_poll() {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         let baseline = FileSnapshot::of([file.path()]);
-        // Returns the numbers of settled and unsettled files.
         let poll = |previous: &FileSnapshot| {
             let changes = baseline.retake().changes_since(&baseline, Some(previous));
-            (changes.settled.len(), changes.unsettled.len())
+            match (&changes.settled[..], &changes.unsettled[..]) {
+                ([], []) => "unchanged",
+                ([], [_]) => "unsettled",
+                ([_], []) => "settled",
+                _ => panic!("the one file is listed twice"),
+            }
         };
-        assert_eq!(poll(&baseline), (0, 0));
+        assert_eq!(poll(&baseline), "unchanged");
 
         file.write_all(b"version").unwrap();
         let after_write = baseline.retake();
-        assert_eq!(poll(&after_write), (0, 1), "it is open for writing");
+        assert_eq!(poll(&after_write), "unsettled", "it is open for writing");
 
+        // This closes the file.
         let path = file.into_temp_path();
-        assert_eq!(poll(&baseline), (0, 1));
-        assert_eq!(poll(&after_write), (1, 0));
+        assert_eq!(poll(&baseline), "unsettled");
+        assert_eq!(poll(&after_write), "settled");
 
         fs::remove_file(&path).unwrap();
-        assert_eq!(poll(&after_write), (0, 1));
+        assert_eq!(poll(&after_write), "unsettled");
     }
 }

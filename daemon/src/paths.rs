@@ -1,4 +1,4 @@
-//! This module finds weir's own directories and the gateway's access file, from environment variables.
+//! This module finds weir's own directories, and the file that says how to reach a fleet's gateway, from environment variables.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -26,7 +26,7 @@ pub fn gateway_file() -> Option<PathBuf> {
     path_variable("WEIR_GATEWAY")
 }
 
-/// Returns the user's own operator file, if it exists.
+/// Returns the user's own operator file (weir's TOML configuration), if it exists.
 pub(crate) fn default_operator_file() -> Option<PathBuf> {
     let file = xdg_dir("XDG_CONFIG_HOME", ".config")?.join("config.toml");
     file.exists().then_some(file)

@@ -85,7 +85,9 @@ pub(crate) fn confirmation_file(path: &Path) -> Option<PathBuf> {
 /// Replaces a file's text `old` with `new`, which a person has approved. It fails if the file no longer contains `old`.
 pub(crate) fn rewrite(path: &Path, old: &str, new: &str) -> io::Result<()> {
     let (file, old_bytes) = read_unverified(path)?;
-    if !weir_policy::decode_text("", &old_bytes).is_ok_and(|text| text == old) {
+    // The first argument is a file name for an error that is not shown.
+    let still_has_old_text = weir_policy::decode_text("", &old_bytes).is_ok_and(|text| text == old);
+    if !still_has_old_text {
         return Err(io::Error::other("it has changed since it was loaded"));
     }
 
@@ -156,6 +158,7 @@ impl TrustRecord {
     fn read_verified(&self, path: &Path) -> io::Result<(File, Vec<u8>)> {
         let (file, bytes) = read_unverified(path)?;
 
+        // A run keeps its marker locked, so a marker that can be locked belongs to a run that has ended.
         let mut ended = Vec::new();
         let mut running = Vec::new();
         for entry in fs::read_dir(&self.dir).into_iter().flatten() {
@@ -225,6 +228,7 @@ impl RunMarker {
     /// Removes the marker, unless the file can no longer be trusted. The marker then stays until a person confirms.
     fn remove(&self) -> io::Result<()> {
         let Some(record) = TrustRecord::find(&self.trusted_file)? else { return Ok(()) };
+        // This fails, and so keeps the marker, if the file was replaced during the run.
         record.read_verified(&self.trusted_file)?;
         fs::remove_file(&self.marker_file)?;
         // Verifying again deletes the record if this was its last marker.

@@ -12,6 +12,7 @@ pub(super) enum BackendError {
     /// A VM run failed, and its changes can still be recovered from its disk.
     #[error("{source}\nweir: the VM's disk is kept. {hint}")]
     DiskKept { source: BoxError, hint: String },
+    /// The thread that copies a VM's changes back to the host panicked.
     #[error("the copy back ended without a result")]
     CopyBackPanicked,
     #[error("{0} of the sandbox's changes could not be written")]

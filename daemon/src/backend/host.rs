@@ -71,7 +71,7 @@ impl HostOptions {
     }
 }
 
-/// Returns the paths that the policy lists, without those baseline paths that this machine does not have.
+/// Returns the paths that the policy lists. Its baseline paths, which weir adds by default, are left out if this machine does not have them.
 fn filesystem_policy(loaded: &LoadedConfig) -> Option<FilesystemPolicy> {
     let listed = loaded.policy.filesystem()?;
     let is_wanted = |path: &&PathBuf| !listed.baseline.contains(path) || path.exists();

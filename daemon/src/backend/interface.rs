@@ -28,7 +28,7 @@ pub trait Backend {
 
 /// A sandbox that has been planned but not started. `Display` describes it for `--dry-run`.
 pub trait PlannedSandbox: Display {
-    /// Takes the guard for the git repositories that the sandbox will share with the host, if it will share any.
+    /// Takes the git guard, which keeps the sandbox from planting hooks or settings in the repositories that it shares with the host. Returns `None` if it shares none.
     ///
     /// The caller must begin the guard before the sandbox starts, and finish it after the sandbox has run.
     fn take_git_guard(&mut self) -> Option<GitGuard> {

@@ -36,7 +36,7 @@ pub fn launch<T, E: From<DaemonError>>(
     outcome
 }
 
-/// Creates a [`RunMarker`] for each exposed file that decides what a sandbox may do, so that a change to it during the run is not trusted later.
+/// Creates a [`RunMarker`] for each configuration file that lies in a directory that the sandbox can write to, so that a change to the file during the run is not trusted later.
 fn mark_exposed_files(exposed: &[PathBuf], loaded: &LoadedConfig) -> Result<Vec<RunMarker>, DaemonError> {
     let LoadedConfig { config, inputs, .. } = loaded;
     exposed

@@ -31,6 +31,7 @@ use crate::report::Reporter;
 /// Starts a native sandbox.
 pub(super) struct NativeBackend {
     host: HostOptions,
+    /// The sandbox's first process, if [`Backend::warm_up`] has spawned it ahead of time.
     prespawned: PrespawnedInit,
 }
 
@@ -55,28 +56,31 @@ impl Backend for NativeBackend {
             HostStorage::Workdir(_) => None,
             HostStorage::LongLived(claim) => Some(Rc::clone(claim)),
         };
+        let is_long_lived = claim.is_some();
         if spec.image.is_some() {
             let error =
-                if claim.is_some() { BackendError::ImageForNativeSandbox } else { BackendError::ImageForNativeRun };
+                if is_long_lived { BackendError::ImageForNativeSandbox } else { BackendError::ImageForNativeRun };
             return Err(error.into());
         }
-        if claim.is_some() {
+        if is_long_lived {
             spec.files.extend(venvs::configs_with_user_packages());
         }
 
         // A long-lived sandbox always has every resource limit, and a single command has only those that are configured.
         let settings = loaded.policy.settings();
         let resources =
-            if claim.is_some() { ResourceLimits::all(settings) } else { ResourceLimits::configured(settings) };
+            if is_long_lived { ResourceLimits::all(settings) } else { ResourceLimits::configured(settings) };
         let cgroup_link = claim.as_ref().map(|claim| claim.cgroup_link());
         let plan = SandboxPlan::new(host.into_plan_options(spec, loaded)?).map_err(DaemonError::other)?;
         let mut plan = plan.with_resource_limits(resources, cgroup_link);
 
-        let git_guard = if claim.is_some() { None } else { plan.git_guard(&Limits::new(settings)) };
+        // The git guard protects the host's repositories, and a long-lived sandbox shares none.
+        let git_guard = if is_long_lived { None } else { plan.git_guard(&Limits::new(settings)) };
         Ok(Box::new(PlannedNative { plan, git_guard, prespawned, claim }))
     }
 }
 
+/// The plan for a native sandbox, which has not started yet.
 struct PlannedNative {
     plan: SandboxPlan,
     git_guard: Option<GitGuard>,
@@ -120,6 +124,7 @@ impl PlannedSandbox for PlannedNative {
         let control = claim.map(|claim| NativeControl::new(claim, daemon));
         let mut callers = CallerSource::in_sandbox(sock_diag, proc_dir);
         let after_exit: Box<dyn FnOnce()> = if control.is_some() {
+            // In a long-lived sandbox, every program descends from the agent, weir's process that runs each call.
             callers = callers.under_agent();
             Box::new(|| {})
         } else {
@@ -137,6 +142,7 @@ impl PlannedSandbox for PlannedNative {
     }
 }
 
+/// A native sandbox that is confined, and whose command has not started yet.
 struct ReadyNative {
     sandbox: NativeSandbox,
     /// The control socket's server for a long-lived sandbox, or `None` for a single command.

@@ -4,9 +4,9 @@ use weir_net::CertificateAuthority;
 
 use crate::daemon::Daemon;
 
-/// Returns, in PEM, the roots that a workload must trust in addition to the system's.
+/// Returns, in PEM, the root certificates that a workload must trust in addition to the system's.
 ///
-/// They are the supervisor's CA, and then the operator's extra roots, which clients meet wherever weir does not terminate TLS.
+/// The first is the supervisor's CA, which signs the certificates that clients see where weir terminates TLS. The rest are the operator file's `extra_ca`, which clients need where weir passes TLS through.
 pub fn added_roots(ca: &CertificateAuthority, daemon: &Daemon) -> String {
     ca.certificate_pem() + &weir_native::certificates_pem(&daemon.loaded.config.trust.extra_roots())
 }

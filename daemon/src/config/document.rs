@@ -1,4 +1,4 @@
-//! This module defines the operator file's TOML structure and its JSON Schema.
+//! This module defines the structure and the JSON Schema of the operator file, which is weir's TOML configuration.
 //!
 //! Values keep their spans so that later checks can point at a line. Doc comments on these types appear in the schema.
 

@@ -1,4 +1,4 @@
-//! This module reads the operator file's text, and builds errors that point into it without revealing a secret.
+//! This module reads the text of the operator file (weir's TOML configuration), and builds errors that point into it without revealing a secret.
 //!
 //! No secret belongs in the operator file, but people paste one there by mistake, and that is often the very line that
 //! has the error.

@@ -1,5 +1,7 @@
 //! This module describes where a supervisor's configuration comes from, and loads it at start-up.
 //!
+//! The two main inputs are the policy (YAML) and the operator file (TOML), which has the limits, network options and credential providers. A policy may instead be a numbered revision from a gateway, the server of a fleet.
+//!
 //! A reload starts from a copy of the same [`ConfigInputs`], and calls the individual steps again.
 
 use std::cell::RefCell;
@@ -13,7 +15,7 @@ use weir_middleware::Registration;
 use weir_policy::{AllowFlag, Policy};
 
 use super::file::OperatorFile;
-use super::operator::OperatorConfig;
+use super::operator::{NO_PREVIOUS_MIDDLEWARE, OperatorConfig};
 use super::providers::Providers;
 use crate::error::DaemonError;
 use crate::file_watch::FileSnapshot;
@@ -61,7 +63,7 @@ pub struct InputOptions {
     pub resources: Vec<(Limit, u64)>,
 }
 
-/// Everything from which a generation is loaded: the options, the fleet membership, and the texts that were last read.
+/// Everything from which a configuration is loaded: the options, the fleet membership, and the texts that were last read.
 #[derive(Clone)]
 pub struct ConfigInputs {
     /// The supervisor's membership in a fleet, if it has joined one.
@@ -111,15 +113,15 @@ impl ConfigInputs {
 
     /// Reads the operator file, the policy and every secret. Unlike in a reload, anything unreadable is an error.
     pub fn load(mut self) -> Result<LoadedConfig, DaemonError> {
-        // Each file is stamped before it is read, so that a change during the read triggers a reload.
+        // Each file's metadata is recorded before it is read, so that a change during the read triggers a reload.
         let files = RefCell::new(FileSnapshot::of(self.policy_file().into_iter().chain(self.config_file())));
-        let check = |path: &Path| {
+        let check_file = |path: &Path| {
             files.borrow_mut().add(path);
             trusted::verify(path)
         };
 
         self.set_operator_file(OperatorFile::read(self.config_file())?);
-        let mut config = self.parse_operator_file(&check, &[])?.require_all_files()?;
+        let mut config = self.parse_operator_file(&check_file, NO_PREVIOUS_MIDDLEWARE)?.require_all_files()?;
 
         self.policy_text = self.read_policy()?;
         if let Some(path) = self.policy_file()
@@ -132,7 +134,7 @@ impl ConfigInputs {
         let mut policy = self.compile_policy(&config.settings)?;
         self.reporter.diagnostics(policy.warnings());
 
-        config.credentials = config.providers.load(&self.options.providers, &mut policy, &check)?;
+        config.credentials = config.providers.load(&self.options.providers, &mut policy, &check_file)?;
         self.reporter.diagnostics(config.credentials.warnings());
 
         let mut files = files.into_inner();
@@ -176,10 +178,10 @@ impl ConfigInputs {
     /// Parses the stored operator file with [`OperatorConfig::parse`], and applies this sandbox's options to it.
     pub(crate) fn parse_operator_file(
         &self,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
         previous_middleware: &[Arc<Registration>],
     ) -> Result<OperatorConfig, DaemonError> {
-        let mut config = OperatorConfig::parse(self.operator_file.as_ref(), check, previous_middleware)?;
+        let mut config = OperatorConfig::parse(self.operator_file.as_ref(), check_file, previous_middleware)?;
         if self.options.without_providers {
             config.providers = Providers::default();
         }

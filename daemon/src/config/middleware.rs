@@ -1,4 +1,4 @@
-//! This module connects the entries in a policy's `network_middlewares` to the services in the operator file.
+//! This module connects the entries in a policy's `network_middlewares` to the gRPC services that the operator file (weir's TOML configuration) registers. Each entry becomes a stage, which inspects requests.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -96,8 +96,10 @@ pub fn validate_entries(
     require_registered: bool,
     reporter: &Reporter,
 ) -> Result<usize, DaemonError> {
+    // No service is called, so neither a sandbox id nor the key is needed.
     let identity = SupervisorIdentity { limits: &Limits::new(policy.settings()), id: "", state_dir: None };
-    let Err(problems) = Registry::new(policy, &config.middleware, &identity.context(config, false)?) else {
+    let needs_signing_key = false;
+    let Err(problems) = Registry::new(policy, &config.middleware, &identity.context(config, needs_signing_key)?) else {
         return Ok(0);
     };
 

@@ -1,4 +1,4 @@
-//! This module validates the operator file, and reads the CAs and other files that it names, into an [`OperatorConfig`].
+//! This module validates the operator file, which is weir's TOML configuration, and reads the CAs and other files that it names, into an [`OperatorConfig`].
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -20,6 +20,9 @@ use super::temporal::TemporalConfig;
 use super::upstream_proxy;
 use crate::error::{BoxError, DaemonError};
 use crate::trusted;
+
+/// What [`OperatorConfig::parse`] takes at the first load, when there are no earlier registrations to fall back on.
+pub(super) const NO_PREVIOUS_MIDDLEWARE: &[Arc<Registration>] = &[];
 
 /// The validated settings of the operator file, or the defaults if there is no such file.
 pub struct OperatorConfig {
@@ -45,7 +48,7 @@ pub struct OperatorConfig {
     pub(crate) pins: HashMap<Host, IpAddr>,
     /// An error for each CA or proxy login that could not be read and was left out.
     pub(crate) unusable_files: Vec<Diagnostic>,
-    /// The scripts and skills of delegation. Another process will use them, so a sandbox must not change them.
+    /// The scripts and skills that `[delegate]` names. Another process will use them, so a sandbox must not change them.
     pub(crate) protected_paths: Vec<PathBuf>,
     /// The files that contain secrets other than the providers'. A sandbox must not see them.
     pub(crate) secret_files: Vec<PathBuf>,
@@ -82,16 +85,17 @@ impl OperatorConfig {
     /// Loads `path`, or else the user's default operator file if it exists. No provider's secret is read.
     pub fn load(path: Option<&Path>) -> Result<Self, DaemonError> {
         let file = OperatorFile::read(path)?;
-        Self::parse(file.as_ref(), &|_| Ok(()), &[])?.require_all_files()
+        let accept_any_file = |_: &Path| Ok(());
+        Self::parse(file.as_ref(), &accept_any_file, NO_PREVIOUS_MIDDLEWARE)?.require_all_files()
     }
 
-    /// Parses an operator file, and reads each file that it names after `check` has accepted that file.
+    /// Parses an operator file, and reads each file that it names after `check_file` has accepted that file.
     ///
     /// A CA or a proxy login that cannot be read is left out, and listed in `unusable_files`. `previous_middleware` is
     /// what the same text registered earlier. It replaces any registration whose CA can no longer be read.
     pub(crate) fn parse(
         file: Option<&OperatorFile>,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
         previous_middleware: &[Arc<Registration>],
     ) -> Result<Self, Diagnostic> {
         let mut config = Self::default();
@@ -108,9 +112,9 @@ impl OperatorConfig {
                 _ => return Err(file.error(binaries.span(), "`binaries` is \"on\" or \"off\"")),
             };
         }
-        config.apply_network(&document.network, file, check)?;
-        config.apply_middleware(&document.middleware, file, check, previous_middleware)?;
-        config.apply_upstream_proxy(&document.network, file, check)?;
+        config.apply_network(&document.network, file, check_file)?;
+        config.apply_middleware(&document.middleware, file, check_file, previous_middleware)?;
+        config.apply_upstream_proxy(&document.network, file, check_file)?;
         config.providers = Providers::new(document.provider, document.inference, file.directory());
         config.apply_delegate(document.delegate, file);
         config.reaper = document.reaper;
@@ -143,7 +147,7 @@ impl OperatorConfig {
 
     /// Returns whether weir keeps a copy of a file while a sandbox could write it, in order to detect a change.
     ///
-    /// A tool server's program may be too large to copy. It is then only mounted read-only.
+    /// A program that `[delegate]` runs may be too large to copy. It is then only mounted read-only.
     pub(crate) fn keeps_copy_of(&self, path: &PathBuf) -> bool {
         let is_small = || path.metadata().is_ok_and(|metadata| metadata.len() <= TRUSTED_BYTES.row().default);
         self.loaded_files().any(|file| file == path) || (self.protected_paths.contains(path) && is_small())
@@ -164,7 +168,7 @@ impl OperatorConfig {
         &mut self,
         network: &NetworkSection,
         file: &OperatorFile,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
     ) -> Result<(), Diagnostic> {
         for entry in flatten(&network.hosts) {
             let (host, address) = parse_pin(&entry, file)?;
@@ -177,7 +181,7 @@ impl OperatorConfig {
         }
         for ca in &network.extra_ca {
             let path = file.directory().join(ca.get_ref());
-            if let Err(cause) = self.add_ca(&path, check) {
+            if let Err(cause) = self.add_ca(&path, check_file) {
                 self.unusable_files.push(file.unusable_file_error(ca.span(), &path, cause));
             }
             self.files.push(path);
@@ -185,8 +189,8 @@ impl OperatorConfig {
         Ok(())
     }
 
-    fn add_ca(&mut self, path: &Path, check: FileCheck<'_>) -> Result<(), BoxError> {
-        check(path)?;
+    fn add_ca(&mut self, path: &Path, check_file: FileCheck<'_>) -> Result<(), BoxError> {
+        check_file(path)?;
         self.trust.add_file(path)?;
         Ok(())
     }
@@ -195,11 +199,11 @@ impl OperatorConfig {
         &mut self,
         sections: &[RegistrationConfig],
         file: &OperatorFile,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
         previous_middleware: &[Arc<Registration>],
     ) -> Result<(), Diagnostic> {
         for (index, section) in sections.iter().enumerate() {
-            let registration = match self.register_middleware(section, file, check) {
+            let registration = match self.register_middleware(section, file, check_file) {
                 Ok(registration) => Arc::new(registration),
                 Err(error) => {
                     let Some(previous) = previous_middleware.get(index) else { return Err(error) };
@@ -217,13 +221,13 @@ impl OperatorConfig {
         &self,
         section: &RegistrationConfig,
         file: &OperatorFile,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
     ) -> Result<Registration, Diagnostic> {
         let registered = self.middleware.iter().map(Arc::as_ref);
         let registration =
             section.register(file.directory(), registered).map_err(|error| file.error(error.span, error.kind))?;
         if let Some(path) = registration.ca_file() {
-            check(path).map_err(|cause| file.unusable_file_error(0..0, path, cause))?;
+            check_file(path).map_err(|cause| file.unusable_file_error(0..0, path, cause))?;
         }
         Ok(registration)
     }
@@ -233,12 +237,12 @@ impl OperatorConfig {
         &mut self,
         network: &NetworkSection,
         file: &OperatorFile,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
     ) -> Result<(), Diagnostic> {
         let Some(mut proxy) = upstream_proxy::parse(network, file)? else { return Ok(()) };
         if let Some(auth_file) = &network.upstream_proxy_auth_file {
             let path = file.directory().join(auth_file.get_ref());
-            if let Err(cause) = upstream_proxy::load_login(&mut proxy, &path, &self.settings, check) {
+            if let Err(cause) = upstream_proxy::load_login(&mut proxy, &path, &self.settings, check_file) {
                 self.unusable_files.push(file.unusable_file_error(auth_file.span(), &path, cause));
             }
             self.secret_files.push(path);

@@ -1,7 +1,6 @@
-//! This module loads credentials from the operator file's providers and from `--provider` flags.
+//! This module loads credentials from providers. A provider says where one service's secrets come from, and to which hosts they may be sent.
 //!
-//! In every method, `provider_args` are the values of those flags. The endpoints of the providers that they name are
-//! added to the policy.
+//! Providers are configured in the operator file (weir's TOML configuration), or named by `--provider` flags. In every method, `provider_args` are the values of those flags. The endpoints of the providers that they name are added to the policy.
 
 use std::path::{Path, PathBuf};
 
@@ -29,11 +28,13 @@ impl Providers {
     }
 
     /// Reads every secret, for a supervisor that is starting. A secret that cannot be read is an error.
+    ///
+    /// `check_file` is called before a file is read or run, and rejects one that a sandbox could have written.
     pub(super) fn load(
         &self,
         provider_args: &[String],
         policy: &mut Policy,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
     ) -> Result<Credentials, DaemonError> {
         // With no secrets to read, start-up can skip creating a runtime.
         if self.configured.is_empty() && self.inference.is_empty() && provider_args.is_empty() {
@@ -43,7 +44,7 @@ impl Providers {
         let limits = Limits::new(policy.settings());
         let state_dir = state_dir().ok();
         let inputs = self.inputs(provider_args, &limits, state_dir.as_deref());
-        new_runtime()?.block_on(Credentials::load_checked(&inputs, policy, check)).map_err(DaemonError::other)
+        new_runtime()?.block_on(Credentials::load_checked(&inputs, policy, check_file)).map_err(DaemonError::other)
     }
 
     /// Reads every secret again, for a running supervisor. A secret that cannot be read is only marked as unavailable.
@@ -65,7 +66,7 @@ impl Providers {
         Credentials::validate(&self.inputs(provider_args, &limits, None), policy).map_err(DaemonError::other)
     }
 
-    /// Warns about each provider that the policy in `file` binds and that is not configured. Returns the number of warnings.
+    /// Warns about each provider that a `credential_binding` in the policy refers to, but that the operator file does not configure. `file` is the policy's path. Returns the number of warnings.
     pub fn warn_of_missing(&self, file: &Path, policy: &Policy, reporter: &Reporter) -> usize {
         let mut warnings = 0;
         for CredentialBinding { provider: name, source, .. } in policy.credential_bindings() {

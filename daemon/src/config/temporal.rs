@@ -1,4 +1,4 @@
-//! This module defines the operator file's `[temporal]` section.
+//! This module defines the operator file's `[temporal]` section. Temporal can schedule the reaper, which is the job that removes idle conversations and their sandboxes.
 
 use std::path::PathBuf;
 

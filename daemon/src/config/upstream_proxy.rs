@@ -52,14 +52,14 @@ pub(super) fn parse(network: &NetworkSection, file: &OperatorFile) -> Result<Opt
     }
 }
 
-/// Reads `USER:PASSWORD` from `path`, after `check` has accepted the file, and sets it as the proxy's login.
+/// Reads `USER:PASSWORD` from `path`, after `check_file` has accepted the file, and sets it as the proxy's login.
 pub(super) fn load_login(
     proxy: &mut UpstreamProxy,
     path: &Path,
     settings: &Settings,
-    check: FileCheck<'_>,
+    check_file: FileCheck<'_>,
 ) -> Result<(), BoxError> {
-    check(path)?;
+    check_file(path)?;
     let login = read_secret_file(path, PROXY_LOGIN_BYTES, &Limits::new(settings))?;
     proxy.set_basic_auth(&login)?;
     Ok(())

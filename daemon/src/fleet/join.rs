@@ -1,4 +1,6 @@
 //! This module enrols a supervisor at a gateway before the supervisor starts, and reports the removal of a sandbox.
+//!
+//! A gateway is the server that gives a fleet of supervisors their policy, in numbered revisions. A supervisor finds it through an access file, which holds the gateway's address and a token.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +21,7 @@ use crate::runtime::{hostname, new_runtime};
 
 /// The file, in a long-lived sandbox's directory, in which its enrolment is saved.
 const ENROLLMENT_FILE: &str = "gateway.json";
-/// The name under which a sidecar saves an enrolment that has a generated name. No valid sandbox name is the same.
+/// The name under which a sidecar (`weir proxy`) saves an enrolment that has a generated name. No valid sandbox name is the same.
 const UNNAMED_SIDECAR: &str = "_sidecar";
 
 /// How `weir run` or `weir proxy` presents itself to a gateway.
@@ -69,6 +71,7 @@ pub fn join(options: &JoinOptions<'_>, inputs: &mut ConfigInputs) -> Result<(), 
         transient,
         ..Enrollment::default()
     };
+    // Only a named sidecar is expected to come back after it exits.
     let final_state = if transient || options.backend.is_some() { State::Ended } else { State::Stopped };
     enroll(access_file, enrollment, saved_file, Box::new(move || final_state), inputs)
 }
@@ -114,6 +117,7 @@ pub async fn remove_sandbox(local: &LocalSandboxes, id: &str, reporter: &Reporte
     Ok(())
 }
 
+/// Loads a long-lived sandbox's saved enrolment, or returns `None` if it has none that can be read.
 fn load_member(local: &LocalSandboxes, id: &str) -> Option<FleetMember> {
     let (spec, directory) = local.describe(id).ok()?;
     let access = GatewayAccess::read(&spec.gateway?).ok()?;

@@ -1,4 +1,4 @@
-//! This module runs a supervisor's link to its gateway on a separate thread, so that the link never delays a request.
+//! This module runs a supervisor's link to its gateway (the server of its fleet) on a separate thread, so that the link never delays a request.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::reload::reloader::Reloader;
 use crate::report::Reporter;
 use crate::runtime::new_runtime;
 
-/// The thread that receives policy revisions from the gateway, and sends it audit records, status and proposals.
+/// The thread that receives policy revisions from the gateway, and sends it audit records, status, and the rules that the sandbox has proposed.
 pub(crate) struct LinkThread {
     membership: Arc<Membership>,
     /// The thread's result says whether everything was delivered.
@@ -65,6 +65,7 @@ impl LinkThread {
     }
 }
 
+/// Has the supervisor's thread install a revision, and waits for the outcome.
 async fn apply_revision(
     revision: &PolicyRevision,
     reloader: &Arc<Reloader>,

@@ -1,4 +1,4 @@
-//! This module tracks a supervisor's membership in a fleet, from enrolment until the supervisor exits.
+//! This module tracks a supervisor's membership in a fleet, from its enrolment at the fleet's server (the gateway) until the supervisor exits.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -19,7 +19,7 @@ pub(super) type FinalState = Box<dyn Fn() -> State + Send + Sync>;
 pub struct Membership {
     /// The sandbox's name at the gateway, if that name was generated at random and so can also serve as its id.
     pub(crate) generated_name: Option<String>,
-    /// The paths to hide from the sandbox: the file with the token, and any gateway store that is beside that file.
+    /// The paths to hide from the sandbox: the access file, which holds the gateway's address and a token, and any gateway database that is beside that file.
     pub(crate) secret_files: Vec<PathBuf>,
     /// The enrolled member, until [`Membership::link`] turns it into a link.
     member: Mutex<Option<FleetMember>>,
@@ -98,6 +98,7 @@ fn secret_files(access_file: PathBuf) -> Vec<PathBuf> {
     if let Ok(store) = store_files[0].canonicalize()
         && let Some(gateway_dir) = store.parent()
         && access_file.canonicalize().is_ok_and(|file| file.starts_with(gateway_dir))
+        // Hiding a directory that contains the working directory would hide the project too.
         && std::env::current_dir().is_ok_and(|workdir| !workdir.starts_with(gateway_dir))
     {
         return vec![gateway_dir.into()];

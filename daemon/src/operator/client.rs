@@ -1,4 +1,4 @@
-//! This module is the client end of the operator socket. It finds the user's supervisors and sends them requests.
+//! This module is the client end of the operator socket, through which commands such as `weir top` talk to a running supervisor. It finds the user's supervisors and sends them requests.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};

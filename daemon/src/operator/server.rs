@@ -1,4 +1,4 @@
-//! This module is the supervisor's end of the operator socket. It answers requests for status, questions and proposals.
+//! This module is the supervisor's end of the operator socket. Through it, `weir top` reads the status, `weir answer` decides on requests that are waiting under `--ask`, and `weir proposals` reviews the rules that a sandboxed agent has asked for.
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -154,15 +154,23 @@ mod tests {
 
     use super::*;
 
+    /// What the client does once it has written its request.
+    #[derive(PartialEq)]
+    enum AfterRequest {
+        ShutDown,
+        Stall,
+    }
+
     #[tokio::test(start_paused = true)]
     async fn the_operator_socket_is_bounded() {
         let limits = Limits::default();
         let connections = Budget::new(&limits, OPERATOR_CONNECTIONS);
-        // Sends a request that is padded to `length` bytes, and returns the response.
-        let call = async |length: usize, shut_down: bool| {
-            let (mut client, server) = tokio::io::duplex(8192);
+        let max_bytes = limits.size(OPERATOR_CALL_BYTES);
+        // Sends a request that is padded with spaces to `length` bytes, and returns the response.
+        let call = async |length: usize, after_request: AfterRequest| {
+            let (mut client, server) = tokio::io::duplex(2 * max_bytes);
             client.write_all(format!("{:length$}", r#""proposals""#).as_bytes()).await.unwrap();
-            if shut_down {
+            if after_request == AfterRequest::ShutDown {
                 client.shutdown().await.unwrap();
             }
             let handler = async |_| OperatorResponse::Proposals(Vec::new());
@@ -172,15 +180,15 @@ mod tests {
             response
         };
 
-        let _other_connections = connections.try_acquire(7).unwrap();
-        assert_eq!(call(4096, true).await, r#"{"proposals":[]}"#);
-        assert!(call(4097, true).await.contains("advisor.operator_call_bytes"));
+        let _all_but_one_connection = connections.try_acquire(7).unwrap();
+        assert_eq!(call(max_bytes, AfterRequest::ShutDown).await, r#"{"proposals":[]}"#);
+        assert!(call(max_bytes + 1, AfterRequest::ShutDown).await.contains("advisor.operator_call_bytes"));
 
         let start = Instant::now();
-        assert_eq!(call(0, false).await, "");
-        assert_eq!(start.elapsed().as_secs(), 10);
+        assert_eq!(call(max_bytes, AfterRequest::Stall).await, "");
+        assert_eq!(start.elapsed().as_secs(), limits.time(OPERATOR_WAIT).as_secs());
 
         let _last_connection = connections.try_acquire(1).unwrap();
-        assert!(call(0, true).await.contains("advisor.operator_connections"));
+        assert!(call(max_bytes, AfterRequest::ShutDown).await.contains("advisor.operator_connections"));
     }
 }

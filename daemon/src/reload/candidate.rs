@@ -1,8 +1,6 @@
-//! This module builds the next generation from whichever parts of the configuration can be loaded.
+//! This module builds the next generation (one loaded configuration) from whichever parts of it can be loaded.
 //!
-//! The policy is one part, and the operator file with its provider profiles is the other. A part that does not load is
-//! replaced by its last good text. A secret, a CA or a proxy login that cannot be read is left out. So a mistake in one
-//! file never blocks a change to another.
+//! The policy is one part. The other is the operator file (weir's TOML configuration), with the profile files that describe its credential providers. A part that does not load is replaced by its last good text. A secret, a CA or a proxy login that cannot be read is left out. So a mistake in one file never blocks a change to another.
 //!
 //! Everything here blocks on the file system, and runs on a worker thread.
 
@@ -45,6 +43,13 @@ pub(super) struct LoadAttempt {
     pub(super) reused: ConfigParts,
 }
 
+/// One text to try for a part of the configuration.
+struct PartVersion<T> {
+    text: T,
+    /// Whether this is the last good text, as opposed to what the file contains now.
+    is_reused: bool,
+}
+
 /// A configuration that has loaded, and is ready to be installed as the next generation.
 pub(super) struct Candidate {
     pub(super) loaded: LoadedConfig,
@@ -60,6 +65,7 @@ pub(super) struct Candidate {
 /// The parts of the current generation that the next one is built from.
 pub(super) struct PreviousGeneration {
     pub(super) generation: Arc<Generation>,
+    /// The latest output of each command that prints a secret.
     pub(super) command_outputs: CommandOutputs,
     /// The middleware registrations. This is empty unless the attempt has the same operator file.
     pub(super) registrations: Vec<Arc<Registration>>,
@@ -86,7 +92,7 @@ impl CandidateLoader {
 
     /// Reads both parts, and returns the combinations to try, best first, with an error for each unreadable part.
     ///
-    /// `profiles` are the provider profile files in use. A part with a file in `unsettled` is not read.
+    /// `profiles` are the provider profile files in use. A part with a file in `unsettled`, which lists the files that are still being written, is not read.
     pub(super) fn plan_attempts(
         &self,
         current: &ConfigInputs,
@@ -95,34 +101,33 @@ impl CandidateLoader {
     ) -> (Vec<LoadAttempt>, Vec<DaemonError>) {
         let mut errors = Vec::new();
 
-        // Each option is a text, and whether it is the reused last good one.
-        let mut policy_options = Vec::new();
+        let mut policy_versions = Vec::new();
         match check_settled(current.policy_file(), unsettled).and_then(|()| current.read_policy()) {
-            Ok(text) => policy_options.push((text, false)),
+            Ok(text) => policy_versions.push(PartVersion { text, is_reused: false }),
             Err(error) => errors.push(error),
         }
-        if policy_options.iter().all(|(text, _)| *text != current.policy_text) {
-            policy_options.push((Arc::clone(&current.policy_text), true));
+        if policy_versions.iter().all(|version| version.text != current.policy_text) {
+            policy_versions.push(PartVersion { text: Arc::clone(&current.policy_text), is_reused: true });
         }
 
-        let mut operator_options = Vec::new();
+        let mut operator_versions = Vec::new();
         let operator_paths = current.config_file().into_iter().chain(profiles.iter().map(PathBuf::as_path));
         match check_settled(operator_paths, unsettled).and_then(|()| self.read_operator_file(current)) {
-            Ok(file) => operator_options.push((file, false)),
+            Ok(text) => operator_versions.push(PartVersion { text, is_reused: false }),
             Err(error) => errors.push(error),
         }
         // A profile may have changed even if the operator file has not, so with profiles there is always a fallback.
-        if !profiles.is_empty() || operator_options.iter().all(|(file, _)| *file != current.operator_file) {
-            operator_options.push((current.operator_file.clone(), true));
+        if !profiles.is_empty() || operator_versions.iter().all(|version| version.text != current.operator_file) {
+            operator_versions.push(PartVersion { text: current.operator_file.clone(), is_reused: true });
         }
 
         let mut attempts = Vec::new();
-        for (text, reuses_policy) in policy_options {
-            for (file, reuses_operator_file) in &operator_options {
+        for policy in policy_versions {
+            for operator_file in &operator_versions {
                 let mut inputs = current.clone();
-                inputs.policy_text = Arc::clone(&text);
-                inputs.set_operator_file(file.clone());
-                let reused = ConfigParts { policy: reuses_policy, operator_file: *reuses_operator_file };
+                inputs.policy_text = Arc::clone(&policy.text);
+                inputs.set_operator_file(operator_file.text.clone());
+                let reused = ConfigParts { policy: policy.is_reused, operator_file: operator_file.is_reused };
                 attempts.push(LoadAttempt { inputs, reused });
             }
         }
@@ -145,11 +150,11 @@ impl CandidateLoader {
     pub(super) fn load(&self, attempt: LoadAttempt, previous: &PreviousGeneration) -> Result<Candidate, DaemonError> {
         let LoadAttempt { inputs, reused } = attempt;
         let files = RefCell::new(FileSnapshot::default());
-        let check = |path: &Path| {
+        let check_file = |path: &Path| {
             files.borrow_mut().add(path);
             self.check_file(path)
         };
-        let mut config = inputs.parse_operator_file(&check, &previous.registrations)?;
+        let mut config = inputs.parse_operator_file(&check_file, &previous.registrations)?;
         let mut policy = inputs.compile_policy(&config.settings)?;
 
         let current_credentials = &*previous.generation.credentials;
@@ -157,7 +162,7 @@ impl CandidateLoader {
             current: current_credentials,
             command_outputs: &previous.command_outputs,
             reuse_profiles_of: reused.operator_file.then_some(current_credentials),
-            check_file: &check,
+            check_file: &check_file,
         };
         config.credentials = config.providers.reload(&inputs.options.providers, &mut policy, &reload)?;
         if self.context.forbids_credentials && config.credentials.can_inject() {

@@ -1,4 +1,4 @@
-//! This module lets the advisor read the running policy, and add to it the rules that a person has approved.
+//! This module lets the advisor, which turns denials into proposed rules, read the running policy and add to it the rules that a person has approved.
 
 use std::path::PathBuf;
 use std::pin::Pin;

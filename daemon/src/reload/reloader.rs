@@ -1,4 +1,4 @@
-//! This module tracks the configuration that is in effect, and installs each new generation in the supervisor.
+//! This module tracks the configuration that is in effect, and installs each new generation in the supervisor. A generation is one loaded configuration: a policy with its credentials and middleware.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ pub(crate) struct Reloader {
     loader: Arc<CandidateLoader>,
     /// The files that were watched at start-up. They are always watched, so that one that is deleted is seen to return.
     initial_files: FileSnapshot,
-    /// The start-up state of delegation's scripts and skills, which are read-only in the sandbox but never loaded here.
+    /// The start-up state of the scripts and skills that `[delegate]` names, which are read-only in the sandbox but never loaded here.
     pub(super) protected_files: FileSnapshot,
     /// This lock is held for the whole of a reload.
     pub(super) reload_lock: tokio::sync::Mutex<()>,
@@ -42,6 +42,7 @@ pub(crate) struct Reloader {
 pub(super) struct ActiveConfig {
     pub(super) inputs: ConfigInputs,
     pub(super) operator_settings: Settings,
+    /// The host names that `[network.hosts]` resolves to a fixed address.
     pub(super) pins: Vec<(Host, IpAddr)>,
     registrations: Vec<Arc<Registration>>,
     /// The latest output of each command that prints a secret. The next generation takes its secrets from here.
@@ -145,7 +146,7 @@ impl Reloader {
         Ok(())
     }
 
-    /// Installs a gateway's revision as the policy. Any policy file is ignored from then on.
+    /// Installs a policy revision from the fleet's gateway. Any policy file is ignored from then on.
     pub(crate) async fn apply_gateway_revision(&self, name: String, text: &str) -> Result<(), DaemonError> {
         let _reloading = self.reload_lock.lock().await;
         let mut inputs = self.active().inputs.clone();
@@ -232,6 +233,7 @@ impl Reloader {
         }
 
         let mut active = self.active();
+        // A file that was already watched keeps its stamp from the last attempt, so that a change since then is still noticed.
         let mut attempted_files = self.initial_files.clone();
         attempted_files.extend(&loaded.files);
         attempted_files.update(&active.attempted_files, &[]);

@@ -17,9 +17,9 @@ const STARTUP_LIMITS: [Limit; 5] =
 /// The parts of a configuration that only a restart can change.
 pub(super) struct RestartOnlySettings {
     identify_binaries: bool,
-    /// The providers' placeholder variables, which are in the workload's environment.
+    /// The credential providers' variables, which are in the workload's environment with placeholders for their secrets.
     variables: BTreeMap<String, String>,
-    /// This is `None` for a sidecar, whose workload weir does not confine.
+    /// This is `None` for a sidecar (`weir proxy`), whose workload weir does not confine.
     confinement: Option<Confinement>,
 }
 

@@ -1,4 +1,6 @@
 //! This module decides when to reload: after a file changes, on SIGHUP, and when a secret's command prints a new value.
+//!
+//! Files are polled. A changed file has *settled* once it is the same at two polls in a row and nobody has it open for writing. Only then is it read.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -168,7 +170,7 @@ impl Watcher<'_> {
         any_stale.await.unwrap_or(true)
     }
 
-    /// Returns false if the only change was to a rejected part, so that the candidate equals the active generation.
+    /// Returns false if the only change was to a file that did not load, so that the candidate equals the configuration that is in effect.
     fn is_worth_installing(&self, candidate: &Candidate, changed_files: &[Arc<Path>]) -> bool {
         if candidate.reused == ConfigParts::NONE {
             return true;

@@ -15,6 +15,7 @@ use crate::fleet::Membership;
 /// What is needed to serve a native sandbox's control socket.
 pub(super) struct NativeControl {
     claim: Rc<ClaimedSandbox>,
+    /// The supervisor's enrolment in a fleet, whose gateway is told of each suspension.
     membership: Option<Arc<Membership>>,
     limits: Limits,
 }
@@ -24,13 +25,14 @@ impl NativeControl {
         Self { claim, membership: daemon.loaded.inputs.membership.clone(), limits: daemon.limits.clone() }
     }
 
-    /// Starts the sandbox's agent, and serves the control socket until the sandbox ends.
+    /// Starts the agent, which runs each call inside the sandbox, and serves the control socket until the sandbox ends.
     pub(super) async fn serve(self, sandbox: NativeSandbox, supervisor: &Supervisor) -> Result<(), DaemonError> {
         let sandbox = sandbox.start_agent().map_err(DaemonError::other)?;
         let instance = NativeInstance { sandbox, supervisor, membership: self.membership };
         // A native sandbox's memory never outlives its supervisor, so every start is cold.
         let started_cold = true;
-        let served = self.claim.serve(&instance, started_cold, Vec::new(), &self.limits).await;
+        let warnings = Vec::new();
+        let served = self.claim.serve(&instance, started_cold, warnings, &self.limits).await;
         served.map_err(DaemonError::cannot("serve the control socket"))
     }
 }

@@ -16,7 +16,9 @@ use crate::report::Reporter;
 pub(super) struct NativeNetwork {
     pub(super) dns_udp: net::UdpSocket,
     pub(super) dns_tcp: net::TcpListener,
+    /// The explicit HTTP proxy.
     pub(super) proxy: net::TcpListener,
+    /// The transparent listener, which receives the connections that programs make directly to outside addresses.
     pub(super) capture: CaptureListener,
 }
 

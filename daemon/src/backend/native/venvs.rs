@@ -18,6 +18,7 @@ pub(super) fn configs_with_user_packages() -> Vec<(PathBuf, String)> {
         .collect()
 }
 
+/// Returns the path and the new text of the `pyvenv.cfg` above `bin_dir`, or `None` if that is not in a virtual environment.
 fn rewritten_config(bin_dir: &Path) -> Option<(PathBuf, String)> {
     let config_path = bin_dir.canonicalize().ok()?.parent()?.join("pyvenv.cfg");
     // A symbolic link could have been left by a sandbox, and could lead to any file of the user's.

@@ -69,7 +69,7 @@ impl PlannedSandbox for PlannedCommand {
         let images = ImageStore::new(&state_dir);
         let options =
             VmOptions { images: &images, image_name: &image_name, storage: run.storage(), account: copies.account() };
-        let (vm, _) = Vm::start(&options, &limits).map_err(DaemonError::other)?;
+        let (vm, _always_cold) = Vm::start(&options, &limits).map_err(DaemonError::other)?;
         let vm = Arc::new(vm);
 
         // The host's files are scanned, and the CA is created, while the guest boots.
@@ -101,6 +101,7 @@ impl PlannedSandbox for PlannedCommand {
 /// A booted guest that has its copies of the host's files.
 struct ReadyCommand {
     vm: Arc<Vm>,
+    /// The run's directory on the host, which keeps the guest's disk until its changes have been copied back.
     run: Arc<VmRun>,
     command: ExecCommand,
     copy_back: CopyBackThread,

@@ -1,4 +1,4 @@
-//! Runs a VM's copy back, which blocks, on its own thread, so that the supervisor keeps running and signals can interrupt it.
+//! Copies the files that a command changed in a VM back to the host. That blocks, so it runs on its own thread, while the supervisor keeps running and signals can interrupt it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

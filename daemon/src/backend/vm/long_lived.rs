@@ -21,7 +21,7 @@ use crate::error::DaemonError;
 use crate::paths::state_dir;
 use crate::report::Reporter;
 
-/// The supervisor's state that is stored in a snapshot, because programs in the guest may have cached the CA and fake IPs.
+/// The supervisor's state that is stored in a snapshot, because programs in the guest may have cached the CA, and the fake IPs with which the supervisor answers DNS queries.
 #[derive(Serialize, Deserialize)]
 struct SnapshotState {
     ca_key: String,

@@ -16,10 +16,10 @@ use crate::backend::interface::SandboxNetwork;
 use crate::context::PathResolver;
 use crate::error::DaemonError;
 
-/// The connections that a guest sends over its channel.
+/// The connections that a guest sends to the host over its serial port.
 pub(super) struct GuestNetwork {
     pub(super) vm: Arc<Vm>,
-    /// The fake IPs that programs in a resumed guest may have cached, which must keep their meaning.
+    /// The supervisor answers DNS queries with fake IPs that map back to names. Programs in a resumed guest may have cached these, so they must keep their meaning.
     pub(super) restored_fake_ips: Vec<String>,
 }
 

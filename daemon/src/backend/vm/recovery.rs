@@ -1,4 +1,4 @@
-//! The messages about a VM run's copy back, which `weir run` and `weir recover` share.
+//! The messages about copying a VM's changes back to the host. `weir run` shares them with `weir recover`, which finishes a copy that was cut short.
 
 use weir_vm::ConflictReport;
 
