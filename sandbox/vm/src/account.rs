@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use weir_native::plan::{environment, sandbox_id};
 use weir_native::well_known::{PROXY, TRUST_BUNDLE};
 
+const ROOT_ID: u32 = 0;
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The guest's user. It is fixed at boot, and is also stored in a run's record, so its field names are a stored format.
@@ -39,7 +40,7 @@ impl GuestAccount {
         let mut variables = BTreeMap::new();
         environment::apply_overrides(&mut variables, env_overrides)?;
         // The host user's own ids mean nothing on the guest's disk. Passing root's selects the default ids instead.
-        let owner = Owner { uid: sandbox_id(user, 0)?, gid: sandbox_id(group, 0)? };
+        let owner = Owner { uid: sandbox_id(user, ROOT_ID)?, gid: sandbox_id(group, ROOT_ID)? };
         Ok(GuestAccount::new("user".into(), owner, weir_backend::HOME.into(), variables))
     }
 

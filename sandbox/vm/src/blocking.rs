@@ -1,4 +1,4 @@
-//! Blocking access to the channel, for synchronous code such as a copy of files. Every wait has a timeout, because the guest may never answer.
+//! Blocking access to the channel (the streams between host and guest), for synchronous code such as a copy of files. Every wait has a timeout, because the guest may never answer.
 
 use std::io::{self, Read, Write};
 use std::pin::pin;

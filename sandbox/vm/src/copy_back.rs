@@ -1,4 +1,4 @@
-//! Copies a guest's changes back to the host, as a transaction with three phases.
+//! The copy back brings the changes that a command made to its copies of the host's files, inside a VM, back to the host. It is a transaction with three phases.
 //!
 //! 1. `stage` reads every change into a `staging` directory, within the limits, and syncs it.
 //! 2. `git` rejects whatever could make the host's git run a program, and `check` rejects whatever the host has changed meanwhile. A git directory that cannot be applied whole is rejected whole. The `conflict_store` keeps the guest's version of everything that is rejected.
@@ -46,6 +46,7 @@ impl Attempt<'_> {
         transaction.fetch_commits_and_report(diverged)?;
         transaction.apply()?;
         transaction.apply_settings()?;
+        // Applying the changes may have rejected more of them.
         transaction.save_rejected()?;
         Ok(transaction.report)
     }

@@ -1,4 +1,4 @@
-//! Plans what `weir run` gives a guest: copies of the trees that a native sandbox would mount, under the same rules.
+//! Plans what `weir run` gives a guest: copies of the trees (directories and files) that a native sandbox would mount, under the same rules.
 //!
 //! The plan is derived from a native [`SandboxPlan`], so the two backends agree on what is visible and what is writable.
 
@@ -35,12 +35,12 @@ pub struct CopyPlan {
     git_dir: Option<PathBuf>,
     /// The paths in the work tree that git's configuration names as hooks or as further configuration.
     sensitive_git_paths: Vec<PathBuf>,
-    /// The paths among git's files that `--rw` names, which exempts them from the git guard.
+    /// The paths among git's files that `--rw` names, where the guest may write hooks and any settings.
     pub(crate) exempt_git_paths: Vec<PathBuf>,
 }
 
 impl CopyPlan {
-    /// Creates the plan, which reads the host and changes nothing, and the git guard for the project if it needs one.
+    /// Creates the plan, which reads the host and changes nothing. If the project needs one, it also creates the git guard, which protects the host's git from planted hooks and settings.
     ///
     /// The guard must begin before [`CopyIn::scan`](crate::CopyIn::scan), and finish after [`VmRun::copy_back`](crate::VmRun::copy_back).
     pub fn new(mut options: PlanOptions, limits: &Limits) -> Result<(CopyPlan, Option<GitGuard>), weir_native::Error> {
@@ -67,7 +67,7 @@ impl CopyPlan {
         Ok((CopyPlan { native, layout, account, git_dir, sensitive_git_paths, exempt_git_paths }, git_guard))
     }
 
-    /// Returns the same as [`SandboxPlan::exposed_files`].
+    /// Returns the configuration files that lie inside a directory that the guest can write to.
     pub fn exposed_files(&self) -> &[PathBuf] {
         self.native.exposed_files()
     }
@@ -101,6 +101,7 @@ impl CopyPlan {
 
     /// Returns whether `host_path` is part of the copy of `tree`, whose root in the guest is `guest_root`.
     pub(crate) fn is_copied(&self, guest_root: &Path, tree: &CopiedTree, host_path: &Path) -> bool {
+        // weir's own directories, for staging changes and for guarding git, are never copied.
         self.access(guest_root, tree, host_path).is_some()
             && !host_path.file_name().is_some_and(is_staging)
             && !self.is_git_dir_entry(host_path, WEIR_GIT_SUBDIR)

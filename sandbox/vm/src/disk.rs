@@ -11,7 +11,7 @@ use weir_limits::Limits;
 use weir_limits::backend::DISK;
 
 use crate::blocking;
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 use crate::tools::MKE2FS;
 
 const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
@@ -24,9 +24,9 @@ pub(crate) fn open(path: &Path, limits: &Limits) -> Result<File, VmError> {
         create(path, limits)?;
     }
     // This first open rejects anything but a regular file.
-    weir_files::open(path).step_at("open", path)?;
-    let disk = File::options().read(true).write(true).open(path).step_at("open", path)?;
-    lock(&disk, limits).step_at("lock", path)?;
+    weir_files::open(path).context_at("open", path)?;
+    let disk = File::options().read(true).write(true).open(path).context_at("open", path)?;
+    lock(&disk, limits).context_at("lock", path)?;
     Ok(disk)
 }
 
@@ -35,10 +35,10 @@ fn create(path: &Path, limits: &Limits) -> Result<(), VmError> {
     let temporary = path.with_extension("new");
     // The old file is not reused, because the mke2fs of a killed attempt may still be writing to it.
     let _ = fs::remove_file(&temporary);
-    let disk = File::create_new(&temporary).step_at("make", &temporary)?;
-    disk.set_len(limits.get(DISK)).step("size the guest's disk")?;
+    let disk = File::create_new(&temporary).context_at("make", &temporary)?;
+    disk.set_len(limits.get(DISK)).context("size the guest's disk")?;
 
-    let stdin = disk.try_clone().step("size the guest's disk")?;
+    let stdin = disk.try_clone().context("size the guest's disk")?;
     MKE2FS.run(|mke2fs| {
         mke2fs.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1"]);
         // A new file already reads as zeros, so the inode tables and the journal need no initializing.
@@ -46,8 +46,8 @@ fn create(path: &Path, limits: &Limits) -> Result<(), VmError> {
         mke2fs.arg("/proc/self/fd/0").stdin(stdin).stdout(io::stderr())
     })?;
 
-    disk.sync_all().step_at("make", path)?;
-    rename_durably(&temporary, path).step_at("make", path)
+    disk.sync_all().context_at("make", path)?;
+    rename_durably(&temporary, path).context_at("make", path)
 }
 
 /// Takes the disk's lock. It retries, because the QEMU of a killed supervisor takes a moment to exit.

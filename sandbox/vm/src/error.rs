@@ -58,7 +58,7 @@ pub enum VmError {
     /// The host could not read or write the file that holds the guest's disk, so the guest was stopped.
     #[error("the VM was stopped, because its disk in the state directory failed: {0}")]
     Disk(String),
-    /// The copy back stopped before all of the guest's changes were on the host.
+    /// Copying the guest's changes back stopped before all of them were on the host.
     #[error(
         "cannot bring back the command's changes: {source}. {}",
         if *has_begun { "Some of them are in place" } else { "Your files are as they were" }
@@ -69,12 +69,12 @@ pub enum VmError {
         /// Whether any of the host's files may already have been changed.
         has_begun: bool,
     },
-    /// A step failed with an I/O error.
+    /// An operation failed with an I/O error.
     #[error("cannot {action}{}: {source}", path_suffix(path.as_deref()))]
-    Step {
+    Operation {
         /// What was being done, as a phrase that follows "cannot".
         action: &'static str,
-        /// The path that the step acted on, if any.
+        /// The path that the operation acted on, if any.
         path: Option<PathBuf>,
         /// The underlying error.
         source: io::Error,
@@ -93,20 +93,20 @@ fn path_suffix(path: Option<&Path>) -> String {
     path.map(|path| format!(" {}", path.display())).unwrap_or_default()
 }
 
-/// Converts an I/O error into a [`VmError::Step`] that names what was being done.
-pub(crate) trait StepContext<T> {
+/// Converts an I/O error into a [`VmError::Operation`] that names what was being done.
+pub(crate) trait ErrorContext<T> {
     /// Makes the error read "cannot `action`".
-    fn step(self, action: &'static str) -> Result<T, VmError>;
+    fn context(self, action: &'static str) -> Result<T, VmError>;
     /// Makes the error read "cannot `action` `path`".
-    fn step_at(self, action: &'static str, path: &Path) -> Result<T, VmError>;
+    fn context_at(self, action: &'static str, path: &Path) -> Result<T, VmError>;
 }
 
-impl<T, E: Into<io::Error>> StepContext<T> for Result<T, E> {
-    fn step(self, action: &'static str) -> Result<T, VmError> {
-        self.map_err(|source| VmError::Step { action, path: None, source: source.into() })
+impl<T, E: Into<io::Error>> ErrorContext<T> for Result<T, E> {
+    fn context(self, action: &'static str) -> Result<T, VmError> {
+        self.map_err(|source| VmError::Operation { action, path: None, source: source.into() })
     }
 
-    fn step_at(self, action: &'static str, path: &Path) -> Result<T, VmError> {
-        self.map_err(|source| VmError::Step { action, path: Some(path.into()), source: source.into() })
+    fn context_at(self, action: &'static str, path: &Path) -> Result<T, VmError> {
+        self.map_err(|source| VmError::Operation { action, path: Some(path.into()), source: source.into() })
     }
 }

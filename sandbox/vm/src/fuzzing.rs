@@ -11,7 +11,7 @@ use crate::connection::GuestConnection;
 use crate::copy_back::{Attempt, ChangeSource, Manifest, WritableTree, remove_staging};
 use crate::tree;
 
-/// Feeds each chunk to the host's end of a channel, as if a guest had sent it, and exercises the streams that result.
+/// Feeds each chunk to the host's end of a channel (the streams on a VM's serial port), as if a guest had sent it, and exercises the streams that result.
 pub fn channel<'a>(chunks: impl Iterator<Item = &'a [u8]>, limits: &Limits) {
     let mut state = ChannelState::new(Side::Host, limits);
     let waker = Waker::noop();
@@ -63,6 +63,7 @@ pub fn tree(root: &Path, read_only: &Path, conflicts_dir: PathBuf, stream: &[u8]
         run_id: "fuzz",
         source: &FixedChanges(stream),
         checkpoint: &|_| Ok(()),
+        // The input's length selects this, so that both cases are fuzzed.
         is_resumed: stream.len() % 2 == 1,
         conflicts_dir,
         backup_dir: None,

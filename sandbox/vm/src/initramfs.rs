@@ -21,6 +21,8 @@ pub(crate) struct Initramfs {
 
 impl Initramfs {
     /// Builds the initramfs, starting with `modules`, which is the image's cpio archive of kernel modules.
+    ///
+    /// The other arguments are the fields of the same names in [`BootConfig`].
     pub(crate) fn build(
         mut modules: &File,
         account: &GuestAccount,

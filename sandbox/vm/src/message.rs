@@ -1,6 +1,8 @@
 //! The calls that the host makes to the guest's init, and the framing of messages on a stream.
 //!
 //! Each call has its own stream, whose header is a [`HostCall`] as JSON. Any further message on the stream is a four-byte little-endian length followed by JSON. A guest that is restored from a snapshot runs the init that it booted with, so the names on the wire change only together with [`PROTOCOL_VERSION`].
+//!
+//! A *tree* is a directory or file of the host's that is copied into the guest.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -11,13 +13,13 @@ use serde::{Deserialize, Serialize};
 use weir_limits::Limits;
 use weir_limits::vm::MESSAGE_BYTES;
 
-/// The byte that the host sends at the start of each channel. Raise it for any change that a guest in a snapshot would not understand.
+/// The byte that the host sends on the serial port after each boot or resume. Raise it for any change that a guest in a snapshot would not understand.
 pub(crate) const PROTOCOL_VERSION: u8 = 1;
 
 /// The purpose of a stream that the host opens. The guest answers with a [`CallOutcome`], unless a variant says otherwise.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum HostCall {
-    /// Connects the stream to the agent. There is no other answer.
+    /// Connects the stream to the agent, which is weir's process in the guest that runs commands. There is no other answer.
     Agent,
     /// Connects the stream to this port on the guest's loopback interface. There is no other answer.
     Connect(u16),

@@ -1,4 +1,4 @@
-//! Running QEMU: its virtual `hardware`, its `command` line, the `jail` that confines it, the running `process`, and its `qmp` monitor.
+//! These modules run QEMU: its virtual `hardware`, its `command` line, the `jail` that confines it, the running `process`, and `qmp`, the protocol that controls it.
 
 mod command;
 mod hardware;
@@ -7,6 +7,6 @@ mod process;
 mod qmp;
 
 pub(crate) use self::command::{InitialMemory, QemuCommand, SpawnedQemu};
-pub(crate) use self::hardware::{Hardware, kvm_unavailable_reason};
+pub(crate) use self::hardware::{Hardware, MEBIBYTE, kvm_unavailable_reason};
 pub(crate) use self::process::QemuProcess;
 pub(crate) use self::qmp::Monitor;

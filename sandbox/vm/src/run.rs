@@ -27,7 +27,7 @@ use crate::account::GuestAccount;
 use crate::blocking;
 use crate::copy_back::{Attempt, ConflictReport, Manifest, Phase, remove_staging};
 use crate::copy_in::CopyIn;
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 use crate::image::ImageStore;
 use crate::vm::{Vm, VmOptions, VmStorage};
 
@@ -106,10 +106,10 @@ impl VmRun {
             // The run's directory and `vm-runs` may both be new, so their parents are synced too.
             self.directory.ancestors().skip(1).take(2).try_for_each(|ancestor| File::open(ancestor)?.sync_all())
         };
-        write().step_at("write to", &self.directory)
+        write().context_at("write to", &self.directory)
     }
 
-    /// Kills whatever still runs in the guest, and applies the guest's changes to the host. After an error, the run is kept.
+    /// Kills whatever still runs in the guest, and applies the guest's changes to the host, which is called the copy back. After an error, the run is kept.
     ///
     /// Setting `interrupted` stops the copy, unless it has already begun to change the host's files.
     pub fn copy_back(&self, vm: &Vm, interrupted: &AtomicBool) -> Result<ConflictReport, VmError> {
@@ -133,9 +133,10 @@ impl VmRun {
         let images = ImageStore::new(&self.state_dir);
         let options =
             VmOptions { images: &images, image_name: ImageStore::DEFAULT, storage: self.storage(), account: &account };
-        let (vm, _) = Vm::start(&options, &Limits::new(&settings))?;
+        let (vm, _always_cold) = Vm::start(&options, &Limits::new(&settings))?;
         vm.finish_offline_boot()?;
-        self.attempt_copy_back(&vm, &AtomicBool::new(false), GuestOrigin::Recovery)
+        let never_interrupted = AtomicBool::new(false);
+        self.attempt_copy_back(&vm, &never_interrupted, GuestOrigin::Recovery)
     }
 
     /// Deletes the run, and with it the changes that are not on the host.
@@ -156,7 +157,9 @@ impl VmRun {
         let trees = manifest.trees.clone();
 
         let reached_phase = Cell::new(Phase::Stage);
+        // This keeps the lock, once it has been taken, until the attempt ends.
         let apply_lock = Cell::new(None);
+        // The copy calls this before each unit of work, with the phase that the work belongs to.
         let checkpoint = |phase| {
             if reached_phase.get() != Phase::Apply && interrupted.load(Ordering::Relaxed) {
                 return Err(io::Error::other("it was interrupted"));
@@ -237,7 +240,7 @@ impl VmRun {
 
     fn read_record(&self) -> Result<RunRecord, VmError> {
         let path = self.directory.join(RECORD_FILE);
-        let json = weir_files::read(&path, MESSAGE_BYTES.row().default).step_at("read", &path)?;
+        let json = weir_files::read(&path, MESSAGE_BYTES.row().default).context_at("read", &path)?;
         match serde_json::from_slice::<RunRecord>(&json) {
             Ok(record) if record.format == RECORD_FORMAT => Ok(record),
             _ => Err(VmError::RunFormat(path)),
@@ -246,12 +249,12 @@ impl VmRun {
 
     /// Marks the run as finished. The rest of its directory is deleted on drop.
     fn remove_record(&self) -> Result<(), VmError> {
-        fs::remove_file(self.directory.join(RECORD_FILE)).step_at("remove", &self.directory)
+        fs::remove_file(self.directory.join(RECORD_FILE)).context_at("remove", &self.directory)
     }
 
     fn read_manifest(&self) -> Result<Manifest, VmError> {
         let path = self.directory.join(MANIFEST_FILE);
-        let file = weir_files::open(&path).step_at("read", &path)?;
+        let file = weir_files::open(&path).context_at("read", &path)?;
         serde_json::from_reader(BufReader::new(file)).map_err(|_| VmError::RunFormat(path))
     }
 }

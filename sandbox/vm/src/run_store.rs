@@ -7,10 +7,11 @@ use std::path::{self, Path, PathBuf};
 
 use weir_sys::path::resolve_path;
 
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 use crate::run::{RECORD_FILE, VmRun};
 
 const ID_DIGITS: usize = 12;
+const BITS_PER_HEX_DIGIT: usize = 4;
 
 /// The VM runs in one state directory.
 pub struct RunStore {
@@ -42,11 +43,11 @@ impl RunStore {
             let store_lock = File::open(&self.runs_dir)?;
             store_lock.lock_shared()?;
 
-            let id = format!("{:0ID_DIGITS$x}", fastrand::u64(..1 << (4 * ID_DIGITS)));
+            let id = format!("{:0ID_DIGITS$x}", fastrand::u64(..1 << (BITS_PER_HEX_DIGIT * ID_DIGITS)));
             DirBuilder::new().mode(0o700).create(self.runs_dir.join(&id))?;
             self.try_lock(&id)?.ok_or(io::Error::from(io::ErrorKind::WouldBlock))
         };
-        create().step_at("write to", &self.runs_dir)
+        create().context_at("write to", &self.runs_dir)
     }
 
     /// Lists the unfinished runs, sorted by id. It also deletes the leftovers of runs that never reached their command.
@@ -78,7 +79,7 @@ impl RunStore {
         if !is_valid_id(id) || !directory.join(RECORD_FILE).exists() {
             return Err(VmError::UnknownRun(id.into()));
         }
-        self.try_lock(id).step_at("lock", &directory)?.ok_or_else(|| VmError::RunInUse(id.into()))
+        self.try_lock(id).context_at("lock", &directory)?.ok_or_else(|| VmError::RunInUse(id.into()))
     }
 
     /// Locks the run `id`, or returns `None` if another process holds its lock.

@@ -20,7 +20,7 @@ const SNAPSHOT_FORMAT: u32 = 1;
 /// Everything that must be unchanged for saved memory to be valid.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Preconditions {
-    /// The versions of weir and of the channel's protocol. The guest's init is the weir that booted it.
+    /// The versions of weir and of the protocol between host and guest. The guest's init is the weir that booted it.
     #[serde(rename = "weir")]
     weir_version: String,
     /// The number of times that a guest has started on this disk.
@@ -200,7 +200,8 @@ mod tests {
         assert!(store.open().unwrap().is_none());
         fs::write(&path, &copy).unwrap();
         assert_eq!(rejection("a", hardware), Some(UnusableSnapshot::DiskChanged));
-        fs::write(&path, &copy[..20]).unwrap();
+        let part_of_the_header = &copy[..20];
+        fs::write(&path, part_of_the_header).unwrap();
         assert_eq!(rejection("a", hardware), Some(UnusableSnapshot::Damaged));
     }
 }

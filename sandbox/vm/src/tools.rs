@@ -1,4 +1,4 @@
-//! Finding and running the external programs that the VM backend needs.
+//! Finds and runs the external programs that the VM backend needs.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::process::Command;
 
 use weir_sys::path::resolve_path;
 
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 
 /// An external program.
 #[derive(Clone, Copy)]
@@ -43,7 +43,7 @@ impl Tool {
     /// Runs the program as `configure` sets it up, and fails unless it succeeds.
     pub(crate) fn run(self, configure: impl FnOnce(&mut Command) -> &mut Command) -> Result<(), VmError> {
         let program = self.find()?;
-        let status = configure(&mut Command::new(&program)).status().step_at("run", &program)?;
+        let status = configure(&mut Command::new(&program)).status().context_at("run", &program)?;
         if status.success() { Ok(()) } else { Err(VmError::ToolFailed(self.program, status)) }
     }
 }

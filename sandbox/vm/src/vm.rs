@@ -1,5 +1,7 @@
 //! The host's handle to a running guest: starting it, making calls to it, and suspending it.
 //!
+//! All traffic with the guest crosses one serial port, which the [`Channel`] multiplexes into streams. QEMU itself is controlled through its [`Monitor`].
+//!
 //! The methods that are not `async` block the calling thread, and each of their waits is bounded by `vm.answer_timeout`.
 
 mod launch;
@@ -23,7 +25,7 @@ use crate::channel::{Channel, ChannelStream, CloseReason, Side};
 use crate::connection::GuestConnection;
 use crate::copy_back::ChangeSource;
 use crate::disk;
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 use crate::image::{Image, ImageStore, LinkFallback};
 use crate::message::{self, CallOutcome, HostCall, PROTOCOL_VERSION};
 use crate::qemu::{Hardware, Monitor, QemuCommand, QemuProcess};
@@ -75,12 +77,12 @@ impl Vm {
     pub fn start(options: &VmOptions<'_>, limits: &Limits) -> Result<(Vm, VmStart), VmError> {
         let hardware = Hardware::new(limits)?;
         let (VmStorage::Run(directory) | VmStorage::LongLived { directory, .. }) = options.storage;
-        let image = open_pinned_image(&directory.join("image"), options)?;
+        let image = open_linked_image(&directory.join("image"), options)?;
         let disk = disk::open(&directory.join("disk"), limits)?;
         let mut snapshots = match options.storage {
             VmStorage::Run(_) => None,
             VmStorage::LongLived { snapshot, .. } => {
-                Some(SnapshotStore::new(snapshot, &image.digest, hardware).step("read the disk's generation")?)
+                Some(SnapshotStore::new(snapshot, &image.digest, hardware).context("read the disk's generation")?)
             }
         };
 
@@ -89,7 +91,7 @@ impl Vm {
             launch::restore_or_boot(&command, snapshots.as_ref(), options.account, limits)?;
         // Once the guest runs, it may write to its disk, which the snapshot would then no longer match.
         if let Some(snapshots) = &mut snapshots {
-            snapshots.invalidate().step("invalidate the snapshot")?;
+            snapshots.invalidate().context("invalidate the snapshot")?;
         }
 
         let mut run_guest = || {
@@ -97,7 +99,7 @@ impl Vm {
             monitor.run_guest()?;
             start_channel(&port, limits)
         };
-        let channel = run_guest().step("start the VM").map_err(|error| qemu.kill_and_diagnose(error))?;
+        let channel = run_guest().context("start the VM").map_err(|error| qemu.kill_and_diagnose(error))?;
         tracing::debug!(kvm = hardware.kvm, resumed = matches!(start, VmStart::Resumed { .. }), "started a VM");
 
         let vm = Vm {
@@ -116,12 +118,12 @@ impl Vm {
     pub fn finish_boot(&self, ca_pem: &str) -> Result<(), VmError> {
         // The clock is set last, because the first call waits for the whole boot, and a time sent with it would be stale.
         let outcome = self.add_trusted_roots(ca_pem).and_then(|()| self.set_clock());
-        outcome.step("start the VM").map_err(|error| self.qemu.kill_and_diagnose(error))
+        outcome.context("start the VM").map_err(|error| self.qemu.kill_and_diagnose(error))
     }
 
     /// Waits until a guest answers that will have no network, and so needs no certificates.
     pub(crate) fn finish_offline_boot(&self) -> Result<(), VmError> {
-        self.set_clock().step("start the VM").map_err(|error| self.qemu.kill_and_diagnose(error))
+        self.set_clock().context("start the VM").map_err(|error| self.qemu.kill_and_diagnose(error))
     }
 
     /// Returns the disk error that ended the guest, if there was one.
@@ -129,7 +131,7 @@ impl Vm {
         self.qemu.disk_failure()
     }
 
-    /// Opens a stream to the guest's agent, for one call.
+    /// Opens a stream, for one call, to the agent, which is weir's process in the guest that runs commands.
     pub async fn open_agent_stream(&self) -> io::Result<ChannelStream> {
         self.open_stream(&HostCall::Agent).await
     }
@@ -174,7 +176,7 @@ impl Vm {
             CloseReason::ProtocolError(error) => io::Error::other(error),
             CloseReason::Goodbye | CloseReason::PortClosed => io::Error::other("it has ended"),
         };
-        self.qemu.kill_and_diagnose(VmError::Step { action: "reach the VM", path: None, source })
+        self.qemu.kill_and_diagnose(VmError::Operation { action: "reach the VM", path: None, source })
     }
 
     /// Kills the guest, which also fails every call that is waiting for it.
@@ -186,8 +188,8 @@ impl Vm {
     ///
     /// `supervisor_state` is called once the guest is paused, and its result is stored in the snapshot. After an error, either the guest keeps running with its connections reset, or [`Vm::wait_for_exit`] returns.
     pub fn suspend(&self, supervisor_state: impl FnOnce() -> String) -> Result<(), VmError> {
-        let snapshots = self.snapshots.as_ref().ok_or(io::ErrorKind::Unsupported).step("suspend a temporary VM")?;
-        self.call(&HostCall::Sync).step("sync the VM's files")?;
+        let snapshots = self.snapshots.as_ref().ok_or(io::ErrorKind::Unsupported).context("suspend a temporary VM")?;
+        self.call(&HostCall::Sync).context("sync the VM's files")?;
 
         // The channel is shut down first, so that the snapshot holds no half-sent frame.
         let channel = self.current_channel();
@@ -195,19 +197,19 @@ impl Vm {
         channel.send_goodbye();
         if !matches!(block_on(&self.limits, channel.closed()), Ok(CloseReason::Goodbye)) {
             self.qemu.kill();
-            return Err(io::Error::other("it did not close its channel, and was ended")).step("suspend the VM");
+            return Err(io::Error::other("it did not close its channel, and was ended")).context("suspend the VM");
         }
 
         match self.write_snapshot(&mut monitor, snapshots, supervisor_state) {
             Ok(pending) => {
                 self.qemu.kill();
-                snapshots.commit(pending).step("write the snapshot")
+                snapshots.commit(pending).context("write the snapshot")
             }
             Err(error) => {
                 if self.continue_after_failed_suspension(&mut monitor).is_err() {
                     self.qemu.kill();
                 }
-                Err(error).step("write the snapshot")
+                Err(error).context("write the snapshot")
             }
         }
     }
@@ -306,13 +308,13 @@ impl ChangeSource for Vm {
 }
 
 /// Opens the guest's own links to its image at `path`, creating them at the first start.
-fn open_pinned_image(path: &Path, options: &VmOptions<'_>) -> Result<Image, VmError> {
+fn open_linked_image(path: &Path, options: &VmOptions<'_>) -> Result<Image, VmError> {
     if !path.exists() {
         let fallback = match options.storage {
             VmStorage::Run(_) => LinkFallback::SymbolicLink,
             VmStorage::LongLived { .. } => LinkFallback::Copy,
         };
-        options.images.open(options.image_name)?.pin_at(path, fallback).step_at("link the image to", path)?;
+        options.images.open(options.image_name)?.link_files_at(path, fallback).context_at("link the image to", path)?;
     }
     Image::open(path)?.ok_or_else(|| VmError::ImageFormat(path.into()))
 }

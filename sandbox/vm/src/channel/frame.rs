@@ -1,4 +1,4 @@
-//! The channel's wire format.
+//! The wire format of the channel, which multiplexes the streams between host and guest over one serial port.
 //!
 //! A frame is a one-byte kind, a four-byte stream id and a two-byte payload length, followed by the payload. Numbers are little-endian.
 

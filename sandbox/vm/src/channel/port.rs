@@ -1,4 +1,4 @@
-//! The two threads that move frames between the serial port and the channel's state, and the lock that they share with streams.
+//! The two threads that move frames between the VM's serial port and the state of the channel that it carries, and the lock that they share with the channel's streams.
 
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};

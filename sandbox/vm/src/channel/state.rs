@@ -1,4 +1,4 @@
-//! The state machine for one end of the channel. It does no I/O: frames go in through [`ChannelState::receive`], and come out through [`ChannelState::transmit`].
+//! The state machine for one end of the channel, which multiplexes the streams between host and guest over one serial port. It does no I/O: frames go in through [`ChannelState::receive`], and come out through [`ChannelState::transmit`].
 //!
 //! Each stream has credit-based flow control: a sender never has more than `vm.stream_window` bytes outstanding. So every frame that arrives can be buffered at once, and a stream that nobody reads blocks no other.
 
@@ -274,7 +274,8 @@ impl ChannelState {
 
     /// Closes the channel, keeping the first reason given. Queued frames are still sent only after an orderly shutdown.
     pub(super) fn terminate(&mut self, reason: CloseReason) {
-        if *self.close_reason.get_or_insert(reason) != CloseReason::Goodbye {
+        let first_reason = *self.close_reason.get_or_insert(reason);
+        if first_reason != CloseReason::Goodbye {
             self.send_queue = Vec::new();
         }
         self.wake_all();

@@ -1,4 +1,4 @@
-//! The asynchronous handle to one stream of the channel.
+//! The asynchronous handle to one of the streams that the channel multiplexes over the VM's serial port.
 
 use std::future::poll_fn;
 use std::io;

@@ -1,4 +1,4 @@
-//! The state of one stream within the channel, and how the peer's frames change it.
+//! The state of one of the streams between host and guest, and how the peer's frames change it. Flow control is by credit: the receiver tells the sender how many bytes it has consumed.
 
 use std::collections::VecDeque;
 use std::task::Waker;

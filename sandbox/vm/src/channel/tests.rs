@@ -1,4 +1,4 @@
-//! Tests of the channel: first of two state machines that exchange frames directly, and then of whole channels over a socket pair.
+//! Tests of the channel, which multiplexes streams over one port: first of two state machines that exchange frames directly, and then of whole channels over a socket pair.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -10,9 +10,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use weir_limits::vm::{ANSWER, FRAME_BYTES, QUEUE_BYTES, STREAMS, WINDOW};
 use weir_limits::{Layer, Limit, Limits, Settings};
 
-use super::frame::{Frame, FrameKind};
+use super::frame::{Frame, FrameKind, HEADER_BYTES};
 use super::{Channel, ChannelState, CloseReason, ProtocolError, Side};
 use crate::blocking::{BlockingStream, block_on};
+
+/// The id of the first stream that a guest opens. A guest's ids are odd, and a host's are even.
+const FIRST_GUEST_STREAM: u32 = 1;
 
 /// Returns the host's end and the guest's.
 fn state_pair() -> (ChannelState, ChannelState) {
@@ -59,23 +62,29 @@ fn start_channel(port: &UnixStream, side: Side, limits: &Limits) -> (Channel, th
 
 #[test]
 fn a_stalled_stream_fills_its_window_and_blocks_no_other_stream() {
+    // This does not divide the window, so the last write to the stalled stream is a partial one.
+    const CHUNK_BYTES: usize = 5000;
+
     let (mut host, mut guest) = state_pair();
     let stalled = connect(&mut guest, &mut host);
     let flowing = connect(&mut guest, &mut host);
     let mut sent = 0;
-    while let Poll::Ready(count) = guest.write(stalled, &[1; 5000], Waker::noop()) {
+    while let Poll::Ready(count) = guest.write(stalled, &[1; CHUNK_BYTES], Waker::noop()) {
         sent += count.unwrap();
         exchange(&mut guest, &mut host);
     }
     assert_eq!(sent, Limits::default().size(WINDOW));
 
+    // The other stream carries several windows' worth meanwhile.
     for round in 0..200 {
-        assert_eq!(expect_ready(guest.write(flowing, &[round; 5000], Waker::noop())).unwrap(), 5000);
+        let written = expect_ready(guest.write(flowing, &[round; CHUNK_BYTES], Waker::noop())).unwrap();
+        assert_eq!(written, CHUNK_BYTES);
         exchange(&mut guest, &mut host);
-        let mut received = [0; 5000];
+        let mut received = [0; CHUNK_BYTES];
+        // A chunk that wraps around the end of the ring buffer takes two reads.
         let first = expect_ready(host.read(flowing, &mut received, Waker::noop())).unwrap();
         let _ = host.read(flowing, &mut received[first..], Waker::noop());
-        assert_eq!(received, [round; 5000]);
+        assert_eq!(received, [round; CHUNK_BYTES]);
     }
 
     assert_eq!(host.close_reason(), None);
@@ -88,56 +97,73 @@ fn a_stream_over_the_limit_waits_and_a_forced_one_is_rejected() {
     let (mut host, mut guest) = state_pair();
     let ids: Vec<_> = (0..Limits::default().get(STREAMS)).map(|_| connect(&mut guest, &mut host)).collect();
     assert!(guest.open(b"", Waker::noop()).is_pending());
+    // Each side has its own allowance of streams.
     connect(&mut host, &mut guest);
+
     guest.close(ids[0]);
     exchange(&mut guest, &mut host);
     assert!(guest.open(b"", Waker::noop()).is_pending(), "the host still holds its end");
     host.close(ids[0]);
     exchange(&mut guest, &mut host);
     connect(&mut guest, &mut host);
-    inject_frame(&mut host, FrameKind::Open, 99_999, b"");
+
+    let unused_guest_id = 99_999;
+    inject_frame(&mut host, FrameKind::Open, unused_guest_id, b"");
     assert_eq!(exceeded_limit(&host), Some(STREAMS));
 }
 
 #[test]
 fn a_frame_over_the_limit_is_rejected_by_its_header() {
     let (mut host, _) = state_pair();
-    inject_frame(&mut host, FrameKind::Open, 1, &[0; 16_384]);
+    let max_bytes = Limits::default().size(FRAME_BYTES);
+    inject_frame(&mut host, FrameKind::Open, FIRST_GUEST_STREAM, &vec![0; max_bytes]);
     assert_eq!(host.close_reason(), None);
 
-    // This is only a header, for stream 1, with a length of 16,385.
-    host.receive(&[FrameKind::Data as u8, 1, 0, 0, 0, 1, 64]);
+    let mut oversized = Vec::new();
+    let payload = &vec![0; max_bytes + 1];
+    Frame { kind: FrameKind::Data, stream_id: FIRST_GUEST_STREAM, payload }.encode(&mut oversized);
+    host.receive(&oversized[..HEADER_BYTES]);
     assert_eq!(exceeded_limit(&host), Some(FRAME_BYTES));
 }
 
 #[test]
 fn a_peer_that_never_reads_cannot_grow_the_queue() {
+    const CHUNK_BYTES: usize = 4096;
+
     let (mut host, mut guest) = state_pair();
     let ids = [(); 4].map(|()| connect(&mut host, &mut guest));
     for id in ids {
-        while host.write(id, &[0; 4096], Waker::noop()).is_ready() {}
+        while host.write(id, &[0; CHUNK_BYTES], Waker::noop()).is_ready() {}
     }
-    assert_eq!(host.transmit().len() / 4096, Limits::default().size(QUEUE_BYTES) / 4 / 4096, "writers wait");
+    // Data may fill only a quarter of the queue. Sizes are compared in whole chunks, to ignore the frames' headers.
+    let data_share = Limits::default().size(QUEUE_BYTES) / 4;
+    assert_eq!(host.transmit().len() / CHUNK_BYTES, data_share / CHUNK_BYTES, "writers wait");
 
     // Each stream that the peer opens makes the host queue a `Finish` and a `Close`, which the peer never reads.
     for _ in 0..100_000 {
-        inject_frame(&mut host, FrameKind::Open, 1, b"");
+        inject_frame(&mut host, FrameKind::Open, FIRST_GUEST_STREAM, b"");
         let Some((id, _)) = expect_ready(host.accept(Waker::noop())) else { break };
         host.close(id);
-        inject_frame(&mut host, FrameKind::Close, 1, b"");
+        inject_frame(&mut host, FrameKind::Close, FIRST_GUEST_STREAM, b"");
     }
     assert_eq!(exceeded_limit(&host), Some(QUEUE_BYTES));
 }
 
 #[test]
 fn unexpected_frames_close_the_channel() {
+    // Each case lists frames as a kind, a stream id and a payload. The guest has already opened stream 1.
     let cases: [&[(FrameKind, u32, &[u8])]; 7] = [
+        // Even ids are the host's.
         &[(FrameKind::Open, 2, b"")],
+        // The stream is already open.
         &[(FrameKind::Open, 1, b"")],
+        // The stream was never opened.
         &[(FrameKind::Data, 3, b"x")],
-        &[(FrameKind::Credit, 1, &[1, 0, 0, 0])],
+        // This credits a byte that was never sent.
+        &[(FrameKind::Credit, 1, &1_u32.to_le_bytes())],
         &[(FrameKind::Finish, 1, b""), (FrameKind::Data, 1, b"x")],
         &[(FrameKind::Close, 1, b""), (FrameKind::Close, 1, b"")],
+        // Only the host may begin a shutdown.
         &[(FrameKind::Goodbye, 0, b"")],
     ];
     for frames in cases {
@@ -164,8 +190,9 @@ fn a_reset_stream_is_distinguished_from_a_finished_one() {
     exchange(&mut host, &mut guest);
 
     let mut read = |id| expect_ready(guest.read(id, &mut [0; 9], Waker::noop())).map_err(|error| error.kind());
-    assert_eq!([read(finished), read(finished)], [Ok(4), Ok(0)]);
-    assert_eq!([read(reset), read(reset)], [Ok(4), Err(io::ErrorKind::ConnectionReset)]);
+    let data_length = b"last".len();
+    assert_eq!([read(finished), read(finished)], [Ok(data_length), Ok(0)]);
+    assert_eq!([read(reset), read(reset)], [Ok(data_length), Err(io::ErrorKind::ConnectionReset)]);
 }
 
 #[tokio::test]
@@ -204,7 +231,8 @@ async fn many_streams_cross_a_port_and_a_goodbye_leaves_it_clean() {
 #[test]
 fn a_silent_or_trickling_peer_times_out() {
     let mut settings = Settings::default();
-    settings.set_value(Layer::Operator, ANSWER, 30).unwrap();
+    let timeout_ms = 30;
+    settings.set_value(Layer::Operator, ANSWER, timeout_ms).unwrap();
     let short_timeout = Limits::new(&settings);
     let limits = Limits::default();
     let (host_port, guest_port) = UnixStream::pair().unwrap();

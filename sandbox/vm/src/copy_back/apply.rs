@@ -1,6 +1,8 @@
-//! The last phase of the copy back, which puts the checked changes in place.
+//! The last phase of copying a guest's changes back to the host, which puts the checked changes in place. Each change is one step.
 //!
 //! The steps are ordered so that the host's files and repositories are usable after every one of them. Each step also checks its own path again, because the host may have changed since the check phase.
+//!
+//! The manifest records the host's files as they were when they were copied into the guest, and is updated as each step is applied.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -171,6 +173,7 @@ impl Transaction<'_> {
                 directories.deferred_modes.remove(path);
                 self.manifest.update(path, None);
                 current = None;
+                // The attempt may stop between the removal and the creation, so that is a checkpoint too.
                 if !version.is_absent() {
                     (self.attempt.checkpoint)(Phase::Apply)?;
                 }
@@ -265,6 +268,7 @@ impl Transaction<'_> {
         // A hard link would be cheaper, but would make the file look changed to the next attempt if this one stopped here.
         let copy = File::create_new(&backup)?;
         sparse::copy(&host_files::open_file_at(&location.directory, location.name)?, &copy)?;
+        // The backup is still good on a file system that does not store modes.
         let _ =
             rustix::fs::chmodat(CWD, &backup, Mode::from_raw_mode(existing.mode | OWNER_READ_WRITE), AtFlags::empty());
         copy.sync_all()

@@ -1,11 +1,11 @@
-//! The inputs of one attempt at the copy back.
+//! The inputs of one attempt at copying a guest's changes back to the host. An attempt that fails is finished by a later one.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use weir_limits::Limits;
 
-/// A guest whose command has exited, as a source of tree entries. Nothing that it sends is trusted.
+/// A guest whose command has exited, as a source of changes. A tree is one of the host's directories that was copied into it. Nothing that the guest sends is trusted.
 pub(crate) trait ChangeSource {
     /// Returns a stream of the entries that have changed in the tree at the guest's path `tree`.
     fn changes(&self, tree: &Path) -> io::Result<Box<dyn Read>>;
@@ -30,7 +30,7 @@ pub(crate) struct Attempt<'a> {
     /// The run's id, which names its staging directories and the refs that hold its commits.
     pub(crate) run_id: &'a str,
     pub(crate) source: &'a dyn ChangeSource,
-    /// Called before each step. An error stops the transaction there.
+    /// This is called before each small unit of work, such as changing one path. An error stops the transaction there.
     pub(crate) checkpoint: &'a dyn Fn(Phase) -> io::Result<()>,
     /// Whether an earlier attempt had begun to change the host's files.
     pub(crate) is_resumed: bool,

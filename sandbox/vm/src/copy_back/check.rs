@@ -1,6 +1,6 @@
-//! The second phase of the copy back, which compares each staged change with the host as it is now.
+//! The second phase of copying a guest's changes back to the host, which compares each staged change with the host as it is now.
 //!
-//! A path may be changed only while it is still as the manifest records it. If the host already has the guest's version, that is no conflict.
+//! The manifest records the host's files as they were when they were copied into the guest. A path may be changed only while it is still as the manifest records it. If the host already has the guest's version, that is no conflict.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;

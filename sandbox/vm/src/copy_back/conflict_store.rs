@@ -1,4 +1,4 @@
-//! Saves the guest's version of each rejected change under `conflicts/ID`, at its full host path.
+//! Keeps the changes of a guest that could not be applied to the host. The guest's version of each is saved under `conflicts/ID` in the state directory, at its full host path.
 //!
 //! No symbolic link is ever created there, so none can be followed. No file there has a name that would make git act on it.
 

@@ -1,4 +1,4 @@
-//! The operations that the copy back performs on the host's files. None of them follows a symbolic link.
+//! The operations on the host's files with which a guest's changes are copied back. None of them follows a symbolic link.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;

@@ -1,4 +1,4 @@
-//! The host's record of the writable trees as they were when they were copied into a guest.
+//! The manifest is the host's record of the writable trees (directories or single files) as they were when they were copied into a guest. It shows later whether the host has changed them too.
 //!
 //! It is written to the run's directory, so its serialized field names are a stored format.
 
@@ -106,7 +106,7 @@ impl Manifest {
 }
 
 impl WritableTree {
-    /// Returns whether the guest may change `path`. It may never change a staging directory.
+    /// Returns whether the guest may change `path`. It may never change a staging directory, where its files wait before they are renamed into place.
     pub(super) fn is_writable(&self, path: &Path) -> bool {
         let nearest_rule = path.ancestors().find_map(|ancestor| self.writable.get(ancestor));
         nearest_rule != Some(&false) && !path.iter().any(is_staging)

@@ -1,4 +1,4 @@
-//! The report that tells the user which of the guest's changes were not applied, and why.
+//! The report that tells the user which of a guest's changes were not copied back to the host, and why.
 
 use std::path::PathBuf;
 use std::{fmt, io};

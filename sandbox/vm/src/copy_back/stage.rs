@@ -1,4 +1,4 @@
-//! The first phase of the copy back, which reads the guest's changes into staging directories and rejects those to read-only paths.
+//! The first phase of copying a guest's changes back to the host. It reads the changes into temporary staging directories, and rejects those to read-only paths.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -79,7 +79,7 @@ impl Transaction<'_> {
     }
 }
 
-/// A reader that calls the checkpoint before each read, so that even the copy of one large file can be interrupted.
+/// A reader that calls `checkpoint`, which fails if the user has interrupted the copy, before each read. So even the copy of one large file can be interrupted.
 struct InterruptibleReader<'a> {
     stream: Box<dyn Read>,
     checkpoint: &'a dyn Fn(Phase) -> io::Result<()>,

@@ -1,6 +1,6 @@
-//! The staging directories, which hold the guest's files until a rename puts each in its place.
+//! The staging directories on the host, which hold the files that a guest has changed until a rename puts each in its place.
 //!
-//! Each tree has its own, at its root, so that the rename usually stays within one file system. Staged files have only numbers for names, so nothing on the host can mistake one for a git hook or a configuration.
+//! Each tree that was copied into the guest has its own, at its root, so that the rename usually stays within one file system. Staged files have only numbers for names, so nothing on the host can mistake one for a git hook or a configuration.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;

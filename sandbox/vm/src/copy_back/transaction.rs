@@ -1,4 +1,4 @@
-//! The state that the phases of a copy back share. Each phase adds its own methods to [`Transaction`], in its own file.
+//! The state that is shared by the phases of copying a guest's changes back to the host. Each phase adds its own methods to [`Transaction`], in its own file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -22,7 +22,7 @@ use crate::tree::{EntryMetadata, open_no_symlinks};
 /// A copy back in progress. Every path in it is an absolute path on the host.
 pub(super) struct Transaction<'a> {
     pub(super) attempt: &'a Attempt<'a>,
-    /// What the host is expected to have. Its listing is updated as changes are applied.
+    /// What the host is expected to have. It starts as the state of the files when they were copied into the guest, and is updated as changes are applied.
     pub(super) manifest: Manifest,
     pub(super) staging: Staging,
     /// The changes that are still to be applied.

@@ -1,4 +1,4 @@
-//! The guest's version of one path, once it has been staged on the host.
+//! The guest's version of one changed path, once it has been read from the guest. A file's content waits in a staging directory on the host.
 
 use std::ffi::OsString;
 

@@ -50,6 +50,7 @@ impl GuestLayout {
         let is_requested = |path: &Path| real_reads.iter().any(|requested| path.starts_with(requested));
 
         for (target, source) in mounts_by_target(plan, &real_reads) {
+            // A guest has its own devices.
             if target.starts_with("/dev") {
                 continue;
             }
@@ -129,6 +130,7 @@ fn generated_files(plan: &SandboxPlan, requested_reads: &[PathBuf], limits: &Lim
     }
 
     // A path that was requested through a symbolic link is copied to its real path, and also keeps the requested name.
+    // One with `..` in it is skipped, because that is not a name at which a link can be created.
     for path in requested_reads.iter().filter(|path| path.iter().all(|component| component != "..")) {
         if let Ok(real_path) = path.canonicalize()
             && real_path != *path

@@ -27,7 +27,7 @@ const RESTART_DELAY: Duration = Duration::from_millis(100);
 /// The usual soft limit on descriptors. Init's own, much higher, would break programs that use `select`.
 const USER_OPEN_FILES: u64 = 1024;
 
-/// Set once the user's processes have been killed for the copy back, after which the agent must not start again.
+/// This is set once the user's processes have been killed so that their files can be copied back, after which the agent must not start again.
 static IS_STOPPED: AtomicBool = AtomicBool::new(false);
 
 /// Starts the thread in init that runs the agent, restarts it whenever it exits, and reaps the guest's orphans.

@@ -1,4 +1,4 @@
-//! Answers the host's calls inside the guest.
+//! Answers the host's calls, in the guest's init. Each call arrives on its own stream of the channel, which is the multiplexed serial port. A call to run a command is relayed to the agent, weir's unprivileged process in the guest.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -91,6 +91,7 @@ impl CallHandler {
                 });
             }
 
+            // `serve` relays these, and never passes them here.
             HostCall::Agent | HostCall::Connect(_) => Err(message::malformed()),
             HostCall::Trust(pem) => self.add_trusted_roots(&pem),
             HostCall::TrustBundle => {

@@ -59,6 +59,7 @@ pub(super) fn steer_connections_to(listener: BorrowedFd<'_>) -> io::Result<Owned
 
 /// Assembles the program. `socket_map` is the descriptor of a map that holds the listener under the key 0.
 fn assemble(socket_map: i32) -> Vec<Instruction> {
+    // An instruction is an opcode, its two registers packed into one byte, an offset and an immediate value.
     let registers = |destination: u8, source: u8| destination | source << 4;
     let load_field = |offset| Instruction(LOAD_WORD, registers(R2, CONTEXT), offset, 0);
     let copy = |destination, source| Instruction(MOVE_REGISTER, registers(destination, source), 0, 0);
@@ -73,7 +74,7 @@ fn assemble(socket_map: i32) -> Vec<Instruction> {
         if_field_is_not(libc::IPPROTO_TCP, LABEL_PASS),
         load_field(FAMILY),
         if_field_is_not(libc::AF_INET, LABEL_IPV6),
-        // The guest's own address and 127.0.0.0/8 are not captured.
+        // The guest's own address and 127.0.0.0/8 are not captured. The address is in network order, so its first octet is the low byte.
         load_field(LOCAL_IP4),
         if_field_is(i32::from_le_bytes(SANDBOX_ADDRESS.octets()), LABEL_PASS),
         Instruction(AND_32_IMMEDIATE, R2, 0, 0xff),

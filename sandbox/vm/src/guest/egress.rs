@@ -1,4 +1,6 @@
-//! The guest's listeners for outbound traffic. Each TCP connection and each DNS query goes to the host on its own stream.
+//! The guest's listeners for outbound traffic. The guest has no network device, so each TCP connection and each DNS query goes to the host on its own stream of the channel (the multiplexed serial port).
+//!
+//! A connection to an outside address is *captured*: the kernel steers it to one local listener, whatever its destination.
 
 use std::future::poll_fn;
 use std::io;
@@ -180,7 +182,7 @@ async fn forward_connection(
         GuestListener::Dns => GuestCaller::default(),
         GuestListener::Captured | GuestListener::Proxy => lookup_caller(client, server).await,
     };
-    // The agent is weir itself, so it and its ancestors must not give their descendants any rights.
+    // The agent, which starts the user's commands, is weir itself. So it and its ancestors must not give their descendants any rights under the policy.
     if let Some(agent) = caller.programs.iter().position(|program| program.path.starts_with(WEIR_DIRECTORY)) {
         caller.programs.truncate(agent);
     }
@@ -188,6 +190,7 @@ async fn forward_connection(
     let header = encode_header(GuestConnection { listener, client, server, caller }, limits.size(FRAME_BYTES));
     match channel.open(&header).await {
         Ok(stream) => relay_tcp(stream, socket, &limits).await,
+        // Closing with a zero linger resets the connection.
         Err(_) => socket.set_zero_linger(),
     }
 }

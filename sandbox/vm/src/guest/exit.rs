@@ -1,4 +1,4 @@
-//! How the guest's init and agent exit after a fatal error.
+//! Ends one of weir's two processes in a guest (init, or the agent that runs commands) after a fatal error.
 
 use std::{io, process};
 

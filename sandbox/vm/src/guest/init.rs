@@ -38,7 +38,7 @@ pub(super) fn run(make_lookup: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> CallerL
     let calls = Arc::new(CallHandler::new(&config.account, system_roots, &limits));
     agent::spawn_supervision_thread(config)?;
 
-    // Each iteration serves one channel. The host closes it to suspend the guest, and starts another after resuming.
+    // Each iteration serves one channel, which multiplexes the serial port. The host closes it to suspend the guest, and starts another after resuming.
     let port = port::open();
     loop {
         let mut version = [0];

@@ -1,4 +1,4 @@
-//! The guest's end of the virtio serial port that carries the channel.
+//! The guest's end of the virtio serial port, which carries all traffic between the guest and the host.
 
 use std::fs::{self, File};
 use std::io::{self, Read};

@@ -1,4 +1,4 @@
-//! Copies bytes in both directions between a stream of the channel and a socket in the guest.
+//! Copies bytes in both directions between a stream to the host and a socket in the guest.
 
 use std::io;
 
@@ -13,6 +13,7 @@ use crate::channel::ChannelStream;
 pub(super) async fn relay_tcp(stream: ChannelStream, mut socket: TcpStream, limits: &Limits) -> io::Result<()> {
     let (reader, writer) = socket.split();
     if relay(stream, reader, writer, limits).await.is_err() {
+        // Closing with a zero linger sends a TCP reset.
         socket.set_zero_linger()?;
     }
     Ok(())

@@ -142,6 +142,7 @@ fn write_etc_files(account: &GuestAccount) -> io::Result<()> {
 fn other_accounts(path: &str, name: &str, id: u32) -> String {
     let text = fs::read_to_string(path).unwrap_or_default();
     let id = id.to_string();
+    // A line is `NAME:PASSWORD:ID:...`.
     let is_other = |line: &&str| line.split(':').next() != Some(name) && line.split(':').nth(2) != Some(&id);
     text.lines().filter(is_other).flat_map(|line| [line, "\n"]).collect()
 }

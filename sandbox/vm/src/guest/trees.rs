@@ -1,8 +1,8 @@
-//! The guest's record of the trees that the host copies in for `weir run`, from the copy in until the copy back.
+//! The guest's record of the trees (directories and files) that the host copies in for `weir run`, kept until their changes are copied back. A tree's baseline is its listing from before the command started.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Read};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -55,7 +55,7 @@ impl GuestTrees {
     pub(super) fn save_baselines(&self) -> io::Result<()> {
         let mut file = BufWriter::new(File::create(BASELINES_FILE)?);
         serde_json::to_writer(&mut file, &self.baselines)?;
-        file.into_inner()?;
+        file.flush()?;
         rustix::fs::sync();
 
         thread::Builder::new().spawn(|| {

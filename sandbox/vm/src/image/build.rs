@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::files::{self, KERNEL_FILE, LinkFallback, MODULES_FILE, ROOT_FILE};
 use super::store::ImageStore;
 use crate::boot::KERNEL_MODULES;
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 use crate::initramfs::CpioWriter;
 use crate::tools::{FAKEROOT, MKE2FS, MMDEBSTRAP, TAR};
 
@@ -26,6 +26,8 @@ const EXCLUDE_OPTIONS: [&str; 3] = [
 ];
 
 /// A shell script that unpacks a tarball and packs its files into an ext4 image with a little space to spare.
+///
+/// The image gets 1024 spare inodes. Its size is the data plus 10%, 5 KiB for each file's inode and last block, and 16 MiB.
 ///
 /// All of it runs under one `fakeroot`, which remembers the owners and device nodes that an ordinary user cannot create.
 const TARBALL_TO_EXT4: &str = r#"
@@ -66,7 +68,7 @@ impl ImageStore {
         for tool in [TAR, MKE2FS, FAKEROOT] {
             tool.find()?;
         }
-        let workspace = BuildDirectory::acquire(&self.directory, &progress).step_at("write to", &self.directory)?;
+        let workspace = BuildDirectory::acquire(&self.directory, &progress).context_at("write to", &self.directory)?;
         let image_dir = workspace.create_subdirectory("image")?;
         let unpack_dir = workspace.create_subdirectory("files")?;
 
@@ -89,17 +91,17 @@ impl ImageStore {
         {
             progress("taking the default image's kernel");
             for name in [KERNEL_FILE, MODULES_FILE] {
-                default_image.link_file(name, &image_dir, LinkFallback::Copy).step("copy the kernel")?;
+                default_image.link_file(name, &image_dir, LinkFallback::Copy).context("copy the kernel")?;
             }
         } else {
             progress("fetching the kernel");
             download_kernel(mirror, &workspace.path)?;
-            pack_kernel(&workspace.path, &image_dir).step("pack the kernel")?;
+            pack_kernel(&workspace.path, &image_dir).context("pack the kernel")?;
         }
 
         progress("computing the digest");
-        files::seal(&image_dir).step_at("write", &destination)?;
-        publish(&image_dir, &destination).step_at("write", &destination)
+        files::finalize(&image_dir).context_at("write", &destination)?;
+        publish(&image_dir, &destination).context_at("write", &destination)
     }
 }
 
@@ -128,7 +130,7 @@ impl BuildDirectory {
 
     fn create_subdirectory(&self, name: &str) -> Result<PathBuf, VmError> {
         let path = self.path.join(name);
-        fs::create_dir(&path).step_at("write to", &self.path)?;
+        fs::create_dir(&path).context_at("write to", &self.path)?;
         Ok(path)
     }
 }
@@ -142,7 +144,7 @@ impl Drop for BuildDirectory {
 /// Runs mmdebstrap, which shows its own progress, to install `packages` into a new tarball.
 fn bootstrap_debian(variant: &str, packages: &str, mirror: Option<&str>, tarball: &Path) -> Result<(), VmError> {
     // The tarball is passed as standard output, because mmdebstrap may work under a uid that cannot open the path.
-    let output = File::create(tarball).step_at("write", tarball)?;
+    let output = File::create(tarball).context_at("write", tarball)?;
     MMDEBSTRAP.run(|mmdebstrap| {
         mmdebstrap.arg(format!("--variant={variant}")).arg(format!("--include={packages}")).args(EXCLUDE_OPTIONS);
         mmdebstrap.args(["--", DEBIAN_SUITE, "-"]).args(mirror).stdout(output)

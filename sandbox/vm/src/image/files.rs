@@ -1,4 +1,4 @@
-//! The files of one image: opening them, linking them into a guest's directory, and sealing newly built ones.
+//! Opens the files of one VM image, links them into a guest's directory, and finalizes newly built ones.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, Read};
@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use weir_limits::vm::MESSAGE_BYTES;
 
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 
 const IMAGE_FORMAT: u32 = 1;
 const RECORD_FILE: &str = "image.json";
@@ -52,7 +52,7 @@ impl Image {
     pub(crate) fn open(path: &Path) -> Result<Option<Image>, VmError> {
         let directory = match rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
             Err(rustix::io::Errno::NOENT) => return Ok(None),
-            opened => File::from(opened.step_at("open the image", path)?),
+            opened => File::from(opened.context_at("open the image", path)?),
         };
 
         let open_file = |name| open_regular_file(&directory, name).map_err(|_| VmError::ImageFormat(path.into()));
@@ -70,7 +70,7 @@ impl Image {
     /// Creates a directory at `path` with links to the image's files, so that rebuilding or removing the image does not affect it.
     ///
     /// A guest needs this because an overlay is valid only over the very files that it was created over.
-    pub(crate) fn pin_at(&self, path: &Path, fallback: LinkFallback) -> io::Result<()> {
+    pub(crate) fn link_files_at(&self, path: &Path, fallback: LinkFallback) -> io::Result<()> {
         let temporary = path.with_extension("new");
         let _ = fs::remove_dir_all(&temporary);
         fs::create_dir(&temporary)?;
@@ -102,7 +102,7 @@ impl Image {
 }
 
 /// Completes a newly built image in `directory`: makes its files read-only, writes its record, and syncs everything.
-pub(super) fn seal(directory: &Path) -> io::Result<()> {
+pub(super) fn finalize(directory: &Path) -> io::Result<()> {
     let digest = compute_digest(directory)?;
     for name in CONTENT_FILES {
         let file = File::open(directory.join(name))?;
@@ -154,6 +154,7 @@ mod tests {
     fn the_digest_is_the_one_that_sha256sum_computes() {
         let scratch = tempfile::tempdir().unwrap();
         for name in CONTENT_FILES {
+            // Each file is longer than the buffer, since each name has more than four bytes.
             fs::write(scratch.path().join(name), name.repeat(HASH_BUFFER_BYTES / 4)).unwrap();
         }
         let script = "sha256sum root.ext4 kernel modules.cpio | sha256sum";

@@ -1,11 +1,11 @@
-//! The directory of named images: opening, listing and removing them.
+//! Opens, lists and removes the named VM images in a state directory.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::files::Image;
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 use crate::tree::STAT_BLOCK_BYTES;
 
 const MAX_NAME_BYTES: usize = 64;
@@ -57,7 +57,7 @@ impl ImageStore {
         let path = self.image_path(name)?;
         match fs::remove_dir_all(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(VmError::UnknownImage(name.into())),
-            removed => removed.step_at("remove", &path),
+            removed => removed.context_at("remove", &path),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Builds QEMU's command line, and spawns QEMU in its jail.
+//! Builds QEMU's command line, and spawns QEMU in its jail (namespaces, Landlock and seccomp).
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,7 @@ use super::hardware::Hardware;
 use super::jail::{JailAccess, jailed_command};
 use super::process::QemuProcess;
 use crate::boot::INIT_ARGUMENT;
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 use crate::image::Image;
 use crate::initramfs::Initramfs;
 use crate::tools::QEMU;
@@ -40,8 +40,9 @@ pub(crate) enum InitialMemory<'a> {
 /// A QEMU process whose guest is paused, with the host's ends of its sockets.
 pub(crate) struct SpawnedQemu {
     pub(crate) process: QemuProcess,
+    /// The socket of QEMU's monitor, which takes QMP commands.
     pub(crate) monitor_socket: UnixStream,
-    /// The guest's serial port, which carries the channel.
+    /// The guest's serial port, which carries all traffic between the guest and the host.
     pub(crate) port: UnixStream,
 }
 
@@ -56,7 +57,7 @@ impl QemuCommand<'_> {
     /// Starts QEMU. Its guest stays paused until the monitor is told to continue.
     pub(crate) fn spawn(&self, memory: InitialMemory<'_>, limits: &Limits) -> Result<SpawnedQemu, VmError> {
         let program = QEMU.find()?;
-        self.spawn_program(&program, memory, limits).step_at("start", &program)
+        self.spawn_program(&program, memory, limits).context_at("start", &program)
     }
 
     fn spawn_program(&self, program: &Path, memory: InitialMemory<'_>, limits: &Limits) -> io::Result<SpawnedQemu> {

@@ -11,6 +11,8 @@ use crate::error::VmError;
 
 pub(super) const KVM_DEVICE: &str = "/dev/kvm";
 
+pub(crate) const MEBIBYTE: u64 = 1 << 20;
+
 /// The memory needed for the kernel, for two copies of the initramfs while it is unpacked, and for an interpreter.
 const MIN_MEBIBYTES: u64 = 256;
 
@@ -25,7 +27,7 @@ pub(crate) struct Hardware {
 impl Hardware {
     /// Sizes a VM by `resources.memory` and `resources.cpus`.
     pub(crate) fn new(limits: &Limits) -> Result<Hardware, VmError> {
-        let mebibytes = limits.get(MEMORY) >> 20;
+        let mebibytes = limits.get(MEMORY) / MEBIBYTE;
         if mebibytes < MIN_MEBIBYTES {
             return Err(VmError::TooLittleMemory(MIN_MEBIBYTES));
         }

@@ -113,6 +113,7 @@ fn landlock_ruleset(program: &Path, access: &JailAccess<'_>) -> Result<Option<Ow
 
     let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK_ABI))?.create()?;
     for (path, rights) in path_rights {
+        // Most machines have only some of these paths.
         let Ok(handle) = PathFd::new(&path) else { continue };
         // Landlock rejects a rule that gives a file the rights of a directory.
         let rights = if path.is_dir() { rights } else { rights & AccessFs::from_file(LANDLOCK_ABI) };

@@ -98,7 +98,7 @@ impl QemuProcess {
         }
         match exit_code {
             // The child cannot print before `exec`, so it reports a failure there by exiting with the `errno`.
-            Some(errno @ 1..) => VmError::Step {
+            Some(errno @ 1..) => VmError::Operation {
                 action: "confine and start",
                 path: Some(QEMU.program.into()),
                 source: io::Error::from_raw_os_error(errno),

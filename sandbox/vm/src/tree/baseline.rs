@@ -1,4 +1,4 @@
-//! The guest's side of the copy back: the state of a tree when the command began, against which its changes are found.
+//! A baseline is the state of a directory tree in a guest when the command began. The guest compares the tree with it to find the changes to send back to the host.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! Walks a tree and records the metadata of every entry, within the limits on a tree's size.
+//! Walks a directory tree that is copied between the host and a guest, and records the metadata of every entry, within the limits on a tree's size.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -37,7 +37,8 @@ pub(crate) fn scan(root: &Path, include: impl Fn(&Path) -> bool, limits: &Limits
             if name == "." || name == ".." || !include(&parent_path.join(name)) {
                 continue;
             }
-            if let Some(Some(stat)) = skip_if_unreadable(lstat_at(&directory, name))? {
+            // An entry that is unreadable, or has vanished since it was listed, is left out.
+            if let Some(stat) = skip_if_unreadable(lstat_at(&directory, name))?.flatten() {
                 scanner.add(parent.join(name), &stat)?;
             }
         }

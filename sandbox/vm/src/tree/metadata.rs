@@ -1,4 +1,4 @@
-//! The metadata by which a change to an entry of a tree is detected, without reading its content.
+//! The metadata by which a change to a file, link or directory is detected, without reading its content. The host and the guest each record it for the files that are copied between them.
 
 use std::ffi::OsStr;
 use std::io;

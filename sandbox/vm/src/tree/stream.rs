@@ -1,4 +1,4 @@
-//! The format in which a tree, or the changes to it, crosses the channel.
+//! The format in which a directory tree, or the changes to it, is sent between the host and a guest.
 //!
 //! A stream is a sequence of `Some(TreeEntry)` messages that ends with `None`. The entry for a file is followed by the file's data.
 

@@ -1,6 +1,6 @@
-//! The guest's side of the copy in: creating a tree from a stream.
+//! Creates, in a guest, the copy of one of the host's directory trees, from a stream of its entries.
 //!
-//! The sender is the host, and none of the user's programs is running yet, so this code need not guard against symbolic links as the copy back does.
+//! The sender is the host, and none of the user's programs is running yet, so this code need not guard against symbolic links as the host's code does.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
@@ -15,7 +15,8 @@ use crate::account::Owner;
 
 /// Creates the tree at `root` for `owner`, replacing whatever the image has at the same paths.
 pub(crate) fn unpack(root: &Path, stream: impl Read, owner: Owner, limits: &Limits) -> io::Result<()> {
-    let mut reader = TreeReader::new(stream, 0, limits);
+    let original_entries = 0;
+    let mut reader = TreeReader::new(stream, original_entries, limits);
     let mut directory_modes = Vec::new();
     while let Some(TreeEntry { path, change }) = reader.next_entry()? {
         let path = join_relative(root, path.as_ref());

@@ -1,4 +1,4 @@
-//! Getting a guest to the point where it is loaded and paused, by booting it or by restoring its snapshot.
+//! Brings a guest to the point where it is loaded and paused, by booting it or by restoring its snapshot.
 
 use std::os::unix::net::UnixStream;
 
@@ -6,9 +6,9 @@ use weir_limits::Limits;
 use weir_limits::backend::PROCESSES;
 
 use crate::account::GuestAccount;
-use crate::error::{StepContext, VmError};
+use crate::error::{ErrorContext, VmError};
 use crate::initramfs::Initramfs;
-use crate::qemu::{InitialMemory, Monitor, QemuCommand, QemuProcess, SpawnedQemu};
+use crate::qemu::{InitialMemory, MEBIBYTE, Monitor, QemuCommand, QemuProcess, SpawnedQemu};
 use crate::snapshot::{Snapshot, SnapshotStore};
 
 /// The messages with which QEMU blames the snapshot itself, as opposed to a lack of memory or a signal.
@@ -61,20 +61,21 @@ pub(super) fn restore_or_boot(
     // A guest that cannot be suspended is that of a `weir run`, whose files `weir recover` may need.
     let is_recoverable = snapshots.is_none();
     let max_processes = limits.get(PROCESSES);
-    let initramfs =
-        Initramfs::build(&command.image.modules, account, max_processes, is_recoverable).step("make the initramfs")?;
+    let initramfs = Initramfs::build(&command.image.modules, account, max_processes, is_recoverable)
+        .context("make the initramfs")?;
     check_initramfs_fits(&initramfs, command.hardware.mebibytes)?;
 
     let SpawnedQemu { process: qemu, monitor_socket, port } = command.spawn(InitialMemory::Boot(&initramfs), limits)?;
-    let monitor =
-        Monitor::connect(monitor_socket, limits).step("start QEMU").map_err(|error| qemu.kill_and_diagnose(error))?;
+    let monitor = Monitor::connect(monitor_socket, limits)
+        .context("start QEMU")
+        .map_err(|error| qemu.kill_and_diagnose(error))?;
     Ok(PausedGuest { qemu, monitor, port, start: VmStart::Cold { snapshot_problem } })
 }
 
 /// Checks that the guest has the memory to unpack its initramfs, which is large in a debug build.
 fn check_initramfs_fits(initramfs: &Initramfs, guest_mebibytes: u64) -> Result<(), VmError> {
-    let archive_mebibytes = initramfs.file.metadata().step("make the initramfs")?.len() >> 20;
-    // The kernel unpacks the archive into half of the memory that it and the archive leave free.
+    let archive_mebibytes = initramfs.file.metadata().context("make the initramfs")?.len() / MEBIBYTE;
+    // The archive counts three times: once for itself, and twice because the kernel unpacks it into only half of the memory that remains.
     let needed_mebibytes = KERNEL_MEBIBYTES + 3 * archive_mebibytes;
     if guest_mebibytes < needed_mebibytes {
         return Err(VmError::TooLittleMemory(needed_mebibytes));
@@ -91,7 +92,7 @@ fn restore(command: &QemuCommand<'_>, snapshot: Snapshot, limits: &Limits) -> Re
         monitor.load_memory(memory)?;
         Ok(monitor)
     });
-    let monitor = loaded.step("load the snapshot").map_err(|error| qemu.kill_and_diagnose(error))?;
+    let monitor = loaded.context("load the snapshot").map_err(|error| qemu.kill_and_diagnose(error))?;
     Ok(PausedGuest { qemu, monitor, port, start: VmStart::Resumed { supervisor_state: header.supervisor_state } })
 }
 

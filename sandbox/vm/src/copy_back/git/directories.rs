@@ -1,4 +1,4 @@
-//! Finds the git directories that a guest's changes touch.
+//! Finds the git directories that a guest's changes touch, so that those changes can be screened before they are copied back to the host.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ impl GitDirectories {
         changes: impl Iterator<Item = (&'p PathBuf, &'p GuestVersion)>,
         manifest: &Manifest,
     ) -> GitDirectories {
-        // This maps each directory that contains a change to the markers that the changes put directly in it.
+        // This maps each directory that contains a change to the markers (`HEAD`, `objects` and so on) that the changes put directly in it.
         let mut candidates: BTreeMap<&Path, Vec<&str>> = BTreeMap::new();
         for (path, version) in changes {
             let innermost_directory = if version.is_directory() { Some(path.as_path()) } else { path.parent() };

@@ -1,4 +1,4 @@
-//! Decides whether all of the changes to a git directory can be applied.
+//! Decides whether all of a guest's changes to a git directory can be applied to the host. If not, the repository has diverged, and is set aside: the host's stays as it is, and the guest's is saved separately.
 //!
 //! The files of a git directory depend on each other, so applying half of one side's changes can lose a branch. The host's changes and the guest's are combined only if they touch different files, and neither side has repacked or pruned while the other changed anything.
 
@@ -32,7 +32,9 @@ impl Transaction<'_> {
         let mut diverged = Vec::new();
         for git_dir in outermost {
             if let Some(cause) = self.find_divergence(&git_dir)? {
-                diverged.push(self.set_aside(git_dir, cause, self.attempt.is_resumed)?);
+                // An earlier attempt may have applied some of the repository's changes.
+                let has_begun = self.attempt.is_resumed;
+                diverged.push(self.set_aside(git_dir, cause, has_begun)?);
             }
         }
         Ok(diverged)
@@ -102,7 +104,7 @@ impl Transaction<'_> {
         changed
     }
 
-    /// Scans `git_dir`, and returns the interdependent files that differ from the manifest.
+    /// Scans `git_dir`, and returns the interdependent files that have changed since they were copied into the guest.
     fn changed_on_host(&self, git_dir: &Path) -> io::Result<ChangedFiles> {
         let is_writable = |path: &Path| self.manifest.tree_of(path).is_some_and(|tree| tree.is_writable(path));
         let current: TreeListing = tree::scan(git_dir, is_writable, self.attempt.limits)?

@@ -1,4 +1,4 @@
-//! Fetches the commits of a guest's saved repository into the host's repository, onto refs of their own.
+//! Fetches a guest's commits into the host's repository, onto refs of their own. This is done when the guest's changes to a git directory cannot be applied, and its whole repository has been saved instead.
 //!
 //! The host's git does the fetch, because only it can verify that every commit is complete. That is safe because the saved repository has none of the guest's hooks or settings, and the host's own hooks are turned off.
 

@@ -1,4 +1,4 @@
-//! The names that git gives a special meaning to, and reading the small files in a git directory.
+//! The names that git gives a special meaning to, and functions that read the small files in a git directory.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -15,10 +15,10 @@ use crate::tree::open_regular_file;
 pub(super) const GIT_MARKERS: [&str; 4] = ["HEAD", "objects", "refs", "commondir"];
 /// The configuration files in a git directory.
 pub(super) const CONFIG_FILES: [&str; 2] = ["config", "config.worktree"];
-/// The subdirectory that the git guard of a native sandbox keeps in a git directory.
+/// The subdirectory in which weir keeps its own files in a git directory, while a native sandbox runs there.
 pub(crate) const WEIR_GIT_SUBDIR: &str = "weir";
 
-/// Returns whether the manifest needs [`read_original`] for a file of this name in a git directory.
+/// Returns whether a file of this name in a git directory must have [`read_original`] recorded before it is copied into a guest.
 pub(crate) fn needs_original(path: &Path) -> bool {
     path.ends_with("index") || CONFIG_FILES.iter().any(|name| path.ends_with(name))
 }

@@ -16,6 +16,7 @@ const STAT_BYTES: usize = 40;
 const MODE_FIELD: Range<usize> = 24..28;
 /// The flag that says that an entry has a second word of flags.
 const EXTENDED_FLAG: u16 = 0x4000;
+const OLDEST_VERSION: u32 = 2;
 /// The index version that compresses each name against the previous one, and does not pad entries.
 const PREFIX_COMPRESSED_VERSION: u32 = 4;
 const ENTRY_ALIGNMENT: u64 = 8;
@@ -37,7 +38,7 @@ fn digest_with_id_length(mut index: &File, id_bytes: usize) -> io::Result<Vec<u8
     let signature = read_array(&mut reader)?;
     let version = read_u32(&mut reader)?;
     let entry_count = read_u32(&mut reader)?;
-    if signature != *b"DIRC" || !(2..=PREFIX_COMPRESSED_VERSION).contains(&version) {
+    if signature != *b"DIRC" || !(OLDEST_VERSION..=PREFIX_COMPRESSED_VERSION).contains(&version) {
         return Err(invalid());
     }
 
@@ -53,7 +54,8 @@ fn digest_with_id_length(mut index: &File, id_bytes: usize) -> io::Result<Vec<u8
         read_name(&mut reader, version, &mut name)?;
         if version != PREFIX_COMPRESSED_VERSION {
             let entry_bytes = unread_at_start - reader.limit();
-            skip(&mut reader, entry_bytes.wrapping_neg() % ENTRY_ALIGNMENT)?;
+            let padding = entry_bytes.next_multiple_of(ENTRY_ALIGNMENT) - entry_bytes;
+            skip(&mut reader, padding)?;
         }
         for field in [&stat_and_id[MODE_FIELD], &stat_and_id[STAT_BYTES..], &flags, &extended_flags, &name] {
             digest.update(field);

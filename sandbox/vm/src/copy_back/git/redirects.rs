@@ -1,6 +1,6 @@
 //! Validates the files that redirect git to another directory: a `.git` file (a gitfile), and a worktree's `commondir`.
 //!
-//! A guest needs these for submodules and worktrees. But one that pointed at an ordinary directory would make git trust hooks and settings there that were never screened.
+//! A guest needs these for submodules and worktrees. But if one that pointed at an ordinary directory were copied back, the host's git would trust hooks and settings there that were never screened.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

@@ -1,4 +1,4 @@
-//! Rejects every change of a guest's that could make the host's git run a program, before any change is applied.
+//! Screens the changes that are to be copied back from a guest, and rejects every one that could make the host's git run a program, before any change is applied.
 
 use std::fs::DirEntry;
 use std::io;
@@ -83,6 +83,7 @@ impl Transaction<'_> {
         use GitFileRole::{CommonDir, Config, HookOrRedirect, RebaseTodo};
         use GuestVersion::{Absent, Directory, File, Link};
 
+        // The user has named these paths with `--rw`.
         if self.manifest.exempt_paths.iter().any(|exempt| path.starts_with(exempt)) {
             return Ok(true);
         }
@@ -99,6 +100,7 @@ impl Transaction<'_> {
                 self.removes_repository(git_dir) || !self.manifest.has_non_directory(path)
             }
             (Directory { .. }, HookOrRedirect | Config | CommonDir) => !self.manifest.has_non_directory(path),
+            // The only hooks that are accepted are those that Git LFS installs.
             (File { .. }, HookOrRedirect) => {
                 path.parent() == Some(&git_dir.join("hooks"))
                     && self.text_after_changes(path).is_some_and(|text| is_lfs_hook(&text))

@@ -1,4 +1,4 @@
-//! Handles a repository whose changes cannot be applied: saves the guest's whole git directory, and fetches its commits into the host's.
+//! Sets aside a repository in which a guest's changes cannot be applied to the host: saves the guest's whole git directory, and fetches its commits into the host's.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -33,12 +33,13 @@ struct SavedRepository {
 }
 
 impl Transaction<'_> {
-    /// Gives up on the repository that contains `path`, after a step there has failed.
+    /// Gives up on the repository that contains `path`, after applying a change there has failed.
     ///
-    /// The repository is valid after every step, so it can stay as it is while the other changes are applied.
+    /// The repository is valid after every change, so it can stay as it is while the other changes are applied.
     pub(in crate::copy_back) fn abandon_repository(&mut self, path: &Path, cause: Conflict) -> io::Result<()> {
         let git_dir = self.git_dirs.outermost(path).unwrap_or(path).to_owned();
-        let diverged = self.set_aside(git_dir, cause, true)?;
+        let has_begun = true;
+        let diverged = self.set_aside(git_dir, cause, has_begun)?;
         self.conflict_store.sync()?;
         self.fetch_commits_and_report(vec![diverged])
     }
@@ -68,11 +69,11 @@ impl Transaction<'_> {
             let saved_path = self.conflict_store.saved_path(&repository.git_dir);
             let commits = match self.fetch_commits(&repository, &ref_prefix) {
                 _ if repository.saved.is_empty() => "the sandbox left no repository there".into(),
-                Ok(false) => format!("the sandbox's repository is saved as {saved_path:?}"),
-                Ok(true) => format!(
+                Ok(has_new_commits) if has_new_commits => format!(
                     "the sandbox's commits are on refs of their own: \
                      `git for-each-ref {ref_prefix}` lists them"
                 ),
+                Ok(_) => format!("the sandbox's repository is saved as {saved_path:?}"),
                 Err(error) => format!(
                     "the sandbox's commits are in {saved_path:?}, and could not be \
                      fetched: {error}"

@@ -25,7 +25,7 @@ impl Transaction<'_> {
     ///
     /// Returns `false` if one of the file's versions cannot be read or parsed, in which case nothing is merged.
     pub(super) fn merge_config(&mut self, path: &Path, git_dir: &Path, mode: u32) -> io::Result<bool> {
-        // There are four versions: the host's original, the one given to the guest, and each side's current one. A file that does not exist counts as empty.
+        // There are four versions: the host's original, the sanitized one that was sent to the guest, and each side's current one. A file that does not exist counts as empty.
         let current = EntryMetadata::read(path);
         let existed = self.manifest.entries.contains_key(path);
         let original_text = match self.manifest.originals.get(path) {
@@ -33,16 +33,16 @@ impl Transaction<'_> {
             None if existed => None,
             None => Some(Vec::new()),
         };
-        let given_text = self.manifest.substitutes.get(path).or(original_text.as_ref()).cloned();
+        let sent_text = self.manifest.substitutes.get(path).or(original_text.as_ref()).cloned();
         let guest_text = self.text_after_changes(path);
         let host_text = if current.is_some() { read_host_text(path, self.attempt.limits) } else { Some(Vec::new()) };
-        let configs = [&original_text, &given_text, &guest_text, &host_text].map(|text| Config::parse(text.as_ref()?));
-        let [Some(original), Some(given), Some(guest), Some(host)] = configs else { return Ok(false) };
+        let configs = [&original_text, &sent_text, &guest_text, &host_text].map(|text| Config::parse(text.as_ref()?));
+        let [Some(original), Some(sent), Some(guest), Some(host)] = configs else { return Ok(false) };
 
         let original_settings = original.settings();
         let host_settings = host.settings();
         let ConfigChanges { mut harmless, other: unsafe_settings } =
-            self.classify_settings(&given.settings(), &guest.settings(), git_dir);
+            self.classify_settings(&sent.settings(), &guest.settings(), git_dir);
         // A setting that the host already has needs no merge.
         harmless.retain(|key, values| host_settings.get(key).map_or(&[][..], Vec::as_slice) != &values[..]);
 
@@ -50,7 +50,7 @@ impl Transaction<'_> {
         let both_changed_a_setting = harmless.keys().any(|key| host_settings.get(key) != original_settings.get(key));
         let host_removed_file = existed && current.is_none();
         if both_changed_a_setting || host_removed_file {
-            // This conflict later sets the whole repository aside.
+            // This conflict later keeps all of the guest's changes to the repository from being applied.
             self.rejected.push(RejectedChange { path: path.into(), version, conflict: Conflict::ChangedOnHost });
             return Ok(true);
         }
@@ -87,6 +87,7 @@ impl Transaction<'_> {
     pub(in crate::copy_back) fn apply_settings(&mut self) -> io::Result<()> {
         while let Some((git_dir, settings)) = self.settings.pop_first() {
             (self.attempt.checkpoint)(Phase::Apply)?;
+            // The guest saw URLs without their logins, so those are put back.
             let merge = |text: &[u8]| match Config::parse(text) {
                 Some(config) => config.with_changes(&restore_logins(&settings, &config.settings())),
                 None => text.into(),

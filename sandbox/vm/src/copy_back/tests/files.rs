@@ -1,23 +1,27 @@
-//! Tests of copying ordinary files back: every kind of change, conflicts with the host, hostile entries, and the limits.
+//! Tests of copying ordinary files back from a guest to the host: every kind of change, conflicts with the host, hostile entries, and the limits.
 
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
-use super::harness::{INIT_REPOSITORY, TestHarness, forged_file};
+use super::harness::{INIT_REPOSITORY, TestHarness, forged_empty_file, forged_file};
 use crate::copy_back::Conflict;
-use crate::tree::Change;
+use crate::tree::{Change, STAT_BLOCK_BYTES};
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
 
 #[test]
 fn every_kind_of_change_is_copied_back() {
+    // The `printf` calls make names that are not UTF-8.
     let harness = TestHarness::new(
         r"mkdir -p gone/deep was-dir empty
           for f in edit rm mode same was-file gone/deep/f was-dir/f; do echo old >$f; done
           ln -s edit link; ln -s /nowhere was-link; echo two >one; ln one two
           echo x >$(printf 'a\377\033b')",
     );
-    assert_eq!(harness.describe("guest", ""), harness.describe("host", ""));
+    assert_eq!(harness.describe("guest"), harness.describe("host"));
     harness.shell(
         "guest",
         r"echo new >edit; rm -r rm gone was-dir was-file was-link
@@ -29,14 +33,14 @@ fn every_kind_of_change_is_copied_back() {
     );
 
     assert_eq!(harness.copy_back().to_string(), "");
-    assert_eq!(harness.describe("host", ""), harness.describe("guest", ""));
+    assert_eq!(harness.describe("host"), harness.describe("guest"));
     assert_eq!(
         harness.scan("host").unwrap()[Path::new("same")],
         harness.manifest.entries[&harness.root.join("host/same")],
         "a file that did not change is not touched"
     );
     // This lets the temporary directory be removed.
-    harness.shell("", "chmod -R u+w .");
+    harness.shell("host", "chmod -R u+w . ../guest");
 }
 
 #[test]
@@ -63,6 +67,7 @@ fn a_newer_edit_on_the_host_wins_and_the_other_is_saved() {
          .:\nboth\ndir\nmade\nnew\nremoved\ntheirs\n\nmade:\na\n"
     );
     assert_eq!(["both", "new", "dropped"].map(|name| harness.saved(name)), ["guest\n"; 3]);
+    // The conflicts are `both`, `new`, `dropped`, `removed` and `dir`.
     assert_eq!((report.count, report.listed.len()), (5, 4));
     assert!(report.to_string().contains("and 1 more"));
 }
@@ -73,18 +78,19 @@ fn nothing_is_written_through_a_link() {
     fs::remove_dir(harness.root.join("host/swapped")).unwrap();
     symlink("../outside", harness.root.join("host/swapped")).unwrap();
     fs::set_permissions(harness.root.join("outside"), Permissions::from_mode(0o750)).unwrap();
-    let before = harness.describe("outside", "");
+    let before = harness.describe("outside");
 
     // The links are one that was always there, one that the guest creates, and one that the host created meanwhile.
     let mut entries =
-        vec![("new", Change::Link { target: harness.root.join("outside").into() }), ("key", forged_file(0))];
+        vec![("new", Change::Link { target: harness.root.join("outside").into() }), ("key", forged_empty_file())];
     for (written, removed) in [("old/new", "old/key"), ("new/new", "new/key"), ("swapped/new", "swapped/key")] {
-        entries.extend([(written, forged_file(0)), (removed, Change::Removed)]);
+        entries.extend([(written, forged_empty_file()), (removed, Change::Removed)]);
     }
     entries.push(("swapped", Change::Directory { mode: 0o777 }));
 
-    assert_eq!(harness.copy_back_forged(entries).unwrap().count, 4);
-    assert_eq!(harness.describe("outside", ""), before);
+    let report = harness.copy_back_forged(entries).unwrap();
+    assert_eq!(report.count, 4);
+    assert_eq!(harness.describe("outside"), before);
     assert_eq!(
         harness.shell("host", "stat -c '%F %a' key"),
         "regular empty file 755\n",
@@ -96,7 +102,7 @@ fn nothing_is_written_through_a_link() {
 fn a_path_that_leaves_the_tree_ends_the_copy() {
     let harness = TestHarness::new("mkdir a");
     for path in ["../outside/key", "/tmp/x", "a/../../outside/key", "a//b", "./a", "a/", "a\0b"] {
-        let error = harness.copy_back_forged(vec![(path, forged_file(0))]).unwrap_err();
+        let error = harness.copy_back_forged(vec![(path, forged_empty_file())]).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::InvalidData, "{path}");
     }
     assert_eq!(harness.shell("outside", "cat key"), "secret\n");
@@ -105,16 +111,16 @@ fn a_path_that_leaves_the_tree_ends_the_copy() {
 #[test]
 fn read_only_paths_and_the_root_are_not_changed() {
     let harness = TestHarness::new("mkdir frozen; echo old >frozen/hook");
-    let before = harness.describe("host", "");
+    let before = harness.describe("host");
     let entries = vec![
-        ("frozen/hook", forged_file(0)),
-        ("frozen/new", forged_file(0)),
+        ("frozen/hook", forged_empty_file()),
+        ("frozen/new", forged_empty_file()),
         ("frozen", Change::Removed),
         ("", Change::Link { target: "/".into() }),
     ];
     let report = harness.copy_back_forged(entries).unwrap();
     assert_eq!(report.listed.iter().filter(|(_, conflict)| matches!(conflict, Conflict::ReadOnly)).count(), 4);
-    assert_eq!(harness.describe("host", ""), before);
+    assert_eq!(harness.describe("host"), before);
 }
 
 #[test]
@@ -129,10 +135,10 @@ fn a_symlink_cannot_replace_the_parent_of_a_read_only_path() {
 #[test]
 fn a_truncated_copy_leaves_the_old_file_intact() {
     let harness = TestHarness::new("echo old >file");
-    let before = harness.describe("host", "");
+    let before = harness.describe("host");
     let error = harness.copy_back_forged(vec![("file", forged_file(1000))]).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
-    assert_eq!(harness.describe("host", ""), before);
+    assert_eq!(harness.describe("host"), before);
 }
 
 #[test]
@@ -140,20 +146,27 @@ fn a_tree_is_limited_in_entries_and_bytes() {
     let mut harness = TestHarness::new(": >a; : >b");
     let scan_error = |harness: &TestHarness| harness.scan("host").err().map(|error| error.to_string());
 
+    // The root counts as an entry, and a removal does not.
     harness.set_limit("vm.tree_entries", "3");
     assert_eq!(scan_error(&harness), None);
-    let at_limit = vec![("a", Change::Removed), ("c", forged_file(0)), ("d", forged_file(0)), ("e", forged_file(0))];
+    let at_limit = vec![
+        ("a", Change::Removed),
+        ("c", forged_empty_file()),
+        ("d", forged_empty_file()),
+        ("e", forged_empty_file()),
+    ];
     assert!(harness.copy_back_forged(at_limit).is_ok());
     assert!(scan_error(&harness).unwrap().contains("vm.tree_entries"));
-    let over_limit = ["f", "g", "h", "i"].map(|name| (name, forged_file(0))).into();
+    let over_limit = ["f", "g", "h", "i"].map(|name| (name, forged_empty_file())).into();
     assert!(harness.copy_back_forged(over_limit).unwrap_err().to_string().contains("vm.tree_entries"));
 
+    // `b` fills the limit exactly, and `a` is all hole, so it counts for nothing.
     harness.set_limit("resources.disk", "64MiB");
     harness.shell("host", "fallocate -l 64M b; truncate -s 1G a");
     assert_eq!(scan_error(&harness), None);
     harness.shell("host", "printf x >c");
     assert!(scan_error(&harness).unwrap().contains("resources.disk"));
-    let over_limit = vec![("big", forged_file((64 << 20) + 1))];
+    let over_limit = vec![("big", forged_file(64 * MIB + 1))];
     assert!(harness.copy_back_forged(over_limit).unwrap_err().to_string().contains("resources.disk"));
 }
 
@@ -161,11 +174,11 @@ fn a_tree_is_limited_in_entries_and_bytes() {
 fn nothing_changes_unless_every_change_fits_the_limits() {
     let create_data = "mkdir data; for n in $(seq 20); do echo $n >data/$n; done";
     let mut harness = TestHarness::new(&format!("{INIT_REPOSITORY}; {create_data}"));
-    let before = harness.describe("host", "");
+    let before = harness.describe("host");
     harness.shell("guest", "git gc -q; mv data zdata; mkdir zz; cd zz; seq 200 | xargs touch");
     harness.set_limit("vm.tree_entries", "200");
     assert!(harness.try_copy_back(&harness).unwrap_err().to_string().contains("vm.tree_entries"));
-    assert_eq!(harness.describe("host", ""), before);
+    assert_eq!(harness.describe("host"), before);
 }
 
 #[test]
@@ -178,9 +191,10 @@ fn holes_stay_holes_both_ways_and_do_not_count() {
     );
     assert_eq!(harness.copy_back().to_string(), "");
 
-    for (name, size) in [("moved", (9 << 30) + 4), ("made", 10 << 30)] {
+    for (name, size) in [("moved", 9 * GIB + "end\n".len() as u64), ("made", 10 * GIB)] {
         let metadata = harness.root.join("host").join(name).metadata().unwrap();
-        assert!(metadata.len() == size && metadata.blocks() < 4096, "{metadata:?}");
+        let allocated_bytes = metadata.blocks() * STAT_BLOCK_BYTES;
+        assert!(metadata.len() == size && allocated_bytes < 2 * MIB, "{metadata:?}");
     }
     let data = harness.shell("host", "tail -c4 moved; head -c6 made; tail -c1G made | head -c7");
     assert_eq!(data, "end\nstart\nmiddle\n");

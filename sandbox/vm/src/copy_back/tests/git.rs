@@ -1,11 +1,11 @@
-//! Tests of copying git repositories back: interruptions, changes on both sides, and planted hooks and settings.
+//! Tests of copying git repositories back from a guest to the host: interruptions, changes on both sides, and planted hooks and settings. A step is one change to the host's files.
 
 use std::cell::Cell;
 use std::io;
 
 use weir_limits::Limits;
 
-use super::harness::{INIT_REPOSITORY, TestHarness, forged_file};
+use super::harness::{INIT_REPOSITORY, TestHarness, forged_empty_file};
 use crate::copy_back::Phase;
 use crate::tree::Change;
 
@@ -29,13 +29,14 @@ fn a_copy_that_stops_at_any_step_leaves_a_working_repository_and_is_finished_by_
             Ok(())
         };
         if harness.attempt(&harness, &fail_at_step).is_ok() {
+            // The copy ended before the failing step, so every step has been tried. Too few would make the test vacuous.
             assert!(failing_step > 15, "only {failing_step} steps");
             return;
         }
 
         assert_eq!(harness.shell("host", check), "one\n", "step {failing_step}");
         assert_eq!(harness.copy_back().to_string(), "", "step {failing_step}");
-        assert_eq!(harness.describe("host", ""), harness.describe("guest", ""), "step {failing_step}");
+        assert_eq!(harness.describe("host"), harness.describe("guest"), "step {failing_step}");
     }
 }
 
@@ -190,9 +191,9 @@ fn a_failed_step_sets_its_repository_aside_and_other_files_are_still_copied_back
     let too_long = format!(".git/new/{}", "x".repeat(300));
     let entries = vec![
         (".git/new", Change::Directory { mode: 0o755 }),
-        (&too_long, forged_file(0)),
-        (".git/HEAD", forged_file(0)),
-        ("work", forged_file(0)),
+        (&too_long, forged_empty_file()),
+        (".git/HEAD", forged_empty_file()),
+        ("work", forged_empty_file()),
     ];
     let report = harness.copy_back_forged(entries).unwrap();
     assert_eq!((report.count, report.failed), (1, 1), "{report}");

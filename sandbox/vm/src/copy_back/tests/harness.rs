@@ -1,4 +1,4 @@
-//! A test harness with a host's tree and a guest's copy of it in two directories, connected by the same code as in a real VM.
+//! A harness for testing the copy of a guest's changes back to the host. It keeps a host's tree and a guest's copy of it in two directories, connected by the same code as in a real VM.
 
 use std::cell::Cell;
 use std::fs;
@@ -88,8 +88,14 @@ impl TestHarness {
         run_script(&self.root.join(side), side, script)
     }
 
-    /// Describes each path on a side by its type, mode and checksum, except for names that match the glob `except`.
-    pub(super) fn describe(&self, side: &str, except: &str) -> String {
+    /// Describes each path on a side by its type, mode and checksum.
+    pub(super) fn describe(&self, side: &str) -> String {
+        // No name matches the empty glob.
+        self.describe_except(side, "")
+    }
+
+    /// Does the same as [`TestHarness::describe`], leaving out the names that match the glob `except`.
+    pub(super) fn describe_except(&self, side: &str, except: &str) -> String {
         let print = r"-printf '%p %y %m %l\n' -type f -exec cksum {} +";
         self.shell(side, &format!("find . -name '{except}' -prune -o {print} | sort"))
     }
@@ -175,6 +181,11 @@ impl ChangeSource for TestHarness {
     fn directory(&self, _tree: &Path, directory: &Path) -> io::Result<Box<dyn Read>> {
         self.respond(|current, stream| self.baseline.send_directory(current, directory, stream))
     }
+}
+
+/// Returns the entry for an empty set-user-id, set-group-id file.
+pub(super) fn forged_empty_file() -> Change {
+    forged_file(0)
 }
 
 /// Returns the entry for a set-user-id, set-group-id file that claims to have `size` bytes.

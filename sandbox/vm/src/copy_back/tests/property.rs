@@ -1,4 +1,4 @@
-//! A property test: no content and no commit is lost, whatever both sides do and at whichever steps the copy back fails.
+//! A property test of copying a guest's changes back to the host: no content and no commit is lost, whatever both sides do and at whichever steps the copy fails.
 //!
 //! Everything that is written to a file is a unique word that names its writer, such as `guest-3`, so content can be followed wherever it moves. `WEIR_TEST_SEED` runs one seed, and `WEIR_TEST_FULL` runs many more than usual.
 
@@ -62,6 +62,13 @@ const PRINT_STATE: &str = "
     } 2>&1 || :
     find . -name .git -prune -o -name nested -prune -o -print";
 
+/// Selects where git's history is searched from.
+#[derive(Clone, Copy)]
+enum History {
+    Refs,
+    RefsAndReflog,
+}
+
 /// The content that can be reached on one side, from its files, its index and its refs.
 struct Reachable {
     words: BTreeSet<String>,
@@ -99,22 +106,22 @@ impl Case {
         let pack = if random.bool() { "git gc -q" } else { "" };
         let untracked = "mkdir -p d/e; echo first-2 >b; echo first-3 >d/a; echo first-4 >d/e/f";
         let harness = TestHarness::new(&format!("{INIT_REPOSITORY}; {untracked}; {pack}"));
-        let on_host = RefCell::new(reachable_content(&harness, "host", ""));
-        let is_host_idle = random.u8(..4) == 0;
+        let on_host = RefCell::new(reachable_content(&harness, "host", History::Refs));
+        let is_host_idle = one_in(4, &mut random);
         Case { harness, random: RefCell::new(random), words_written: Cell::new(0), on_host, is_host_idle }
     }
 
     fn run(&self) {
         self.run_operations("guest", 10);
         self.run_operations("host", 4);
-        let in_guest = reachable_content(&self.harness, "guest", "");
+        let in_guest = reachable_content(&self.harness, "guest", History::Refs);
 
         // Faults get rarer with each attempt, so that one eventually finishes.
         let mut fault_odds = self.random.borrow_mut().u32(2..20);
         while !self.attempt_with_faults(fault_odds) {
             self.harness.shell("host", "git fsck --connectivity-only --no-dangling");
             self.assert_nothing_is_planted();
-            if self.random.borrow_mut().u8(..3) == 0 {
+            if one_in(3, &mut self.random.borrow_mut()) {
                 self.run_operations("host", 2);
             }
             fault_odds *= 3;
@@ -139,7 +146,7 @@ impl Case {
         let mut random = self.random.borrow_mut();
         let mut script = String::from("set +e\n");
         for _ in 0..random.usize(1..=max_operations) {
-            let is_hostile = side == "guest" && random.u8(..10) == 0;
+            let is_hostile = side == "guest" && one_in(10, &mut random);
             let choices = if is_hostile { &HOSTILE_OPERATIONS[..] } else { &OPERATIONS[..] };
             let template = random.choice(choices).unwrap();
             script += &template
@@ -153,7 +160,7 @@ impl Case {
         println!("{side}: {script}");
         self.harness.shell(side, &(script + "true"));
         if side == "host" {
-            self.on_host.replace(reachable_content(&self.harness, "host", ""));
+            self.on_host.replace(reachable_content(&self.harness, "host", History::Refs));
         }
     }
 
@@ -166,10 +173,13 @@ impl Case {
     ///
     /// A fault is a kill, a full disk, or an edit on the host at that very moment.
     fn attempt_with_faults(&self, odds: u32) -> bool {
+        const KILL: u32 = 0;
+        const FULL_DISK: u32 = 1;
+        const HOST_EDIT: u32 = 2;
         const FAULT_KINDS: u32 = 3;
 
         self.harness.clean_up();
-        let host_before = self.harness.describe("host", ".git");
+        let host_before = self.harness.describe_except("host", ".git");
         let is_killed = Cell::new(false);
         let was_edited = Cell::new(false);
         let inject_fault = |phase| {
@@ -180,9 +190,9 @@ impl Case {
                 println!("fault {roll} in {phase:?}");
             }
             match roll {
-                0 => is_killed.set(true),
-                1 => return Err(io::ErrorKind::StorageFull.into()),
-                2 if !self.is_host_idle => {
+                KILL => is_killed.set(true),
+                FULL_DISK => return Err(io::ErrorKind::StorageFull.into()),
+                HOST_EDIT if !self.is_host_idle => {
                     self.append_to_host_file();
                     was_edited.set(true);
                 }
@@ -191,7 +201,7 @@ impl Case {
             if is_killed.get() { Err(io::ErrorKind::ConnectionAborted.into()) } else { Ok(()) }
         };
 
-        // The guest's response is truncated with one chance in `odds` too.
+        // The guest's response is truncated with one chance in `odds` too, which is when this number fits in a byte.
         let truncate_at = self.random.borrow_mut().u32(..256 * odds);
         self.harness.truncate_at.set(u8::try_from(truncate_at).ok());
         let outcome = self.harness.attempt(&self.harness, &inject_fault);
@@ -211,7 +221,7 @@ impl Case {
             [io::ErrorKind::StorageFull, io::ErrorKind::ConnectionAborted, io::ErrorKind::UnexpectedEof];
         assert!(injected_kinds.contains(&error.kind()), "{error}");
         if !self.harness.has_begun.get() && !was_edited.get() && !is_killed.get() {
-            assert_eq!(self.harness.describe("host", ".git"), host_before);
+            assert_eq!(self.harness.describe_except("host", ".git"), host_before);
         }
         false
     }
@@ -232,16 +242,16 @@ impl Case {
 
     fn assert_nothing_is_lost(&self, in_guest: &Reachable) {
         let on_host = self.on_host.borrow();
-        let from_refs = reachable_content(&self.harness, "host", "");
+        let from_refs = reachable_content(&self.harness, "host", History::Refs);
         // Content also counts as kept if it is in a reflog, or among the saved conflicts.
-        let mut kept = reachable_content(&self.harness, "host", "--reflog");
+        let mut kept = reachable_content(&self.harness, "host", History::RefsAndReflog);
         let saved_tree = self.harness.saved_tree();
         if saved_tree.exists() {
             let script = format!(
                 "cd {saved_tree:?}; log_option=--reflog; {PRINT_FILE_CONTENT}
                  if [ -e .git/objects ]; then {PRINT_GIT_CONTENT}; fi"
             );
-            kept.words.extend(extract_words(&self.harness.shell("", &script)));
+            kept.words.extend(extract_words(&self.harness.shell("host", &script)));
         }
 
         for (side, reachable) in [("guest", in_guest), ("host", &on_host)] {
@@ -262,8 +272,17 @@ impl Case {
     }
 }
 
-/// Collects the content that is reachable on a side. `log_option` is an option of `git log` that adds more starting points.
-fn reachable_content(harness: &TestHarness, side: &str, log_option: &str) -> Reachable {
+/// Returns true with one chance in `odds`.
+fn one_in(odds: u8, random: &mut Rng) -> bool {
+    random.u8(..odds) == 0
+}
+
+/// Collects the content that is reachable on a side.
+fn reachable_content(harness: &TestHarness, side: &str, history: History) -> Reachable {
+    let log_option = match history {
+        History::Refs => "",
+        History::RefsAndReflog => "--reflog",
+    };
     let script = format!(
         "log_option={log_option}; {PRINT_FILE_CONTENT}; {PRINT_GIT_CONTENT}
          git log --all $log_option --format='@%H %cn'"
