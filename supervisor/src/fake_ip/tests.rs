@@ -33,6 +33,7 @@ fn lookup(table: &FakeIpTable, address: impl Into<IpAddr>) -> FakeIpLookup {
 
 #[test]
 fn a_full_table_evicts_from_the_largest_pattern() {
+    // By default the table holds 8192 allowed names, and the names 0 to 8191 fill it exactly.
     let table = FakeIpTable::new(&Limits::default());
     let exact = allow(&table, 0, None).unwrap();
     let other = allow(&table, 1, Some("*.other")).unwrap();
@@ -60,6 +61,7 @@ fn one_pattern_cannot_use_up_the_range() {
 
 #[test]
 fn a_denied_names_address_never_leads_to_another_host() {
+    // By default the table remembers 1024 denied names.
     let table = FakeIpTable::new(&Limits::default());
     let deny = |n| table.assign_denied(&host(n), small_range()).unwrap();
     let first = deny(0);
@@ -138,11 +140,12 @@ async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_sma
             assigned.push(assign().address);
         }
         let text = std::fs::read_to_string(&path).unwrap();
+        // The file has at most a header, two `used` ranges, four names and four appended changes.
         assert!(text.lines().count() <= 11, "{text}");
         std::fs::write(&path, text + "name 10.9.0.200 half.of.a.na").unwrap();
     }
 
-    // Only the last four names are still in the table.
+    // Only the last four of the 63 names, 59 to 62, are still in the table.
     let last = start().unwrap();
     for (n, address) in (0..).zip(assigned) {
         assert_eq!(lookup(&last, address), if n < 59 { FakeIpLookup::Stale } else { FakeIpLookup::Name(host(n)) });

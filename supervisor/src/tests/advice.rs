@@ -1,4 +1,6 @@
 //! These tests cover `--learn`, `--ask` and policy.local, from the point of view of a client.
+//!
+//! For traffic that has no rule, `--learn` allows it and records a rule, and `--ask` asks the user. policy.local is the supervisor's own API, at which a client proposes rules. The advisor implements all three.
 
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -6,7 +8,7 @@ use std::sync::Arc;
 
 use weir_advisor::{Advisor, AdvisorMode, Answer, OperatorContext, PolicyStore};
 
-use super::harness::{Peer, TestHarness, get_request, run_until_idle, timed};
+use super::harness::{Peer, TestHarness, get_request, run_until_idle, seconds_taken};
 use crate::ListenerKind;
 
 const ENDPOINTS: &str = "[{ host: rest.test, port: 80, protocol: rest, enforcement: enforce, access: read-only,
@@ -96,7 +98,8 @@ async fn a_question_ends_on_timeout_denial_or_disconnect() {
     drop(send_request(&harness, "DELETE http://rest.test/", 0, "").await);
     run_until_idle().await;
     assert_eq!(advisor.questions().len(), 1);
-    assert_eq!(timed(waiting_client.read_limit_error()).await, ((403, "advisor.answer_wait".into()), 119));
+    // The wait is 120 seconds, of which a few milliseconds have already passed.
+    assert_eq!(seconds_taken(waiting_client.expect_limit_error(403, "advisor.answer_wait")).await, 119);
 
     let mut caller = send_request(&harness, "POST http://new.test/mcp", TOOL_CALL.len(), TOOL_CALL).await;
     assert_eq!(advisor.questions()[0].asked, "POST new.test:80/mcp, to call the tool send");
@@ -113,7 +116,7 @@ async fn neither_mode_bypasses_a_deny_rule_or_opens_loopback() {
         for url in ["rest.test/secret", "host.openshell.internal:8080/", "127.0.0.1:8080/", "localhost:8080/"] {
             let mut client = send_request(&harness, &format!("GET http://{url}"), 0, "").await;
             assert!(advisor.questions().is_empty());
-            assert_eq!(client.read_error().await.0, 403);
+            assert_eq!(client.read_error_status().await, 403);
         }
         assert_eq!((harness.has_dialed().await, advisor.learned_policy().unwrap().requests_allowed), (false, 0));
     }
@@ -125,7 +128,7 @@ async fn a_silent_client_is_asked_about_as_a_connection() {
     let mut client = harness.open_connection(ListenerKind::Proxy);
     client.send("CONNECT db.test:3306 HTTP/1.1\r\n\r\n").await;
     client.read_head().await;
-    assert_eq!(timed(advisor.changes().changed()).await.1, 1);
+    assert_eq!(seconds_taken(advisor.changes().changed()).await, 1);
     answer_first_question(&advisor, Answer::Once).await.unwrap();
     harness.accept_upstream().await.send("hello").await;
     client.expect("hello").await;
@@ -134,16 +137,16 @@ async fn a_silent_client_is_asked_about_as_a_connection() {
 #[tokio::test(start_paused = true)]
 async fn a_slow_client_is_learned_by_its_request_and_a_silent_one_as_a_connection() {
     let (mut harness, advisor) = harness_with_advisor(Some(AdvisorMode::Learn), &[]);
-    let mut peers = Vec::new();
-    for host in ["db.test", "slow.test"] {
-        let mut client = harness.open_connection(ListenerKind::Proxy);
-        client.send(format!("CONNECT {host}:81 HTTP/1.1\r\n\r\n")).await;
-        client.read_head().await;
-        peers.push((client, harness.accept_upstream().await));
-    }
-    peers[0].1.send("hello").await;
-    peers[0].0.expect("hello").await;
-    peers[1].0.send(get_request("slow.test:81")).await;
+    let mut connect = async |host: &str| {
+        let client = harness.connect(host).await;
+        (client, harness.accept_upstream().await)
+    };
+    let (mut silent_client, mut greeting_upstream) = connect("db.test:81").await;
+    let (mut slow_client, _silent_upstream) = connect("slow.test:81").await;
+
+    greeting_upstream.send("hello").await;
+    silent_client.expect("hello").await;
+    slow_client.send(get_request("slow.test:81")).await;
     assert_eq!(harness.accept_upstream().await.read_head().await, get_request("slow.test:81"));
     let learned = advisor.learned_policy().unwrap();
     assert_eq!(learned.warnings, ["no rule applies to what is sent to db.test"]);
@@ -155,9 +158,10 @@ async fn advisor_bodies_have_their_own_memory_share() {
     let (harness, _) = harness_with_advisor(Some(AdvisorMode::Learn), &[("advisor.body_bytes", "4MiB")]);
     let mut first = send_request(&harness, "POST http://new.test/", 4 << 20, "{").await;
     let mut second = send_request(&harness, "POST http://new.test/", 1, "1").await;
+    // The first body has reserved the whole share. One more byte keeps it from timing out before the second does.
     tokio::time::sleep(std::time::Duration::from_secs(20)).await;
     first.send(" ").await;
-    assert_eq!(second.read_limit_error().await, (503, "advisor.body_bytes".into()));
+    second.expect_limit_error(503, "advisor.body_bytes").await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -165,16 +169,14 @@ async fn a_policy_local_body_is_bounded_in_size_and_time() {
     let (harness, _) = harness_with_advisor(None, &[]);
     let line = "POST http://policy.local/v1/proposals";
     let mut full = send_request(&harness, line, 65_536, &" ".repeat(65_536)).await;
-    assert_eq!(full.read_error().await.1["error"], "invalid_proposal");
-    assert_eq!(
-        send_request(&harness, line, 65_537, "").await.read_limit_error().await,
-        (413, "advisor.local_body_bytes".into())
-    );
-    let stalled = async { send_request(&harness, line, 2, "{").await.read_limit_error().await };
-    assert_eq!(timed(stalled).await, ((408, "advisor.local_read".into()), 15));
+    assert_eq!(full.read_error_body().await["error"], "invalid_proposal");
+    send_request(&harness, line, 65_537, "").await.expect_limit_error(413, "advisor.local_body_bytes").await;
+    let stalled =
+        async { send_request(&harness, line, 2, "{").await.expect_limit_error(408, "advisor.local_read").await };
+    assert_eq!(seconds_taken(stalled).await, 15);
     for line in ["GET http://policy.local:81/v1/denials", "GET https://policy.local/v1/denials"] {
         assert_eq!(
-            send_request(&harness, line, 0, "").await.read_error().await.1["error"],
+            send_request(&harness, line, 0, "").await.read_error_body().await["error"],
             "invalid_policy_local_scheme"
         );
     }
@@ -189,15 +191,12 @@ async fn pollers_and_local_requests_have_budgets_of_their_own() {
         r#""rule":{"endpoints":[{"host":"a.test","port":1}]}}}]}"#
     );
     let post = "POST http://policy.local/v1/proposals";
-    assert_eq!(send_request(&harness, post, body.len(), body).await.read_error().await.0, 202);
+    assert_eq!(send_request(&harness, post, body.len(), body).await.read_error_status().await, 202);
     let wait = format!("GET http://policy.local/v1/proposals/{}/wait", advisor.proposals()[0].id);
     let poller = send_request(&harness, &wait, 0, "").await;
     let _slow = send_request(&harness, post, 2, "{").await;
-    assert_eq!(send_request(&harness, &wait, 0, "").await.read_limit_error().await, (503, "advisor.pollers".into()));
-    assert_eq!(
-        send_request(&harness, post, 0, "").await.read_limit_error().await,
-        (503, "advisor.local_requests".into())
-    );
+    send_request(&harness, &wait, 0, "").await.expect_limit_error(503, "advisor.pollers").await;
+    send_request(&harness, post, 0, "").await.expect_limit_error(503, "advisor.local_requests").await;
     drop(poller);
     run_until_idle().await;
     assert_eq!(harness.meter("advisor.pollers").in_use, 0);

@@ -1,4 +1,4 @@
-//! These tests cover which traffic the audit log marks as a change, and when it is recorded.
+//! These tests cover which traffic the audit log marks as a change, meaning that it may modify an upstream, and when it is recorded.
 
 use std::time::Duration;
 
@@ -43,6 +43,7 @@ async fn a_slow_change_is_recorded_before_it_ends() {
     tokio::time::sleep(Duration::from_secs(1)).await;
     upstream.send(EMPTY_RESPONSE).await;
     client.expect(EMPTY_RESPONSE).await;
+    // A change that takes longer than 250 ms also gets a record while it is in progress.
     for millis in [249, 251] {
         client.send(format!("DELETE /{millis} HTTP/1.1\r\nHost: rest.test\r\n\r\n")).await;
         upstream.read_head().await;

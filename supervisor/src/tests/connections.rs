@@ -3,7 +3,7 @@
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::harness::{Peer, TestHarness, get_request, run_until_idle, timed};
+use super::harness::{Peer, TestHarness, get_request, run_until_idle, seconds_taken, timed};
 use crate::{GuestConnection, ListenerKind, ReportedCaller};
 
 const EMPTY_RESPONSE: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
@@ -20,14 +20,14 @@ async fn idle_client(harness: &mut TestHarness, host: &str) -> Peer {
 #[tokio::test(start_paused = true)]
 async fn connections_are_capped_and_the_longest_idle_is_evicted() {
     let mut harness = TestHarness::new(&[("egress.connections", "3"), ("egress.destination_percent", "100")]);
-    let mut busy = harness.start_get("rest.test").await;
+    let (mut busy, _busy_upstream) = harness.start_get("rest.test").await;
     let mut older = idle_client(&mut harness, "rest.test").await;
     let mut newer = idle_client(&mut harness, "other.test").await;
     assert!(older.is_silent().await);
 
     let _fourth = harness.connect("other.test").await;
     assert_eq!(older.read_to_end().await, "");
-    assert!(newer.is_silent().await && busy.0.is_silent().await);
+    assert!(newer.is_silent().await && busy.is_silent().await);
     assert_eq!((harness.meter("egress.connections").peak, harness.meter("egress.connections").hits), (3, 1));
 }
 
@@ -39,8 +39,8 @@ async fn connections_past_the_cap_wait_and_then_are_shed() {
     assert!(!harness.supervisor.components.acceptor.admission.has_capacity());
     let mut waiter = harness.open_connection(ListenerKind::Proxy);
     let mut shed = harness.open_connection(ListenerKind::Proxy);
-    assert_eq!(timed(shed.read_limit_error()).await, ((503, "egress.connections".into()), 0));
-    assert_eq!(timed(waiter.read_limit_error()).await, ((503, "egress.connections".into()), 1));
+    assert_eq!(seconds_taken(shed.expect_limit_error(503, "egress.connections")).await, 0);
+    assert_eq!(seconds_taken(waiter.expect_limit_error(503, "egress.connections")).await, 1);
 
     let waiting = harness.connect("rest.test");
     let release_permit = async {
@@ -55,9 +55,10 @@ async fn a_captured_connection_over_the_limit_gets_an_error_or_a_reset() {
     let mut harness = TestHarness::new(&[("egress.connections", "2"), ("egress.connection_waiters", "0")]);
     let _open = (harness.start_get("rest.test").await, harness.start_get("other.test").await);
     let listener = ListenerKind::Captured("192.0.2.7:80".parse().unwrap());
+    // Four connections over the limit may stay open to read their error. The fifth is reset at once.
     let [mut first, _second, _third, _fourth, mut fifth] =
         [listener; 5].map(|listener| harness.open_connection(listener));
-    assert_eq!(timed(fifth.read_to_end()).await, (String::new(), 0));
+    assert_eq!(seconds_taken(fifth.expect_end()).await, 0);
     first.send(get_request("192.0.2.7")).await;
     let (status, error) = first.read_error().await;
     assert_eq!((status, &error["limit"], &error["host"]), (503, &"egress.connections".into(), &"192.0.2.7".into()));
@@ -86,7 +87,7 @@ async fn a_second_port_gives_a_host_no_second_share() {
     let _open = (harness.connect("a.test").await, harness.connect("a.test").await);
     let mut client = harness.open_connection(ListenerKind::Proxy);
     client.send("CONNECT a.test:81 HTTP/1.1\r\n\r\n").await;
-    assert_eq!(client.read_limit_error().await, (503, "egress.destination_percent".into()));
+    client.expect_limit_error(503, "egress.destination_percent").await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -113,7 +114,7 @@ async fn a_disconnect_releases_the_permit_and_closes_the_upstream() {
     let mut harness = TestHarness::new(&[]);
     let (client, mut upstream) = harness.start_get("rest.test").await;
     drop(client);
-    assert_eq!(timed(upstream.read_to_end()).await, (String::new(), 0));
+    assert_eq!(seconds_taken(upstream.expect_end()).await, 0);
     run_until_idle().await;
     assert_eq!(harness.meter("egress.connections").in_use, 0);
 }
@@ -127,17 +128,17 @@ async fn an_empty_pool_slows_a_stream_and_sheds_a_large_head() {
     tokio::join!(upstream.send(&response), client.expect(&response));
 
     client.send(format!("GET / HTTP/1.1\r\nHost: rest.test\r\nX: {}\r\n\r\n", "x".repeat(5000))).await;
-    assert_eq!(client.read_limit_error().await, (503, "memory.streams".into()));
+    client.expect_limit_error(503, "memory.streams").await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_exit_waits_briefly_for_open_connections() {
     let harness = TestHarness::new(&[("audit.settle", "3s")]);
     let mut client = harness.open_connection(ListenerKind::Proxy);
-    assert_eq!(timed(harness.supervisor.settle()).await.1, 3);
+    assert_eq!(seconds_taken(harness.supervisor.settle()).await, 3);
     client.send("CONNECT unlisted.test:443 HTTP/1.1\r\n\r\n").await;
     drop(client);
-    assert_eq!(timed(harness.supervisor.settle()).await.1, 0);
+    assert_eq!(seconds_taken(harness.supervisor.settle()).await, 0);
     assert!(harness.summary().contains("to allow it: --allow unlisted.test\n"));
 }
 
@@ -149,13 +150,15 @@ async fn a_drain_closes_idle_connections_and_waits_for_busy_ones() {
     let (mut idle, mut idle_upstream) = harness.start_get("rest.test").await;
     idle_upstream.send(reply).await;
     idle.read_head().await;
-    let late = async {
-        assert_eq!(timed(idle.read_to_end()).await, (String::new(), 0));
+    // The busy request ends just within the 8 seconds of `egress.drain`.
+    let finish_busy_request = async {
+        assert_eq!(seconds_taken(idle.expect_end()).await, 0);
         tokio::time::sleep(std::time::Duration::from_millis(7900)).await;
         busy_upstream.send(reply).await;
         assert!(busy.read_to_end().await.starts_with("HTTP/1.1 204"));
     };
-    assert_eq!(tokio::join!(timed(harness.supervisor.drain()), late).0, (Ok(()), 7));
+    let ((drained, seconds), ()) = tokio::join!(timed(harness.supervisor.drain()), finish_busy_request);
+    assert_eq!((drained, seconds), (Ok(()), 7));
 
     let mut harness = TestHarness::new(&[]);
     let _unanswered = harness.start_get("rest.test").await;
@@ -170,7 +173,7 @@ async fn admin_connections_are_bounded_in_number_and_time() {
     let address = listener.local_addr().unwrap();
     let supervisor = harness.supervisor.clone();
     tokio::task::spawn_local(async move { supervisor.serve_admin(listener).await });
-    let connect = async || Peer(tokio::io::BufReader::new(TcpStream::connect(address).await.unwrap()));
+    let connect = async || Peer::new(TcpStream::connect(address).await.unwrap());
     let mut served = connect().await;
     let mut silent = connect().await;
     let mut third = connect().await;

@@ -1,4 +1,6 @@
 //! These tests cover credential injection into heads, bodies, signatures and WebSocket messages, and redaction.
+//!
+//! The client has only a placeholder. The supervisor replaces it with the secret in requests to the hosts that the secret is bound to, and does the reverse in responses.
 
 use std::io::Write;
 
@@ -12,7 +14,9 @@ use weir_limits::Settings;
 use weir_policy::Policy;
 
 use super::harness::{Peer, TestHarness, run_until_idle, timed};
-use super::websocket_peers::{ACCEPT, WebSocketPair, WebSocketPeer, upgrade_request, upgrade_response};
+use super::websocket_peers::{
+    ACCEPT, POLICY_VIOLATION, WebSocketPair, WebSocketPeer, upgrade_request, upgrade_response,
+};
 use crate::ListenerKind;
 
 pub(super) const SECRET: &str = "canary-0123456789";
@@ -151,7 +155,7 @@ async fn a_rewritten_body_is_bounded() {
     assert_eq!([harness.meter("memory.bodies").in_use, harness.meter("memory.scratch").in_use], [0, 0]);
 
     let mut client = send_head(&harness, "body.test", "PUT /", &headers(max + 1)).await;
-    assert_eq!(client.read_limit_error().await, (413, "credentials.body_bytes".into()));
+    client.expect_limit_error(413, "credentials.body_bytes").await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -161,9 +165,9 @@ async fn signed_bodies_draw_on_the_byte_budget() {
     let headers = |length| format!("Content-Length: {length}\r\nExpect: 100-continue\r\n");
     let mut large = send_head(&harness, "s3.test", "PUT /b/k", &headers(max)).await;
     large.expect("HTTP/1.1 100 Continue\r\n\r\n").await;
-    let mut late = send_head(&harness, "s3.test", "PUT /b/k", &headers(1)).await;
-    let (rejected, waited) = timed(late.read_limit_error()).await;
-    assert_eq!((rejected.0, waited, harness.meter("memory.credential_bodies").in_use), (503, 5, max as u64));
+    let mut waiter = send_head(&harness, "s3.test", "PUT /b/k", &headers(1)).await;
+    let (status, waited) = timed(waiter.read_error_status()).await;
+    assert_eq!((status, waited, harness.meter("memory.credential_bodies").in_use), (503, 5, max as u64));
 
     // An unsigned payload is streamed, and needs no reservation.
     let unsigned = format!("X-Amz-Content-Sha256: UNSIGNED-PAYLOAD\r\n{}", headers(max + 1));
@@ -178,16 +182,16 @@ async fn signed_bodies_draw_on_the_byte_budget() {
 
     large.send(vec![0; max]).await;
     let mut upstream = harness.accept_upstream().await;
-    let zeros = "x-amz-content-sha256: \
+    let hash_of_zeros = "x-amz-content-sha256: \
          e5b844cc57f57094ea4585e235f36c78c1cd222262bb89d53c94dcb4d6b3e55d";
-    assert!(upstream.read_head().await.contains(zeros));
-    tokio::io::AsyncReadExt::read_exact(&mut upstream.0, &mut vec![0; max]).await.unwrap();
+    assert!(upstream.read_head().await.contains(hash_of_zeros));
+    tokio::io::AsyncReadExt::read_exact(&mut upstream.stream, &mut vec![0; max]).await.unwrap();
     upstream.send(NO_CONTENT).await;
     large.expect(NO_CONTENT).await;
     assert_eq!(harness.meter("memory.bodies").in_use, 0);
 
     let mut too_large = send_head(&harness, "s3.test", "PUT /b/k", &headers(max + 1)).await;
-    assert_eq!(too_large.read_limit_error().await, (413, "sigv4.body_bytes".into()));
+    too_large.expect_limit_error(413, "sigv4.body_bytes").await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -201,6 +205,7 @@ async fn an_echoed_secret_is_redacted_as_it_streams() {
                  X: {echo}\r\nTransfer-Encoding: chunked\r\n\r\n"
         )
     };
+    // Bytes that could start the secret, such as the final "can", are withheld until the next chunk or the end.
     upstream.send(head(SECRET) + &chunk(&format!("one {}", &SECRET[..5]))).await;
     client.expect(head(PLACEHOLDER) + &chunk("one ")).await;
     upstream.send(chunk(&format!("{} can", &SECRET[5..]))).await;
@@ -265,7 +270,7 @@ async fn messages_are_injected_on_opt_in_and_redacted_wherever_a_secret_is_bound
     for (host, rejected) in [("other.test", Message::text(PLACEHOLDER)), ("a.test", binary.clone())] {
         let mut socket = open_offering_deflate(&mut harness, host).await;
         socket.send_from_client(rejected).await;
-        socket.assert_closed_with(1008).await;
+        socket.assert_closed_with(POLICY_VIOLATION).await;
     }
 
     let mut socket = open_offering_deflate(&mut harness, "raw.test").await;
@@ -288,6 +293,7 @@ async fn an_open_websocket_uses_a_rotated_secret_and_still_redacts_the_old_one()
 async fn a_client_token_is_required_on_every_request_and_is_not_forwarded() {
     let mut harness = harness_with_provider(&[]).await;
     harness.supervisor.require_client_token("sesame".into());
+    // The wrong header, a truncated token, and Basic credentials ("sesame") with no password are all rejected.
     for request_line in ["CONNECT a.test:80", "GET http://a.test/"] {
         for header in ["X: Bearer sesame", "Proxy-Authorization: Bearer sesam", "Proxy-Authorization: Basic c2VzYW1l"] {
             let mut client = harness.open_connection(ListenerKind::Proxy);
@@ -296,6 +302,8 @@ async fn a_client_token_is_required_on_every_request_and_is_not_forwarded() {
             assert!(head.starts_with("HTTP/1.1 407 ") && head.contains("Proxy-Authenticate: Basic"), "{head}");
         }
     }
+
+    // These Basic credentials are "u:sesame".
     let mut client = harness.open_connection(ListenerKind::Proxy);
     client
         .send(

@@ -1,4 +1,6 @@
 //! These tests cover the name server, and captured connections to the fake IPs that it hands out.
+//!
+//! The name server answers with a fake IP, which only stands for the name. A connection that a client makes to that address is intercepted ("captured"), and is mapped back to the name.
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
@@ -24,8 +26,8 @@ fn query(name: &str, record_type: RecordType) -> Vec<u8> {
 async fn exchange_over_tcp(harness: &TestHarness, query: &[u8]) -> Message {
     let mut stream = harness.open_connection(ListenerKind::Dns);
     stream.send([&u16::try_from(query.len()).unwrap().to_be_bytes()[..], query].concat()).await;
-    let mut answer = vec![0; stream.0.read_u16().await.unwrap().into()];
-    stream.0.read_exact(&mut answer).await.unwrap();
+    let mut answer = vec![0; stream.stream.read_u16().await.unwrap().into()];
+    stream.stream.read_exact(&mut answer).await.unwrap();
     Message::from_vec(&answer).unwrap()
 }
 
@@ -35,7 +37,8 @@ async fn resolve(harness: &TestHarness, name: &str, record_type: RecordType) -> 
 }
 
 async fn fake_ip_of(harness: &TestHarness, name: &str) -> IpAddr {
-    resolve(harness, name, RecordType::A).await.1.unwrap()
+    let (_code, address) = resolve(harness, name, RecordType::A).await;
+    address.unwrap()
 }
 
 /// This upstream name server records its queries. `N.size.test` has N bytes of TXT data, and `silent.test` never answers.
@@ -87,7 +90,8 @@ async fn a_denied_name_is_never_resolved_upstream_and_its_client_reads_why() {
     client.send(get_request("secret.unlisted.test")).await;
     let (status, answer) = client.read_error().await;
     assert_eq!((status, &answer["host"]), (403, &"secret.unlisted.test".into()));
-    assert!(harness.try_connect("unlisted.test").await.1.starts_with("HTTP/1.1 403"));
+    let (_, head) = harness.try_connect("unlisted.test").await;
+    assert!(head.starts_with("HTTP/1.1 403"));
     assert!(harness.lookups.lock().unwrap().is_empty() && !harness.has_dialed().await);
 }
 
@@ -102,23 +106,24 @@ async fn a_captured_connection_serves_only_its_own_name() {
     upstream.expect(get_request("rest.test")).await;
     upstream.send("HTTP/1.1 204 No Content\r\n\r\n").await;
     client.read_head().await;
-    assert_eq!(client.read_error().await.1["error"], "request_authority_mismatch");
+    assert_eq!(client.read_error_body().await["error"], "request_authority_mismatch");
     assert!(upstream.is_silent().await);
     assert_eq!(*harness.lookups.lock().unwrap(), ["rest.test"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_oversize_query_is_rejected() {
+    const MAX_QUERY_BYTES: u16 = 1232;
     let harness = TestHarness::new(&[]);
     let mut padded = query("rest.test.", RecordType::A);
-    padded.resize(1232, 0);
+    padded.resize(MAX_QUERY_BYTES.into(), 0);
     assert_eq!(exchange_over_tcp(&harness, &padded).await.answers.len(), 1);
 
     padded.push(0);
     let DnsMessage::Answered(answer) = DnsMessage::parse(&padded, &Limits::default()) else { panic!("it was read") };
     assert_eq!(Message::from_vec(&answer).unwrap().metadata.response_code, ResponseCode::FormErr);
     let mut stream = harness.open_connection(ListenerKind::Dns);
-    stream.send([&1233_u16.to_be_bytes()[..], &padded].concat()).await;
+    stream.send([&(MAX_QUERY_BYTES + 1).to_be_bytes()[..], &padded].concat()).await;
     assert_eq!(stream.read_to_end().await, "");
 }
 
@@ -143,6 +148,7 @@ async fn names_with_a_special_use_keep_their_meaning() {
         ("app.localhost.", RecordType::TXT, ResponseCode::NoError, None),
         ("a.invalid.", RecordType::A, ResponseCode::NXDomain, None),
         ("1.0.0.10.in-addr.arpa.", RecordType::PTR, ResponseCode::NXDomain, None),
+        // These two are ordinary denied names, so they get the first fake IPs for such names.
         ("nas.home.arpa.", RecordType::A, ResponseCode::NoError, Some("28.128.0.1")),
         ("localhost.example.", RecordType::A, ResponseCode::NoError, Some("28.128.0.2")),
     ] {
@@ -160,6 +166,7 @@ async fn record_queries_under_a_wildcard_are_bounded() {
              { port: 2, allowed_ips: ['10.0.0.0/8'] }]";
     let (harness, name_server) = harness_with_name_server(endpoints, &[]);
     let answers = async |name: &str| exchange_over_tcp(&harness, &query(name, RecordType::TXT)).await.answers.len();
+    // By default, 16 distinct queries under wildcards are forwarded.
     for n in 0..16 {
         assert_eq!(answers(&format!("h{n}.wild.test.")).await, 1);
     }
@@ -179,7 +186,8 @@ async fn record_queries_under_a_wildcard_are_bounded() {
 async fn forwarded_records_are_bounded_in_size() {
     let (harness, _) = harness_with_name_server("[{ host: '*.size.test', port: 1 }]", &[("dns.record_bytes", "512")]);
     assert_eq!(exchange_over_tcp(&harness, &query("512.size.test.", RecordType::TXT)).await.answers.len(), 512);
-    assert_eq!(resolve(&harness, "513.size.test.", RecordType::TXT).await.0, ResponseCode::ServFail);
+    let (code, _) = resolve(&harness, "513.size.test.", RecordType::TXT).await;
+    assert_eq!(code, ResponseCode::ServFail);
 }
 
 #[tokio::test]
@@ -190,6 +198,7 @@ async fn pending_answers_are_bounded_and_block_no_others() {
     let client = UdpSocket::bind("127.0.0.1:0").await.unwrap();
     client.connect(server.local_addr().unwrap()).await.unwrap();
     let client_side = async {
+        // Forwarded queries may fill half of the queue, so two wait and the third fails. The A query needs no wait.
         for record_type in [RecordType::TXT, RecordType::TXT, RecordType::TXT, RecordType::A] {
             client.send(&query("silent.test.", record_type)).await.unwrap();
         }

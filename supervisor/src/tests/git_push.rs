@@ -1,6 +1,6 @@
 //! These tests cover git pushes to an endpoint that has `git.push` rules.
 
-use super::harness::{Peer, TestHarness, timed};
+use super::harness::{Peer, TestHarness, seconds_taken, timed};
 
 const ENDPOINTS: &str = "[{ host: git.test, port: 80, protocol: rest, enforcement: enforce, access: full,
     git: { push: ['refs/heads/agent/**'] } }]";
@@ -15,6 +15,7 @@ fn push_head(length: usize, extra_headers: &str) -> String {
 
 /// Returns the pkt-lines that start a push which creates `branch`.
 fn push_commands(branch: &str, capabilities: &str) -> String {
+    // A command is the old and the new object id and the ref. Its 4-digit length counts itself, and `0000` ends the list.
     let line = format!("{} {} refs/heads/{branch}\0{capabilities}", "0".repeat(40), "1".repeat(40));
     format!("{:04x}{line}0000", line.len() + 4)
 }
@@ -60,14 +61,8 @@ async fn a_denied_push_gets_a_git_status_report() {
         connect_and_send(&harness, push_head(without_report.len(), "") + &without_report).await.read_error().await;
     assert_eq!((status, response["reason"].as_str()), (403, Some("ref_not_listed")));
     let allowed = push_commands("agent/a", "report-status");
-    assert_eq!(
-        connect_and_send(&harness, push_head(allowed.len(), "Content-Encoding: gzip\r\n") + &allowed)
-            .await
-            .read_error()
-            .await
-            .0,
-        403
-    );
+    let compressed = push_head(allowed.len(), "Content-Encoding: gzip\r\n") + &allowed;
+    assert_eq!(connect_and_send(&harness, compressed).await.read_error_status().await, 403);
     assert!(!harness.has_dialed().await);
 }
 
@@ -76,9 +71,9 @@ async fn the_commands_of_a_push_are_bounded_in_size_and_time() {
     let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[("git.push_commands_bytes", "1KiB")]);
     let of_size = |size: usize| push_commands("agent/a", &" ".repeat(size - push_commands("agent/a", "").len()));
     let mut client = connect_and_send(&harness, push_head(1025, "") + &of_size(1025)).await;
-    assert_eq!(client.read_limit_error().await, (413, "git.push_commands_bytes".into()));
+    client.expect_limit_error(413, "git.push_commands_bytes").await;
     let mut client = connect_and_send(&harness, push_head(1024, "") + "0100").await;
-    assert_eq!(timed(client.read_limit_error()).await, ((408, "http.body_idle".into()), 30));
+    assert_eq!(seconds_taken(client.expect_limit_error(408, "http.body_idle")).await, 30);
     assert_eq!((harness.has_dialed().await, harness.meter(INSPECTED_BODIES).in_use), (false, 0));
     let _client = connect_and_send(&harness, push_head(1024, "") + &of_size(1024)).await;
     harness.accept_upstream().await.expect(push_head(1024, "") + &of_size(1024)).await;

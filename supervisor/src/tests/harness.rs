@@ -42,7 +42,9 @@ pub(crate) struct TestHarness {
 }
 
 /// The test's end of a connection, on which it acts as a client or as an upstream.
-pub(crate) struct Peer<S = DuplexStream>(pub(crate) BufReader<S>);
+pub(crate) struct Peer<S = DuplexStream> {
+    pub(crate) stream: BufReader<S>,
+}
 
 /// Resolves every name to one documentation address, and hands each dialed connection to the test.
 #[derive(Clone)]
@@ -119,7 +121,7 @@ impl TestHarness {
         &self.supervisor.components.sessions.resources
     }
 
-    /// Reads the meter of the limit with this id.
+    /// Reads the meter of the limit with this id: the amount in use, its peak, and how often the limit was hit.
     pub(crate) fn meter(&self, id: &str) -> MeterReading {
         self.resources().limits.reading(Limit::find(id).unwrap())
     }
@@ -144,7 +146,7 @@ impl TestHarness {
             identity: None,
         };
         let _may_accept_again = self.supervisor.components.acceptor.spawn(connection);
-        Peer(BufReader::new(test_end))
+        Peer::new(test_end)
     }
 
     /// Sends CONNECT for `host`, on port 80 unless it names another. Returns the client and the response's head.
@@ -166,7 +168,7 @@ impl TestHarness {
     /// Returns the upstream's end of the next connection that the supervisor dials.
     pub(crate) async fn accept_upstream(&mut self) -> Peer {
         let dialed = timeout(Duration::from_secs(3600), self.dialed.recv()).await.expect("nothing was dialed");
-        Peer(BufReader::new(dialed.unwrap()))
+        Peer::new(dialed.unwrap())
     }
 
     /// Returns whether the supervisor has dialed a connection that the test has not accepted.
@@ -206,39 +208,54 @@ pub(crate) async fn timed<T>(work: impl Future<Output = T>) -> (T, u64) {
     (work.await, started.elapsed().as_secs())
 }
 
+/// Returns the number of whole seconds that `work` takes, and discards its output.
+pub(crate) async fn seconds_taken(work: impl Future) -> u64 {
+    let (_output, seconds) = timed(work).await;
+    seconds
+}
+
 impl<S: AsyncRead + AsyncWrite + Unpin> Peer<S> {
+    pub(crate) fn new(stream: S) -> Self {
+        Self { stream: BufReader::new(stream) }
+    }
+
     pub(crate) async fn send(&mut self, bytes: impl AsRef<[u8]>) {
-        self.0.write_all(bytes.as_ref()).await.unwrap();
+        self.stream.write_all(bytes.as_ref()).await.unwrap();
     }
 
     pub(crate) async fn half_close(&mut self) {
-        self.0.shutdown().await.unwrap();
+        self.stream.shutdown().await.unwrap();
     }
 
     /// Reads up to and including a blank line, or to the end of the stream if that comes first.
     pub(crate) async fn read_head(&mut self) -> String {
         let mut head = String::new();
-        while !head.ends_with("\r\n\r\n") && self.0.read_line(&mut head).await.unwrap() > 0 {}
+        while !head.ends_with("\r\n\r\n") && self.stream.read_line(&mut head).await.unwrap() > 0 {}
         head
     }
 
     /// Asserts that the next bytes to arrive are exactly `expected`.
     pub(crate) async fn expect(&mut self, expected: impl AsRef<[u8]>) {
         let mut bytes = vec![0; expected.as_ref().len()];
-        self.0.read_exact(&mut bytes).await.unwrap();
+        self.stream.read_exact(&mut bytes).await.unwrap();
         assert_eq!(bytes.escape_ascii().to_string(), expected.as_ref().escape_ascii().to_string());
     }
 
     /// Reads text until the stream ends.
     pub(crate) async fn read_to_end(&mut self) -> String {
         let mut text = String::new();
-        self.0.read_to_string(&mut text).await.unwrap();
+        self.stream.read_to_string(&mut text).await.unwrap();
         text
+    }
+
+    /// Asserts that the stream ends with nothing more to read.
+    pub(crate) async fn expect_end(&mut self) {
+        assert_eq!(self.read_to_end().await, "");
     }
 
     /// Returns whether nothing is waiting to be read, not even the end of the stream.
     pub(crate) async fn is_silent(&mut self) -> bool {
-        timeout(Duration::from_millis(1), self.0.fill_buf()).await.is_err()
+        timeout(Duration::from_millis(1), self.stream.fill_buf()).await.is_err()
     }
 
     /// Reads an error response, which must also close the connection. Returns its status and its JSON body.
@@ -248,11 +265,22 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Peer<S> {
         (status_of(&head), serde_json::from_str(&self.read_to_end().await).unwrap())
     }
 
-    /// Reads an error response. Returns its status and the id of the limit that it names.
-    pub(crate) async fn read_limit_error(&mut self) -> (u16, String) {
-        let (status, document) = self.read_error().await;
-        let limit = document["limit"].as_str().unwrap_or_else(|| panic!("no limit in {document}"));
-        (status, limit.to_owned())
+    /// Reads an error response, and returns its status.
+    pub(crate) async fn read_error_status(&mut self) -> u16 {
+        let (status, _document) = self.read_error().await;
+        status
+    }
+
+    /// Reads an error response, and returns its JSON body.
+    pub(crate) async fn read_error_body(&mut self) -> Value {
+        let (_status, document) = self.read_error().await;
+        document
+    }
+
+    /// Asserts that the next response is an error with `status` that names the limit `limit_id`.
+    pub(crate) async fn expect_limit_error(&mut self, status: u16, limit_id: &str) {
+        let (actual_status, document) = self.read_error().await;
+        assert_eq!((actual_status, document["limit"].as_str()), (status, Some(limit_id)), "{document}");
     }
 }
 

@@ -10,6 +10,7 @@ async fn interim_responses_are_counted() {
     const HINT: &str = "HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n";
     let mut harness = TestHarness::new(&[]);
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
+    // By default, 16 interim responses may precede the final one.
     upstream.send(HINT.repeat(16) + EMPTY_RESPONSE).await;
     client.expect(HINT.repeat(16) + EMPTY_RESPONSE).await;
 
@@ -17,7 +18,7 @@ async fn interim_responses_are_counted() {
     upstream.read_head().await;
     upstream.send(HINT.repeat(17) + EMPTY_RESPONSE).await;
     client.expect(HINT.repeat(16)).await;
-    assert_eq!(client.read_limit_error().await, (502, "http.interim_responses".into()));
+    client.expect_limit_error(502, "http.interim_responses").await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -58,7 +59,7 @@ async fn only_an_idempotent_request_is_retried_when_a_pooled_upstream_has_closed
     client.send(get_request("rest.test").replace("GET", "POST")).await;
     upstream.read_head().await;
     drop(upstream);
-    assert_eq!(client.read_error().await.0, 502);
+    assert_eq!(client.read_error_status().await, 502);
     assert!(!harness.has_dialed().await);
 }
 
@@ -132,7 +133,7 @@ async fn a_suggested_rule_allows_one_path_and_no_pattern() {
     );
     let mut client = harness.connect("a.test").await;
     client.send("GET /** HTTP/1.1\r\nHost: a.test\r\n\r\n").await;
-    let message = client.read_error().await.1["message"].as_str().unwrap().to_owned();
+    let message = client.read_error_body().await["message"].as_str().unwrap().to_owned();
     assert!(message.contains(r#"path: "/\\*\\*" }"#), "{message}");
 }
 
@@ -143,7 +144,7 @@ async fn a_switch_of_protocol_needs_both_sides_and_keeps_early_bytes() {
     let mut harness = TestHarness::new(&[]);
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send(SWITCH).await;
-    assert_eq!(client.read_error().await.0, 502);
+    assert_eq!(client.read_error_status().await, 502);
 
     let mut client = harness.connect("plain.test").await;
     client
@@ -154,6 +155,7 @@ async fn a_switch_of_protocol_needs_both_sides_and_keeps_early_bytes() {
         .await;
     let mut upstream = harness.accept_upstream().await;
     upstream.read_head().await;
+    // A WebSocket text frame arrives in the same write as the 101 response.
     upstream.send([SWITCH.as_bytes(), b"\x81\x02hi"].concat()).await;
     client.expect([SWITCH.as_bytes(), b"\x81\x02hi"].concat()).await;
 }

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use h2::Reason;
 use http::{HeaderMap, Response};
 
-use super::harness::{TestHarness, run_until_idle, timed};
+use super::harness::{TestHarness, run_until_idle, seconds_taken};
 use super::http2_peers::{Http2Client, accept_http2_upstream};
 
 #[tokio::test(start_paused = true)]
@@ -23,11 +23,12 @@ async fn streams_are_bidirectional_with_trailers_and_evaluated_separately() {
     let mut received = request.into_body();
     let mut answer = response.await.unwrap().into_body();
 
-    let denied = client.open("DELETE", &grpc).0.await.unwrap();
+    let denied = client.request("DELETE", &grpc).await.unwrap();
+    // gRPC status 7 is PERMISSION_DENIED.
     assert_eq!((denied.status().as_u16(), denied.headers()["grpc-status"].as_bytes()), (200, &b"7"[..]));
     assert!(denied.body().is_end_stream());
-    assert_eq!(client.open("DELETE", &[]).0.await.unwrap().status(), 403);
-    assert_eq!(client.open("GET", &[("host", "other.test")]).0.await.unwrap().status(), 403);
+    assert_eq!(client.request("DELETE", &[]).await.unwrap().status(), 403);
+    assert_eq!(client.request("GET", &[("host", "other.test")]).await.unwrap().status(), 403);
     assert_eq!(Http2Client { host: "other.test", sender: client.sender.clone() }.get().await.unwrap().status(), 403);
 
     // The request stays silent for longer than `egress.stall`, which is allowed while the response moves.
@@ -80,7 +81,8 @@ async fn a_cancelled_stream_is_cancelled_upstream_and_an_idle_connection_ends() 
     let response = client.get();
     let (_, mut respond) = accept_http2_upstream(&mut harness).await.recv().await.unwrap();
     drop(response);
-    assert_eq!(timed(poll_fn(|cx| respond.poll_reset(cx))).await.1, 0);
+    assert_eq!(seconds_taken(poll_fn(|cx| respond.poll_reset(cx))).await, 0);
+    // The connections to the client and to the upstream both close after 600 idle seconds.
     for (seconds, open) in [(599, 2), (2, 0)] {
         tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;
         assert_eq!((harness.meter("http2.streams").in_use, harness.meter("http2.connections").in_use), (0, open));

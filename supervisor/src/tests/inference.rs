@@ -1,4 +1,4 @@
-//! These tests cover inference.local between a client and a scripted model.
+//! These tests cover inference.local, the built-in host that forwards to the operator's model, between a client and a scripted model.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::credentials::{SECRET, load_credentials};
-use super::harness::{Peer, TestHarness, timed};
+use super::harness::{Peer, TestHarness, seconds_taken, timed};
 use super::http2_peers::Http2Client;
 use crate::ListenerKind;
 
@@ -80,9 +80,10 @@ async fn inference_bounds_the_request_and_the_reply() {
     let max = 10 << 20;
     let mut client = send_head(&harness, CHAT, &format!("Content-Length: {max}")).await;
     client.send(format!("{{}}{}", " ".repeat(max - 2))).await;
+    // The padded `{}` is rewritten to the 13 bytes of `{"model":"m"}`.
     assert!(harness.accept_upstream().await.read_head().await.contains("Content-Length: 13\r\n"));
     let mut client = send_head(&harness, CHAT, &format!("Content-Length: {}", max + 1)).await;
-    assert_eq!(client.read_limit_error().await, (413, "inference.request_bytes".into()));
+    client.expect_limit_error(413, "inference.request_bytes").await;
 
     let chunks = |count: usize| format!("2\r\n{{}}\r\n{}0\r\n\r\n", "1\r\n \r\n".repeat(count - 1));
     let mut client = send_head(&harness, CHAT, "Transfer-Encoding: chunked").await;
@@ -90,14 +91,15 @@ async fn inference_bounds_the_request_and_the_reply() {
     assert!(harness.accept_upstream().await.read_head().await.contains("Content-Length: 13\r\n"));
     let mut client = send_head(&harness, CHAT, "Transfer-Encoding: chunked").await;
     client.send(chunks(4097)).await;
-    assert_eq!(client.read_limit_error().await, (400, "inference.request_chunks".into()));
+    client.expect_limit_error(400, "inference.request_chunks").await;
 
     let (mut client, mut model) = start_call(&mut harness, CHAT).await;
     model.send("HTTP/1.1 200 OK\r\nContent-Length: 1025\r\n\r\n").await;
-    assert_eq!(client.read_limit_error().await, (502, "inference.reply_bytes".into()));
+    client.expect_limit_error(502, "inference.reply_bytes").await;
     let (mut client, mut model) = start_call(&mut harness, CHAT).await;
     model.send(EVENT_STREAM_HEAD).await;
     client.expect(EVENT_STREAM_HEAD).await;
+    // Four chunks of 256 (hex 100) bytes reach the limit exactly, and one more byte exceeds it.
     for _ in 0..4 {
         let chunk = format!("100\r\n{}\r\n", ":".repeat(256));
         model.send(&chunk).await;
@@ -111,12 +113,13 @@ async fn inference_bounds_the_request_and_the_reply() {
 async fn inference_times_out_on_a_silent_model() {
     let mut harness = harness_with_model(&[]).await;
     let (mut client, _model) = start_call(&mut harness, "POST /v1/embeddings").await;
-    assert_eq!(timed(client.read_limit_error()).await, ((503, "inference.call".into()), 60));
+    assert_eq!(seconds_taken(client.expect_limit_error(503, "inference.call")).await, 60);
 
     let (mut client, mut model) = start_call(&mut harness, CHAT).await;
     sleep(Duration::from_secs(300)).await;
     model.send(EVENT_STREAM_HEAD).await;
     client.expect(EVENT_STREAM_HEAD).await;
+    // A stream has no total timeout, as long as each pause is within the 120 seconds of `inference.stream_idle`.
     for _ in 0..40 {
         sleep(Duration::from_secs(119)).await;
         model.send("3\r\n:\n\n\r\n").await;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 
-use super::harness::{Peer, TestHarness, run_until_idle, status_of, timed};
+use super::harness::{Peer, TestHarness, run_until_idle, seconds_taken, status_of, timed};
 
 const ENDPOINTS: &str = "[{ host: mcp.test, port: 80, protocol: mcp, enforcement: enforce,
     mcp: { max_body_bytes: 4MiB }, rules: [{ allow: { method: tools/call, tool: 'a*' } }] }]";
@@ -15,6 +15,8 @@ const LIST_REQUEST: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/list"}"#;
 const EVENT_STREAM_HEAD: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n";
 const LIST_PREFIX: &str = r#"data: {"result":{"tools":"#;
 const INSPECTED_BODIES: &str = "memory.inspected_bodies";
+const RPC_DENIED: i32 = -32003;
+const RPC_HEADER_MISMATCH: i32 = -32020;
 
 fn post_head(length: usize, extra_headers: &str) -> String {
     format!(
@@ -58,19 +60,19 @@ async fn read_json_response(client: &mut Peer) -> (u16, Value) {
     let head = client.read_head().await;
     let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")).unwrap();
     let mut body = vec![0; length.parse().unwrap()];
-    client.0.read_exact(&mut body).await.unwrap();
+    client.stream.read_exact(&mut body).await.unwrap();
     (status_of(&head), serde_json::from_slice(&body).unwrap())
 }
 
 /// Sends a space every 20 seconds in the background, and returns the reading half.
 fn drip(peer: Peer) -> Peer<impl AsyncReadExt + AsyncWriteExt + Unpin> {
-    let (reader, mut writer) = tokio::io::split(peer.0);
+    let (reader, mut writer) = tokio::io::split(peer.stream);
     tokio::spawn(async move {
         while writer.write_all(b" ").await.is_ok() {
             sleep(Duration::from_secs(20)).await;
         }
     });
-    Peer(tokio::io::BufReader::new(tokio::io::join(reader, tokio::io::sink())))
+    Peer::new(tokio::io::join(reader, tokio::io::sink()))
 }
 
 #[tokio::test(start_paused = true)]
@@ -86,11 +88,11 @@ async fn a_denied_call_gets_an_error_and_keeps_its_connection() {
     let single = tool_call("add", 3.into()).to_string();
     client.send(post_head(single.len(), "Mcp-Name: wipe\r\n") + &single).await;
     let (status, error) = read_json_response(&mut client).await;
-    assert_eq!((status, &error["id"], &error["error"]["code"]), (400, &json!(3), &json!(-32020)));
+    assert_eq!((status, &error["id"], &error["error"]["code"]), (400, &json!(3), &json!(RPC_HEADER_MISMATCH)));
 
     let notification = r#"{"jsonrpc":"2.0","method":"tools/call","params":{"name":"wipe"}}"#;
     client.send(post_head(notification.len(), "") + notification).await;
-    assert_eq!(client.read_error().await.0, 403);
+    assert_eq!(client.read_error_status().await, 403);
     assert!(!harness.has_dialed().await);
     assert_eq!((harness.meter(INSPECTED_BODIES).in_use, harness.meter("memory.scratch").in_use), (0, 0));
 }
@@ -105,10 +107,10 @@ async fn continue_is_sent_only_once_memory_is_reserved() {
         run_until_idle().await;
         client
     };
-    assert_eq!(send_expect_continue(4 * MIB + 1).await.read_limit_error().await, (413, "mcp.body_bytes".into()));
+    send_expect_continue(4 * MIB + 1).await.expect_limit_error(413, "mcp.body_bytes").await;
     let mut first = send_expect_continue(4 * MIB).await;
     let mut second = send_expect_continue(100).await;
-    assert_eq!(send_expect_continue(100).await.read_limit_error().await, (503, INSPECTED_BODIES.into()));
+    send_expect_continue(100).await.expect_limit_error(503, INSPECTED_BODIES).await;
     assert_eq!(first.read_head().await, "HTTP/1.1 100 Continue\r\n\r\n");
 
     let body = padded(&tool_call("add", 1.into()).to_string(), 4 * MIB);
@@ -127,7 +129,7 @@ async fn continue_is_sent_only_once_memory_is_reserved() {
 async fn a_body_waits_for_scratch_only_if_it_could_fit() {
     let harness = TestHarness::with_endpoints(ENDPOINTS, &[("memory.scratch", "4MiB")]);
     let mut client = send_post(&harness, "", &padded(LIST_REQUEST, MIB)).await;
-    assert_eq!(timed(client.read_limit_error()).await, ((503, "memory.scratch".into()), 0));
+    assert_eq!(seconds_taken(client.expect_limit_error(503, "memory.scratch")).await, 0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -135,15 +137,15 @@ async fn a_buffered_body_has_idle_and_total_timeouts() {
     let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
     let mut client = harness.connect("mcp.test").await;
     client.send(post_head(100, "")).await;
-    assert_eq!(timed(client.read_limit_error()).await, ((408, "http.body_idle".into()), 30));
+    assert_eq!(seconds_taken(client.expect_limit_error(408, "http.body_idle")).await, 30);
 
     let mut client = harness.connect("mcp.test").await;
     client.send(post_head(100, "")).await;
-    assert_eq!(timed(drip(client).read_limit_error()).await, ((408, "http.body_total".into()), 120));
+    assert_eq!(seconds_taken(drip(client).expect_limit_error(408, "http.body_total")).await, 120);
 
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
     upstream.send(json_head("Content-Length: 100\r\n") + "{").await;
-    assert_eq!(timed(client.read_limit_error()).await, ((504, "http.body_idle".into()), 30));
+    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.body_idle")).await, 30);
 
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
     upstream.send(format!("{EVENT_STREAM_HEAD}{LIST_PREFIX}[")).await;
@@ -159,7 +161,7 @@ async fn forwarding_a_buffered_body_to_a_non_reading_upstream_times_out() {
     let mut client = send_post(&harness, "", &padded(LIST_REQUEST, MIB)).await;
     let _upstream = harness.accept_upstream().await;
     assert_eq!(harness.meter(INSPECTED_BODIES).in_use, MIB as u64);
-    assert_eq!(timed(client.read_limit_error()).await, ((504, "http.body_forward".into()), 10));
+    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.body_forward")).await, 10);
     assert_eq!(harness.meter(INSPECTED_BODIES).in_use, 0);
 }
 
@@ -187,7 +189,7 @@ async fn a_list_of_tools_is_bounded() {
     for oversize in [chunked(1025), json_head("Content-Length: 1025\r\n") + "{"] {
         let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
         upstream.send(oversize).await;
-        assert_eq!(client.read_limit_error().await, (502, "mcp.tool_list_bytes".into()));
+        client.expect_limit_error(502, "mcp.tool_list_bytes").await;
     }
 
     let event = |length: usize| format!("{LIST_PREFIX}{}]}}}}\n\n", padded(r#"[{"name":"a"}"#, length - 1));
@@ -202,7 +204,7 @@ async fn a_compressed_list_is_rejected_and_other_media_types_pass() {
     let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
     upstream.send(json_head("Content-Encoding: gzip\r\nContent-Length: 9\r\n")).await;
-    assert_eq!(client.read_error().await.0, 502);
+    assert_eq!(client.read_error_status().await, 502);
 
     let page = "HTTP/1.1 200 OK\r\nContent-Type: text/html\r\nContent-Length: 2\r\n\r\nhi";
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
@@ -237,6 +239,7 @@ async fn a_resumed_stream_is_filtered_per_event_and_buffers_nothing_between() {
 
 #[tokio::test(start_paused = true)]
 async fn a_denial_is_inserted_between_the_events_of_its_session() {
+    // A session is registered only if its `endpoint` event is within 1024 bytes.
     for (length, delivered) in [(1024, 2), (1025, 0)] {
         let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[("mcp.undelivered_errors", "1")]);
         let mut stream = harness.connect("mcp.test").await;
@@ -284,9 +287,9 @@ async fn the_server_gets_an_error_in_place_of_a_denied_response() {
         let head = upstream.read_head().await;
         let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")).unwrap();
         let mut body = vec![0; length.parse().unwrap()];
-        upstream.0.read_exact(&mut body).await.unwrap();
+        upstream.stream.read_exact(&mut body).await.unwrap();
         let error: Value = serde_json::from_slice(&body).unwrap();
-        assert_eq!((&error["id"], &error["error"]["code"]), (&json!("s-1"), &json!(-32003)));
+        assert_eq!((&error["id"], &error["error"]["code"]), (&json!("s-1"), &json!(RPC_DENIED)));
         assert!(error["error"]["message"].as_str().unwrap().contains(cause), "{error}");
         upstream.send("HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n").await;
         assert!(client.read_head().await.starts_with("HTTP/1.1 202 "));
@@ -297,10 +300,11 @@ async fn the_server_gets_an_error_in_place_of_a_denied_response() {
 #[tokio::test(start_paused = true)]
 async fn an_oversize_body_is_read_only_while_it_may_be_a_response() {
     let harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
+    // A body that never starts gets a short wait, a request none, and a response the whole idle timeout.
     for (start, seconds) in [("", 1), (r#"{"id":1,"method":"#, 0), (r#"{"id":1,"result":"#, 30)] {
         let mut client = harness.connect("mcp.test").await;
         client.send(post_head(4 * MIB + 1, "") + start).await;
-        assert_eq!(timed(client.read_limit_error()).await, ((413, "mcp.body_bytes".into()), seconds));
+        assert_eq!(seconds_taken(client.expect_limit_error(413, "mcp.body_bytes")).await, seconds);
     }
     assert!(!harness.has_dialed().await);
 }

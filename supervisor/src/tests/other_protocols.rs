@@ -1,6 +1,7 @@
 //! These tests cover where protocols other than HTTP are relayed, and where they are rejected.
 
-use super::harness::{TestHarness, timed};
+use super::harness::{TestHarness, seconds_taken, timed};
+use super::http2_peers::empty_settings;
 
 const ENDPOINTS: &str = "[{ host: plain.test, ports: [25, 80] }, { host: rest.test, ports: \
          [25, 80], protocol: rest, access: full }]";
@@ -26,7 +27,8 @@ async fn a_server_first_protocol_is_rejected_where_rules_apply() {
     let mut client = harness.connect("rest.test:25").await;
     let (mut upstream, waited) = timed(harness.accept_upstream()).await;
     upstream.send("220 ready\r\n").await;
-    assert_eq!((timed(client.read_to_end()).await, waited), ((String::new(), 0), 1));
+    assert_eq!(waited, 1, "the upstream is dialed once the client has been silent for a second");
+    assert_eq!(seconds_taken(client.expect_end()).await, 0);
     assert!(harness.summary().contains("set `tls: skip` on the endpoint"), "{}", harness.summary());
 }
 
@@ -59,7 +61,7 @@ async fn http_with_any_method_is_parsed_and_never_relayed() {
     let mut client = harness.connect("plain.test:25").await;
     let _upstream = harness.accept_upstream().await;
     client.send("PROPFIND / HTTP/1.1\r\nHost: elsewhere.test\r\n\r\n").await;
-    assert_eq!(client.read_error().await.1["error"], "request_authority_mismatch");
+    assert_eq!(client.read_error_body().await["error"], "request_authority_mismatch");
 
     // A request line that arrives in pieces looks at first like a command of another protocol.
     let mut client = harness.connect("plain.test:25").await;
@@ -76,7 +78,7 @@ async fn the_preface_of_an_http2_server_is_not_taken_for_a_greeting() {
     let mut harness = new_harness();
     let mut client = harness.connect("plain.test:25").await;
     let mut upstream = harness.accept_upstream().await;
-    upstream.send(b"\0\0\0\x04\0\0\0\0\0").await;
+    upstream.send(empty_settings()).await;
     assert!(client.is_silent().await);
 }
 
@@ -102,6 +104,6 @@ async fn an_upgrade_to_another_protocol_is_forwarded_only_where_nothing_inspects
         let mut upstream = harness.accept_upstream().await;
         upstream.expect(request(host, "")).await;
         upstream.send(&switch).await;
-        assert_eq!(client.read_error().await.0, 502, "{host} {protocol}");
+        assert_eq!(client.read_error_status().await, 502, "{host} {protocol}");
     }
 }

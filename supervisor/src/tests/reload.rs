@@ -5,7 +5,9 @@ use weir_net::NetworkConfig;
 use weir_policy::Policy;
 
 use super::harness::{Peer, TestHarness, get_request, policy_allowing, run_until_idle, status_of};
-use super::websocket_peers::{RawWebSocket, WebSocketPair, close_message};
+use super::websocket_peers::{
+    CLOSE, POLICY_VIOLATION, RawWebSocket, SERVICE_RESTART, TEXT, WebSocketPair, close_message, frame, server_frame,
+};
 use crate::Generation;
 
 const ENDPOINT_A: &str = "{ host: a.test, port: 80, protocol: rest, enforcement: enforce, \
@@ -15,8 +17,6 @@ const ENDPOINT_B: &str = "{ host: b.test, port: 80, protocol: rest, enforcement:
 const EVENT_STREAM_HEAD: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\
          Transfer-Encoding: chunked\r\n\r\n";
 const NO_CONTENT: &str = "HTTP/1.1 204 No Content\r\n\r\n";
-/// This is an unmasked close frame with code 1012.
-const CLOSE_RESTART: [u8; 4] = [0x88, 2, 0x03, 0xf4];
 
 fn harness_with(endpoints: &[&str]) -> TestHarness {
     TestHarness::with_endpoints(&format!("[{}]", endpoints.join(", ")), &[])
@@ -68,7 +68,8 @@ async fn a_reload_closes_only_what_it_denies() {
     socket.expect_at_server("hi").await;
     kept.send(get_request("a.test")).await;
     assert_eq!(harness.accept_upstream().await.read_head().await, get_request("a.test"));
-    assert!(harness.try_connect("b.test").await.1.starts_with("HTTP/1.1 403 "));
+    let (_, head) = harness.try_connect("b.test").await;
+    assert!(head.starts_with("HTTP/1.1 403 "));
     harness.connect("c.test").await;
     assert_eq!(harness.lookups.lock().unwrap().len(), 3, "nothing is resolved again");
 }
@@ -79,9 +80,9 @@ async fn a_revoked_request_without_a_response_gets_403() {
     let (mut client, mut upstream) = harness.start_get("a.test").await;
     let mut next = idle_client(&mut harness, "a.test").await;
     reload(&harness, &[&ENDPOINT_A.replace(" }", ", deny_rules: [{ method: GET }] }")]).await;
-    assert_eq!((client.read_error().await.0, upstream.read_to_end().await), (403, String::new()));
+    assert_eq!((client.read_error_status().await, upstream.read_to_end().await), (403, String::new()));
     next.send(get_request("a.test")).await;
-    assert_eq!(next.read_error().await.0, 403);
+    assert_eq!(next.read_error_status().await, 403);
 }
 
 #[tokio::test(start_paused = true)]
@@ -118,7 +119,7 @@ async fn a_slow_push_is_evaluated_under_the_new_ref_rules() {
     run_until_idle().await;
     reload(&harness, &[&refs("agent/**")]).await;
     client.send(format!("{:04x}{line}0000", line.len() + 4)).await;
-    assert_eq!((client.read_error().await.0, harness.has_dialed().await), (403, false));
+    assert_eq!((client.read_error_status().await, harness.has_dialed().await), (403, false));
 }
 
 #[tokio::test(start_paused = true)]
@@ -151,12 +152,16 @@ async fn a_revoked_websocket_ends_with_1012_between_two_frames() {
     for endpoint in [ENDPOINT_A.to_owned(), ENDPOINT_A.replace("rest", "websocket")] {
         let mut harness = harness_with(&[&endpoint]);
         let RawWebSocket { mut client, mut upstream } = RawWebSocket::open(&mut harness, "a.test").await;
-        upstream.send([0x81, 2, b'h']).await;
-        client.expect([0x81, 2, b'h']).await;
+        // The reload happens when the first frame lacks its last byte.
+        let first_frame = server_frame(TEXT, "hi");
+        let (start, last_byte) = first_frame.split_at(first_frame.len() - 1);
+        upstream.send(start).await;
+        client.expect(start).await;
         reload(&harness, &[ENDPOINT_B]).await;
-        upstream.send([b'i', 0x81, 1, b'x']).await;
-        client.expect([&b"i"[..], &CLOSE_RESTART].concat()).await;
-        upstream.expect([0x88, 0x82, 0, 0, 0, 0, 0x03, 0xf4]).await;
+
+        upstream.send([last_byte, &server_frame(TEXT, "x")].concat()).await;
+        client.expect([last_byte, &server_frame(CLOSE, SERVICE_RESTART.to_be_bytes())].concat()).await;
+        upstream.expect(frame(CLOSE, SERVICE_RESTART.to_be_bytes())).await;
         assert_eq!(client.read_to_end().await, "", "{endpoint}");
     }
 }
@@ -169,10 +174,10 @@ async fn a_websocket_that_stays_open_obeys_the_new_rules() {
     let mut passthrough = WebSocketPair::open(&mut harness, "b.test").await;
     let listen_only = parsed.replace("read-write", "read-only");
     reload(&harness, &[&listen_only, &listen_only.replace("a.test", "b.test")]).await;
-    passthrough.expect_at_client(close_message(1012)).await;
+    passthrough.expect_at_client(close_message(SERVICE_RESTART)).await;
     assert!(inspected.is_client_idle().await);
     inspected.send_from_client("hi").await;
-    inspected.expect_at_client(close_message(1008)).await;
+    inspected.expect_at_client(close_message(POLICY_VIOLATION)).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -192,6 +197,7 @@ async fn a_tunnel_ends_when_it_would_have_to_be_inspected() {
 #[tokio::test(start_paused = true)]
 async fn an_address_is_checked_again() {
     let mut harness = harness_with(&[ENDPOINT_A]);
+    // A pin is the operator's fixed address for a name, and may be a loopback address. The second reload removes it.
     let pins = [(weir_l7::Host::parse("a.test").unwrap(), [127, 0, 0, 1].into())].into();
     reload_with(&harness, &[ENDPOINT_A], &Settings::default(), NetworkConfig { pins, ..NetworkConfig::default() });
     let (mut client, _upstream) = start_event_stream(&mut harness, "a.test").await;
@@ -213,7 +219,8 @@ async fn a_narrowed_budget_counts_outstanding_permits() {
     for (expected, in_use) in [(503, 3), (503, 2), (200, 1)] {
         run_until_idle().await;
         assert_eq!(harness.meter("egress.connections").in_use, in_use);
-        assert_eq!(status_of(&harness.try_connect("b.test").await.1), expected);
+        let (_, head) = harness.try_connect("b.test").await;
+        assert_eq!(status_of(&head), expected);
         open.pop();
     }
 }
@@ -230,5 +237,5 @@ async fn a_revoked_request_whose_response_head_is_withheld_by_a_filter_gets_403(
     run_until_idle().await;
 
     reload(&harness, &[ENDPOINT_B]).await;
-    assert_eq!(client.read_error().await.0, 403);
+    assert_eq!(client.read_error_status().await, 403);
 }

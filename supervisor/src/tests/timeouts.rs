@@ -1,15 +1,59 @@
 //! These tests check that every wait has a timeout, and that no timeout ends a healthy exchange.
+//!
+//! The clock is paused, so the waits take no real time. The expected durations are the limits' default values.
 
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
-use super::harness::{PIPE_BYTES, Peer, TestHarness, get_request, timed};
+use super::harness::{PIPE_BYTES, Peer, TestHarness, get_request, seconds_taken, timed};
+use super::http2_peers::{
+    CONNECTION_STREAM, END_HEADERS, END_STREAM, FrameType, NO_FLAGS, PING_PAYLOAD_BYTES, client_preface,
+};
 use crate::ListenerKind;
 
 const CHUNKED_HEAD: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
 const EMPTY_RESPONSE: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
+
+/// The default of `egress.stall`, which bounds a pause within a body.
+const STALL_SECONDS: u64 = 1800;
+/// The default of `http.response_wait`.
+const RESPONSE_WAIT_SECONDS: u64 = 1800;
+
+/// Says what a peer does after it has sent the start of a head, and so which timeout ends it.
+#[derive(Clone, Copy)]
+enum Stall {
+    /// It sends nothing more, and keeps its connection open.
+    Silent,
+    /// It sends one byte at a time, often enough to avoid the idle timeout.
+    Dripping,
+}
+
+impl Stall {
+    /// Stalls in the background.
+    fn start(self, peer: impl AsyncWriteExt + Send + Unpin + 'static) {
+        match self {
+            Self::Dripping => drip(peer),
+            Self::Silent => {
+                tokio::spawn(async move {
+                    let _kept_open = peer;
+                    std::future::pending::<()>().await;
+                });
+            }
+        }
+    }
+
+    /// Asserts that the right timeout ended the stall, after `seconds`.
+    fn assert_timed_out(self, harness: &TestHarness, seconds: u64) {
+        let (limit, expected_seconds) = match self {
+            Self::Silent => ("http.head_idle", 30),
+            Self::Dripping => ("http.head_total", 60),
+        };
+        assert_eq!(seconds, expected_seconds, "{limit}");
+        assert!(harness.summary().contains(limit), "{limit}");
+    }
+}
 
 async fn sleep_secs(seconds: u64) {
     sleep(Duration::from_secs(seconds)).await;
@@ -27,9 +71,9 @@ fn drip(mut peer: impl AsyncWriteExt + Send + Unpin + 'static) {
 #[tokio::test(start_paused = true)]
 async fn a_silent_connection_is_closed() {
     let harness = TestHarness::new(&[]);
-    assert_eq!(timed(harness.open_connection(ListenerKind::Proxy).read_to_end()).await, (String::new(), 30));
-    assert_eq!(timed(harness.connect("rest.test").await.read_to_end()).await, (String::new(), 30));
-    assert_eq!(timed(harness.open_connection(ListenerKind::Dns).read_to_end()).await, (String::new(), 30));
+    assert_eq!(seconds_taken(harness.open_connection(ListenerKind::Proxy).expect_end()).await, 30);
+    assert_eq!(seconds_taken(harness.connect("rest.test").await.expect_end()).await, 30);
+    assert_eq!(seconds_taken(harness.open_connection(ListenerKind::Dns).expect_end()).await, 30);
     assert_eq!(harness.meter("egress.first_bytes").hits, 3);
 }
 
@@ -37,7 +81,7 @@ async fn a_silent_connection_is_closed() {
 async fn a_denied_captured_connection_that_stays_silent_times_out() {
     let harness = TestHarness::new(&[]);
     let mut client = harness.open_connection(ListenerKind::Captured("192.0.2.9:25".parse().unwrap()));
-    assert_eq!(timed(client.read_to_end()).await, (String::new(), 5));
+    assert_eq!(seconds_taken(client.expect_end()).await, 5);
     assert!(harness.summary().contains("--allow 192.0.2.9:25"));
 }
 
@@ -46,11 +90,11 @@ async fn a_stalled_head_times_out() {
     let mut harness = TestHarness::new(&[]);
     let mut client = harness.open_connection(ListenerKind::Proxy);
     client.send("CONNECT rest.test:80 HT").await;
-    assert_eq!(timed(client.read_limit_error()).await, ((408, "http.head_idle".into()), 30));
+    assert_eq!(seconds_taken(client.expect_limit_error(408, "http.head_idle")).await, 30);
 
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send("HTTP/1.1 200 OK\r\n").await;
-    assert_eq!(timed(client.read_limit_error()).await, ((504, "http.head_idle".into()), 30));
+    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.head_idle")).await, 30);
 }
 
 #[tokio::test(start_paused = true)]
@@ -58,67 +102,68 @@ async fn a_slow_head_times_out() {
     let mut harness = TestHarness::new(&[]);
     let mut client = harness.connect("rest.test").await;
     client.send("GET / HTTP/1.1\r\nX: ").await;
-    let (reader, writer) = tokio::io::split(client.0);
+    let (reader, writer) = tokio::io::split(client.stream);
     drip(writer);
-    let mut client = Peer(tokio::io::BufReader::new(tokio::io::join(reader, tokio::io::sink())));
-    assert_eq!(timed(client.read_limit_error()).await, ((408, "http.head_total".into()), 60));
+    let mut client = Peer::new(tokio::io::join(reader, tokio::io::sink()));
+    assert_eq!(seconds_taken(client.expect_limit_error(408, "http.head_total")).await, 60);
 
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send("HTTP/1.1 200 OK\r\nX: ").await;
-    drip(upstream.0);
-    assert_eq!(timed(client.read_limit_error()).await, ((504, "http.head_total".into()), 60));
+    drip(upstream.stream);
+    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.head_total")).await, 60);
 }
 
 #[tokio::test(start_paused = true)]
 async fn chunk_lines_and_trailers_have_the_head_timeouts() {
-    for (prefix, drips, limit, seconds) in [
-        ("1;", true, "http.head_total", 60),
-        ("1;", false, "http.head_idle", 30),
-        ("0\r\nX: ", true, "http.head_total", 60),
+    let partial_chunk_line = "1;";
+    let partial_trailers = "0\r\nX: ";
+    for (prefix, stall) in [
+        (partial_chunk_line, Stall::Dripping),
+        (partial_chunk_line, Stall::Silent),
+        (partial_trailers, Stall::Dripping),
     ] {
         let mut harness = TestHarness::new(&[]);
         let (mut client, mut upstream) = harness.start_get("rest.test").await;
+        // A slow first chunk line and a long pause between chunks do not count against the next line.
         upstream.send(format!("{CHUNKED_HEAD}1")).await;
         sleep_secs(29).await;
         upstream.send("\r\nx\r\n").await;
         client.expect(format!("{CHUNKED_HEAD}1\r\nx\r\n")).await;
         sleep_secs(1000).await;
         upstream.send(prefix).await;
-        let _silent = if drips {
-            drip(upstream.0);
-            None
-        } else {
-            Some(upstream)
-        };
-        assert_eq!(timed(client.read_to_end()).await, (String::new(), seconds));
-        assert!(harness.summary().contains(limit), "{limit}");
+        stall.start(upstream.stream);
+        stall.assert_timed_out(&harness, seconds_taken(client.expect_end()).await);
     }
+
+    // Half of the CRLF that ends a chunk has the idle timeout too.
     let mut harness = TestHarness::new(&[]);
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send(format!("{CHUNKED_HEAD}1\r\nx\r")).await;
-    assert_eq!(timed(client.read_to_end()).await.1, 30);
+    assert_eq!(seconds_taken(client.read_to_end()).await, 30);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_http2_head_times_out() {
-    let headers = &b"\0\x01\0\x01\x05\0\0\0\x01"[..];
-    let ping = &b"\0\0\x08\x06\0\0\0\0\0"[..];
-    let idle = [headers, &headers[..5], ping].map(|prefix| (prefix, false, "http.head_idle", 30));
-    for (prefix, drips, limit, seconds) in [(headers, true, "http.head_total", 60)].into_iter().chain(idle) {
+    // These two frame headers declare a payload that never arrives in full.
+    let (stream_id, declared_length) = (1, 256);
+    let headers = FrameType::Headers.header(END_STREAM | END_HEADERS, stream_id, declared_length);
+    let ping = FrameType::Ping.header(NO_FLAGS, CONNECTION_STREAM, PING_PAYLOAD_BYTES);
+    let partial_frame_header = headers[..5].to_vec();
+    for (prefix, stall) in [
+        (&headers, Stall::Dripping),
+        (&headers, Stall::Silent),
+        (&partial_frame_header, Stall::Silent),
+        (&ping, Stall::Silent),
+    ] {
         let harness = TestHarness::new(&[]);
         let mut client = harness.connect("rest.test").await;
-        client.send(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await;
+        client.send(client_preface()).await;
         sleep_secs(100).await;
         client.send(prefix).await;
-        let (mut reader, writer) = tokio::io::split(client.0);
-        let _silent = if drips {
-            drip(writer);
-            None
-        } else {
-            Some(writer)
-        };
-        assert_eq!(timed(tokio::io::copy(&mut reader, &mut tokio::io::sink())).await.1, seconds);
-        assert!(harness.summary().contains(limit), "{limit}");
+        let (mut reader, writer) = tokio::io::split(client.stream);
+        stall.start(writer);
+        let seconds_until_close = seconds_taken(tokio::io::copy(&mut reader, &mut tokio::io::sink())).await;
+        stall.assert_timed_out(&harness, seconds_until_close);
     }
 }
 
@@ -128,19 +173,19 @@ async fn an_idle_keep_alive_is_closed() {
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send(EMPTY_RESPONSE).await;
     client.expect(EMPTY_RESPONSE).await;
-    assert_eq!(timed(client.read_to_end()).await, (String::new(), 600));
+    assert_eq!(seconds_taken(client.expect_end()).await, 600);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_upstream_may_take_until_the_response_timeout() {
     let mut harness = TestHarness::new(&[]);
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
-    sleep_secs(1799).await;
+    sleep_secs(RESPONSE_WAIT_SECONDS - 1).await;
     upstream.send(EMPTY_RESPONSE).await;
     client.expect(EMPTY_RESPONSE).await;
 
     client.send(get_request("rest.test")).await;
-    assert_eq!(timed(client.read_limit_error()).await, ((504, "http.response_wait".into()), 1800));
+    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.response_wait")).await, RESPONSE_WAIT_SECONDS);
 }
 
 #[tokio::test(start_paused = true)]
@@ -149,6 +194,7 @@ async fn the_wait_for_a_response_starts_when_the_upload_ends() {
     let mut client = harness.connect("rest.test").await;
     client.send("PUT / HTTP/1.1\r\nHost: rest.test\r\nContent-Length: 4\r\n\r\n").await;
     let mut upstream = harness.accept_upstream().await;
+    // Each pause is within the stall timeout, and together they far exceed the response timeout.
     for _ in 0..4 {
         sleep_secs(1700).await;
         client.send("x").await;
@@ -165,12 +211,16 @@ async fn a_stream_may_be_silent_until_the_stall_timeout() {
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send(CHUNKED_HEAD).await;
     client.expect(CHUNKED_HEAD).await;
-    for seconds in [1; 90].into_iter().chain([150]).chain([1799; 20]) {
+    // The stream outlasts the timeouts for heads and buffered bodies, and then runs for ten hours.
+    let short_pauses = [1; 90];
+    let medium_pause = [150];
+    let longest_pauses = [STALL_SECONDS - 1; 20];
+    for seconds in short_pauses.into_iter().chain(medium_pause).chain(longest_pauses) {
         sleep_secs(seconds).await;
         upstream.send("1\r\nx\r\n").await;
         client.expect("1\r\nx\r\n").await;
     }
-    assert_eq!(timed(client.read_to_end()).await, (String::new(), 1800), "cut, with no last chunk");
+    assert_eq!(seconds_taken(client.expect_end()).await, STALL_SECONDS, "the body is cut off, with no last chunk");
     assert_eq!(harness.meter("egress.stall").hits, 1);
 }
 
@@ -182,12 +232,17 @@ async fn a_slow_reader_applies_backpressure_to_the_upstream() {
         upstream.send(format!("HTTP/1.1 200 OK\r\n{framing}")).await;
         let mut written = 0;
         let flood = async {
-            while let Ok(length) = upstream.0.write(&[0; 4096]).await {
+            while let Ok(length) = upstream.stream.write(&[0; 4096]).await {
                 written += length;
             }
         };
-        assert_eq!(timed(flood).await.1, 1800);
-        assert!(written <= 2 * PIPE_BYTES + 2 * 64 * 1024, "{written} bytes fit between the upstream and the client");
+        assert_eq!(seconds_taken(flood).await, STALL_SECONDS);
+        // The two connections and two of the supervisor's own buffers are all that may hold data.
+        let relay_buffer_bytes = 64 * 1024;
+        assert!(
+            written <= 2 * PIPE_BYTES + 2 * relay_buffer_bytes,
+            "{written} bytes fit between the upstream and the client"
+        );
         assert_eq!(harness.meter("memory.streams").in_use, 0);
     }
 }
@@ -200,9 +255,11 @@ async fn a_close_delimited_body_may_pause_for_five_seconds() {
     client.expect(CHUNKED_HEAD).await;
     sleep(Duration::from_millis(4990)).await;
     upstream.send("x").await;
-    assert_eq!(timed(client.read_to_end()).await, ("1\r\nx\r\n".into(), 5), "cut, with no last chunk");
+    let (rest, seconds) = timed(client.read_to_end()).await;
+    assert_eq!((rest.as_str(), seconds), ("1\r\nx\r\n", 5), "the body is cut off, with no last chunk");
     assert!(harness.summary().contains("http.eof_idle"));
 
+    // A media type that is known to stream may pause for longer.
     for stream in ["text/event-stream", "application/x-ndjson; charset=utf-8"] {
         let (mut client, mut upstream) = harness.start_get("rest.test").await;
         upstream.send(format!("HTTP/1.1 200 OK\r\nContent-Type: {stream}\r\n\r\n")).await;
@@ -224,5 +281,5 @@ async fn an_idle_tunnel_times_out() {
         upstream.send("x").await;
         client.expect("x").await;
     }
-    assert_eq!(timed(client.read_to_end()).await, (String::new(), 3600));
+    assert_eq!(seconds_taken(client.expect_end()).await, 3600);
 }

@@ -8,8 +8,9 @@ use tokio_tungstenite::tungstenite::Message;
 use super::harness::{run_until_idle, timed};
 use super::websocket_harness::{HOST, assert_no_permits_in_use, new_harness, open_and_send};
 use super::websocket_peers::{
-    ACCEPT, BINARY, CLOSE, DEFLATE, FINAL_CONTINUATION, PING, RawWebSocket, TEXT, TEXT_START, WebSocketPair,
-    close_message, frame, frame_header, read_all, upgrade_request, upgrade_response,
+    ACCEPT, BINARY, CLOSE, DEFLATE, FINAL_CONTINUATION, INVALID_TEXT, MESSAGE_TOO_BIG, NORMAL_CLOSURE, PING,
+    POLICY_VIOLATION, PROTOCOL_ERROR, RawWebSocket, TEXT, TEXT_START, WebSocketPair, close_message, frame,
+    frame_header, read_all, server_frame, upgrade_request, upgrade_response,
 };
 
 #[tokio::test(start_paused = true)]
@@ -30,8 +31,8 @@ async fn an_independent_client_and_server_exchange_every_kind_of_frame() {
         socket.send_from_server(Message::Pong("ping".into())).await;
         socket.expect_at_client(Message::Pong("ping".into())).await;
 
-        socket.send_from_client(close_message(1000)).await;
-        socket.expect_at_server(close_message(1000)).await;
+        socket.send_from_client(close_message(NORMAL_CLOSURE)).await;
+        socket.expect_at_server(close_message(NORMAL_CLOSURE)).await;
         assert_no_permits_in_use(&harness);
         assert_eq!(harness.summary(), "");
     }
@@ -46,16 +47,17 @@ async fn frames_that_come_with_the_upgrade_are_kept_and_no_http_timer_runs() {
         let mut upstream = harness.accept_upstream().await;
         upstream.read_head().await;
         assert!(upstream.is_silent().await);
-        upstream.send([upgrade_response(ACCEPT).as_bytes(), b"\x81\x05first"].concat()).await;
+        upstream.send([upgrade_response(ACCEPT).into_bytes(), server_frame(TEXT, "first")].concat()).await;
         client.read_head().await;
-        client.expect(b"\x81\x05first").await;
+        client.expect(server_frame(TEXT, "first")).await;
         upstream.expect(frame(TEXT, "early")).await;
 
         sleep(Duration::from_secs(3 * 3600)).await;
         client.send(frame(TEXT, "later")).await;
         upstream.expect(frame(TEXT, "later")).await;
-        upstream.send(b"\x81\x05later").await;
-        client.expect(b"\x81\x05later").await;
+        upstream.send(server_frame(TEXT, "later")).await;
+        client.expect(server_frame(TEXT, "later")).await;
+        // Only the idle timeout for tunnels, which is a day, ends the session.
         assert_eq!(timed(read_all(&mut client)).await, (vec![], 24 * 3600));
     }
 }
@@ -69,11 +71,11 @@ async fn an_upgrade_that_cannot_be_inspected_never_completes() {
         let mut upstream = harness.accept_upstream().await;
         assert_eq!(upstream.read_head().await, upgrade_request(HOST, ""));
         upstream.send(upgrade_response(response_headers)).await;
-        assert_eq!((client.read_error().await.0, upstream.read_to_end().await), (502, String::new()));
+        assert_eq!((client.read_error_status().await, upstream.read_to_end().await), (502, String::new()));
     }
     let mut client = harness.connect(HOST).await;
     client.send(upgrade_request(HOST, "").replace("Version: 13", "Version: 8")).await;
-    assert_eq!(client.read_error().await.0, 400);
+    assert_eq!(client.read_error_status().await, 400);
 }
 
 #[tokio::test(start_paused = true)]
@@ -85,46 +87,49 @@ async fn a_burst_keeps_its_order_and_a_close_is_relayed_both_ways() {
     client.half_close().await;
     assert_eq!(read_all(&mut upstream).await, [burst, frame(CLOSE, "")].concat());
     assert_no_permits_in_use(&harness);
-    upstream.send(b"\x88\x00").await;
+    upstream.send(server_frame(CLOSE, "")).await;
     drop(upstream);
-    assert_eq!((read_all(&mut client).await, harness.summary()), (b"\x88\x00".to_vec(), String::new()));
+    assert_eq!((read_all(&mut client).await, harness.summary()), (server_frame(CLOSE, ""), String::new()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn frames_after_the_client_close_are_dropped_and_the_close_is_clean() {
-    let close = frame(CLOSE, b"\x03\xe8");
+    let close = frame(CLOSE, NORMAL_CLOSURE.to_be_bytes());
+    let server_close = server_frame(CLOSE, NORMAL_CLOSURE.to_be_bytes());
     for after in [frame(TEXT, "late"), frame(PING, ""), close.clone(), frame(FINAL_CONTINUATION, "")] {
         let mut harness = new_harness(&[]);
         let RawWebSocket { mut client, mut upstream } =
             open_and_send(&mut harness, [close.clone(), after].concat()).await;
         upstream.expect(&close).await;
         assert!(upstream.is_silent().await);
-        upstream.send(b"\x88\x02\x03\xe8").await;
+        upstream.send(&server_close).await;
         drop(upstream);
-        assert_eq!((read_all(&mut client).await, harness.summary()), (b"\x88\x02\x03\xe8".to_vec(), String::new()));
+        assert_eq!((read_all(&mut client).await, harness.summary()), (server_close.clone(), String::new()));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_reserved_opcode_from_the_server_closes_both_sides() {
     let mut session = RawWebSocket::open_with_deflate(&mut new_harness(&[]), HOST).await;
-    session.upstream.send(b"\x81\x02hi\x83\x00").await;
-    session.client.expect(b"\x81\x02hi").await;
-    session.assert_closed_with(1002).await;
+    let reserved_opcode = 0x83;
+    session.upstream.send([server_frame(TEXT, "hi"), server_frame(reserved_opcode, "")].concat()).await;
+    session.client.expect(server_frame(TEXT, "hi")).await;
+    session.assert_closed_with(PROTOCOL_ERROR).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn each_error_has_its_close_code_and_a_line_in_the_summary() {
+    // "hush" stands for a message's contents, which must never appear in the summary.
     let mutation = r#"{"id":"hush","type":"subscribe","payload":{"query":"mutation { hush }"}}"#;
     for (host, bytes, code, summary_text) in [
-        ("listen.test", frame(TEXT, "hush"), 1008, "set `access: read-write`"),
-        ("graphql.test", frame(TEXT, mutation), 1008, "GraphQL operation"),
-        ("graphql.test", frame(TEXT, "hush"), 1008, "JSON"),
-        ("graphql.test", frame(BINARY, mutation), 1008, "binary"),
-        (HOST, frame(TEXT, b"hush\xff"), 1007, "UTF-8"),
-        (HOST, frame(FINAL_CONTINUATION, "hush"), 1002, "continues no message"),
-        (HOST, frame_header(TEXT, (4 << 20) + 1), 1009, "websocket.text_message_bytes"),
-        (HOST, frame_header(BINARY, (16 << 20) + 1), 1002, "websocket.binary_frame_bytes"),
+        ("listen.test", frame(TEXT, "hush"), POLICY_VIOLATION, "set `access: read-write`"),
+        ("graphql.test", frame(TEXT, mutation), POLICY_VIOLATION, "GraphQL operation"),
+        ("graphql.test", frame(TEXT, "hush"), POLICY_VIOLATION, "JSON"),
+        ("graphql.test", frame(BINARY, mutation), POLICY_VIOLATION, "binary"),
+        (HOST, frame(TEXT, b"hush\xff"), INVALID_TEXT, "UTF-8"),
+        (HOST, frame(FINAL_CONTINUATION, "hush"), PROTOCOL_ERROR, "continues no message"),
+        (HOST, frame_header(TEXT, (4 << 20) + 1), MESSAGE_TOO_BIG, "websocket.text_message_bytes"),
+        (HOST, frame_header(BINARY, (16 << 20) + 1), PROTOCOL_ERROR, "websocket.binary_frame_bytes"),
     ] {
         let mut harness = new_harness(&[]);
         let mut session = RawWebSocket::open_with_deflate(&mut harness, host).await;
@@ -146,12 +151,23 @@ async fn each_error_has_its_close_code_and_a_line_in_the_summary() {
 #[tokio::test(start_paused = true)]
 async fn a_close_frame_is_never_written_inside_a_server_frame() {
     let mut harness = new_harness(&[]);
-    // A partial header is withheld. A frame that has started is finished first, or else no close frame is sent.
+    let close = server_frame(CLOSE, PROTOCOL_ERROR.to_be_bytes());
+    let own_close = server_frame(CLOSE, "");
+    let text = server_frame(TEXT, "half");
+    let (text_start, text_end) = text.split_at(text.len() - "lf".len());
+    // This header announces a 16-bit length, and has only one byte of it.
+    let partial_header = vec![TEXT, 126, 1];
+
+    // Each case is what the server sends before and after the client's protocol error, and what the client receives.
     for (before, after, expected) in [
-        (&b"\x81\x7e\x01"[..], &b""[..], &b"\x88\x02\x03\xea"[..]),
-        (b"\x81\x04ha", b"lf\x81\x04next", b"\x81\x04half\x88\x02\x03\xea"),
-        (b"\x81\x04ha", b"l", b"\x81\x04hal"),
-        (b"\x88\x00", b"", b"\x88\x00"),
+        // A partial header is withheld.
+        (partial_header, vec![], close.clone()),
+        // A frame that has started is finished first, and the next is dropped.
+        (text_start.to_vec(), [text_end, &server_frame(TEXT, "next")].concat(), [&text[..], &close].concat()),
+        // If that frame never ends, no close frame is sent.
+        (text_start.to_vec(), b"l".to_vec(), [text_start, b"l"].concat()),
+        // No close frame follows the server's own.
+        (own_close.clone(), vec![], own_close),
     ] {
         let RawWebSocket { mut client, mut upstream } = RawWebSocket::open_with_deflate(&mut harness, HOST).await;
         upstream.send(before).await;
@@ -160,6 +176,6 @@ async fn a_close_frame_is_never_written_inside_a_server_frame() {
         run_until_idle().await;
         upstream.send(after).await;
         assert_eq!(read_all(&mut client).await, expected);
-        assert_eq!(read_all(&mut upstream).await, frame(CLOSE, b"\x03\xea"));
+        assert_eq!(read_all(&mut upstream).await, frame(CLOSE, PROTOCOL_ERROR.to_be_bytes()));
     }
 }

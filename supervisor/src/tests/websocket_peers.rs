@@ -28,6 +28,15 @@ pub(super) const TEXT_START: u8 = 0x01;
 pub(super) const CONTINUATION: u8 = 0x00;
 pub(super) const FINAL_CONTINUATION: u8 = 0x80;
 
+// These are close codes (RFC 6455, section 7.4).
+pub(super) const NORMAL_CLOSURE: u16 = 1000;
+pub(super) const PROTOCOL_ERROR: u16 = 1002;
+pub(super) const INVALID_TEXT: u16 = 1007;
+pub(super) const POLICY_VIOLATION: u16 = 1008;
+pub(super) const MESSAGE_TOO_BIG: u16 = 1009;
+pub(super) const SERVICE_RESTART: u16 = 1012;
+pub(super) const TRY_AGAIN_LATER: u16 = 1013;
+
 pub(super) type WebSocketPeer = WebSocketStream<BufReader<DuplexStream>>;
 
 /// A tokio-tungstenite client and server that are connected through the supervisor.
@@ -39,18 +48,19 @@ pub(super) struct WebSocketPair {
 impl WebSocketPair {
     /// Connects to `host`, and lets tokio-tungstenite perform both sides of the handshake.
     pub(super) async fn open(harness: &mut TestHarness, host: &str) -> Self {
-        let stream = harness.connect(host).await.0;
+        let stream = harness.connect(host).await.stream;
         let connect = client_async(format!("ws://{host}/"), stream);
-        let accept = async { accept_async(harness.accept_upstream().await.0).await };
+        let accept = async { accept_async(harness.accept_upstream().await.stream).await };
         let (client, server) = tokio::join!(connect, accept);
-        Self { client: client.unwrap().0, server: server.unwrap() }
+        let (client, _response) = client.unwrap();
+        Self { client, server: server.unwrap() }
     }
 
     /// Takes over two streams on which the test has performed the handshake itself.
     pub(super) async fn after_handshake(client: Peer, upstream: Peer) -> Self {
         Self {
-            client: WebSocketStream::from_raw_socket(client.0, Role::Client, None).await,
-            server: WebSocketStream::from_raw_socket(upstream.0, Role::Server, None).await,
+            client: WebSocketStream::from_raw_socket(client.stream, Role::Client, None).await,
+            server: WebSocketStream::from_raw_socket(upstream.stream, Role::Server, None).await,
         }
     }
 
@@ -110,7 +120,7 @@ impl RawWebSocket {
 
     /// Asserts that both peers get a close frame with `code`, and then nothing more.
     pub(super) async fn assert_closed_with(&mut self, code: u16) {
-        assert_only_close_frames(&mut self.client.0, &mut self.upstream.0, code).await;
+        assert_only_close_frames(&mut self.client.stream, &mut self.upstream.stream, code).await;
     }
 }
 
@@ -120,13 +130,13 @@ async fn assert_only_close_frames(
     server: &mut (impl AsyncRead + Unpin),
     code: u16,
 ) {
-    assert_eq!(read_stream(client).await, [&[CLOSE, 2][..], &code.to_be_bytes()].concat());
+    assert_eq!(read_stream(client).await, server_frame(CLOSE, code.to_be_bytes()));
     assert_eq!(read_stream(server).await, frame(CLOSE, code.to_be_bytes()));
 }
 
 /// Reads bytes until the stream ends.
 pub(super) async fn read_all(peer: &mut Peer) -> Vec<u8> {
-    read_stream(&mut peer.0).await
+    read_stream(&mut peer.stream).await
 }
 
 async fn read_stream(stream: &mut (impl AsyncRead + Unpin)) -> Vec<u8> {
@@ -141,16 +151,25 @@ pub(super) fn close_message(code: u16) -> Message {
 
 /// Returns the header of a client's frame. Its masking key is zero, so the payload can be written unchanged.
 pub(super) fn frame_header(first_byte: u8, length: usize) -> Vec<u8> {
+    const MASKED: u8 = 0x80;
+    const KEY: [u8; 4] = [0; 4];
+    // The lengths 126 and 127 announce that the real length follows, in 16 or 64 bits.
     match (u8::try_from(length), u16::try_from(length)) {
-        (Ok(short @ ..126), _) => vec![first_byte, 0x80 | short, 0, 0, 0, 0],
-        (_, Ok(medium)) => [&[first_byte, 0xfe][..], &medium.to_be_bytes(), &[0; 4]].concat(),
-        _ => [&[first_byte, 0xff][..], &(length as u64).to_be_bytes(), &[0; 4]].concat(),
+        (Ok(short @ ..126), _) => [&[first_byte, MASKED | short][..], &KEY].concat(),
+        (_, Ok(medium)) => [&[first_byte, MASKED | 126][..], &medium.to_be_bytes(), &KEY].concat(),
+        _ => [&[first_byte, MASKED | 127][..], &(length as u64).to_be_bytes(), &KEY].concat(),
     }
 }
 
 /// Returns a client's frame, with a masking key of zero.
 pub(super) fn frame(first_byte: u8, payload: impl AsRef<[u8]>) -> Vec<u8> {
     [&frame_header(first_byte, payload.as_ref().len()), payload.as_ref()].concat()
+}
+
+/// Returns a server's frame, which has no mask. The payload must be shorter than 126 bytes.
+pub(super) fn server_frame(first_byte: u8, payload: impl AsRef<[u8]>) -> Vec<u8> {
+    let payload = payload.as_ref();
+    [&[first_byte, u8::try_from(payload.len()).unwrap()], payload].concat()
 }
 
 pub(super) fn upgrade_request(host: &str, extra_headers: &str) -> String {

@@ -25,22 +25,24 @@ fn hash_contents(hashes: &BinaryHashCache, path: &str, contents: &str) -> Hashed
 
 #[test]
 fn the_number_of_concurrent_hashes_is_bounded() {
+    // This is the default number of files that may be hashed at once.
+    const MAX_JOBS: usize = 32;
     let hashes = BinaryHashCache::new(&Limits::default());
     let contents = "a".repeat(3_000_000);
     let large = file(&contents);
     let start_large = || hashes.get_or_start("/large".into(), large.try_clone().unwrap()).unwrap();
     let start_other = |number| hashes.get_or_start(format!("/{number}").into(), file(""));
 
-    // Any number of connections from one program count as one of the 32 jobs.
+    // Any number of connections from one program count as one job.
     let waiters: Vec<_> = (0..100).map(|_| start_large()).collect();
-    let _others: Vec<_> = (1..32).map(|number| start_other(number).unwrap()).collect();
-    assert!(start_other(32).is_none());
+    let _others: Vec<_> = (1..MAX_JOBS).map(|number| start_other(number).unwrap()).collect();
+    assert!(start_other(MAX_JOBS).is_none());
 
     let expected = weir_text::hex(aws_lc_rs::digest::digest(&SHA256, contents.as_bytes()));
     for hash in waiters {
         assert_eq!(*wait_for(&hashes, hash).sha256, expected);
     }
-    assert!(start_other(32).is_some());
+    assert!(start_other(MAX_JOBS).is_some());
     assert!(matches!(start_large(), BinaryHash::Known(_)));
 }
 

@@ -3,15 +3,21 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use weir_proto::middleware::{WebSocketPreflightDecision, WebSocketSessionEndReason as Reason};
+use weir_proto::middleware::{
+    WebSocketPreflightAction, WebSocketPreflightDecision, WebSocketSessionEndReason as Reason,
+};
 
 use super::harness::{FAIL_CLOSED, FAIL_OPEN, HOST, MIB, MiddlewareHarness, post_head, serve_one_request};
 use super::mock_service::{Behavior, MockService, Outcome, session_result};
 use super::results::{allow, replace};
-use crate::tests::harness::{Peer, run_until_idle, timed};
-use crate::tests::websocket_peers::{WebSocketPair, upgrade_request};
+use crate::tests::harness::{Peer, run_until_idle, seconds_taken, timed};
+use crate::tests::websocket_peers::{POLICY_VIOLATION, TRY_AGAIN_LATER, WebSocketPair, upgrade_request};
 
 const WORK: &str = "middleware.concurrent_work";
+/// The default of `middleware.concurrent_work`.
+const MAX_WORK: usize = 32;
+/// The default of `middleware.waiters`.
+const MAX_WAITERS: usize = 64;
 
 /// Returns a client that has sent a head, and waits for `100 Continue` before it sends its four bytes.
 async fn send_expect_continue(harness: &MiddlewareHarness) -> Peer {
@@ -32,7 +38,8 @@ async fn old_and_new_registries_share_32_units_of_work() {
         for service in [&old, &new] {
             service.script().delay = Duration::from_secs(10);
         }
-        for n in 0..32 + 64 {
+        // A reload replaces the service after 20 requests, which leaves 12 permits for the new one.
+        for n in 0..MAX_WORK + MAX_WAITERS {
             if n == 20 {
                 sleep(Duration::from_secs(5)).await;
                 harness.services = vec![new.clone()];
@@ -77,13 +84,13 @@ async fn requests_messages_and_preflights_share_one_wait_queue() {
     sleep(Duration::from_millis(1)).await;
     assert_eq!(harness.in_use("middleware.waiters"), 3);
     shed.send_from_client("sent").await;
-    assert_eq!(timed(shed.assert_closed_with(1013)).await.1, 0);
-    assert_eq!(harness.rejected_upgrade("").await.0, 503);
+    assert_eq!(seconds_taken(shed.assert_closed_with(TRY_AGAIN_LATER)).await, 0);
+    assert_eq!(harness.rejected_upgrade_status().await, 503);
 
-    let timed_out = (503, WORK.to_owned());
-    assert_eq!(timed(request.read_limit_error()).await, (timed_out.clone(), 19));
-    assert_eq!(preflight.read_limit_error().await, timed_out);
-    waiting.assert_closed_with(1013).await;
+    // The wait is 20 seconds, of which a few milliseconds have passed.
+    assert_eq!(seconds_taken(request.expect_limit_error(503, WORK)).await, 19);
+    preflight.expect_limit_error(503, WORK).await;
+    waiting.assert_closed_with(TRY_AGAIN_LATER).await;
     drop(holder);
     harness.finish_and_read_log().await;
 }
@@ -92,6 +99,7 @@ async fn requests_messages_and_preflights_share_one_wait_queue() {
 async fn a_chain_has_30_seconds_from_its_admission() {
     let mut harness =
         MiddlewareHarness::with_config(&[FAIL_OPEN, FAIL_OPEN, FAIL_CLOSED], "timeout = '30s'", &[(WORK, "1")]).await;
+    // The three stages together take just under 30 seconds.
     for service in &harness.services {
         service.script().delay = Duration::from_millis(9999);
     }
@@ -109,14 +117,15 @@ async fn a_chain_has_30_seconds_from_its_admission() {
     }
     let mut socket = harness.open_websocket().await;
     socket.send_from_client("sent").await;
-    assert_eq!(timed(socket.assert_closed_with(1008)).await.1, 30);
+    assert_eq!(seconds_taken(socket.assert_closed_with(POLICY_VIOLATION)).await, 30);
     assert!(harness.finish_and_read_log().await.contains("middleware_chain_timeout"));
 }
 
 #[tokio::test(start_paused = true)]
 async fn sessions_are_admitted_without_waiting() {
+    let action = WebSocketPreflightAction::Skip.into();
     let skip =
-        Behavior::Send(vec![Outcome::PreflightDecision(WebSocketPreflightDecision { action: 2, ..<_>::default() })]);
+        Behavior::Send(vec![Outcome::PreflightDecision(WebSocketPreflightDecision { action, ..<_>::default() })]);
     for mode in [FAIL_CLOSED, FAIL_OPEN] {
         let mut harness = MiddlewareHarness::new(&[FAIL_OPEN, mode]).await;
         let mut sockets = Vec::new();
@@ -133,14 +142,15 @@ async fn sessions_are_admitted_without_waiting() {
         for service in &harness.services {
             service.script().preflight = Behavior::Respond(allow());
         }
+        // These use up `middleware.sessions`, which is 32 by default.
         for _ in 0..32 {
             sockets.push(harness.open_websocket().await);
         }
-        assert_eq!(harness.register("").await, []);
+        harness.reload().await;
         run_until_idle().await;
         let events = harness.services[0].script().events.len();
         match mode {
-            FAIL_OPEN => assert_eq!(timed(harness.open_websocket()).await.1, 0),
+            FAIL_OPEN => assert_eq!(seconds_taken(harness.open_websocket()).await, 0),
             _ => {
                 let ((status, json), seconds) = timed(harness.rejected_upgrade("")).await;
                 assert_eq!((status, seconds), (403, 0));
@@ -186,8 +196,8 @@ async fn a_lack_of_memory_is_not_a_stage_failure() {
     let _scratch = harness.proxy.resources().pools.scratch(32 * MIB).await.unwrap();
     assert_eq!(timed(harness.forwarded_body("sent")).await, (Err(503), 3));
     socket.send_from_client("sent").await;
-    socket.assert_closed_with(1013).await;
-    assert_eq!(harness.rejected_upgrade("").await.0, 503);
+    socket.assert_closed_with(TRY_AGAIN_LATER).await;
+    assert_eq!(harness.rejected_upgrade_status().await, 503);
 }
 
 #[tokio::test(start_paused = true)]
@@ -197,6 +207,7 @@ async fn a_service_cannot_keep_ended_streams() {
     for service in &harness.services {
         service.script().lingers = true;
     }
+    // Thirteen sessions of five stages end 65 streams. Only 64 may wait to be closed, and only for a second.
     for _ in 0..13 {
         sockets.push(harness.open_websocket().await);
     }
@@ -227,12 +238,13 @@ async fn an_unread_stream_blocks_no_other() {
 async fn released_permits_go_to_each_destination_in_turn() {
     let harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
     let mut busy = Vec::new();
-    for _ in 0..32 + 60 {
+    for _ in 0..MAX_WORK + 60 {
         busy.push(send_expect_continue(&harness).await);
     }
     let mut other = harness.proxy.connect("plain.test").await;
     other.send(post_head("plain.test", "Expect: 100-continue\r\n", 4)).await;
     run_until_idle().await;
+    // Of the two permits that this releases, one goes to the busy host and the other to the latest waiter's host.
     busy.drain(..2);
     assert_eq!(timed(other.read_head()).await, ("HTTP/1.1 100 Continue\r\n\r\n".into(), 0));
 }
@@ -241,12 +253,12 @@ async fn released_permits_go_to_each_destination_in_turn() {
 async fn a_bodiless_request_takes_no_permit_for_a_built_in() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
     harness.policy = harness.policy.replace("middleware: g0", "middleware: weir/secrets").replace("level: 2", "");
-    assert_eq!(harness.register("").await, []);
+    harness.reload().await;
     let mut uploads = Vec::new();
-    for _ in 0..32 + 64 {
+    for _ in 0..MAX_WORK + MAX_WAITERS {
         uploads.push(send_expect_continue(&harness).await);
     }
     assert_eq!((harness.in_use(WORK), harness.in_use("middleware.waiters")), (32, 64));
-    assert_eq!(timed(harness.proxy.start_get(HOST)).await.1, 0);
-    assert_eq!(timed(WebSocketPair::open(&mut harness.proxy, HOST)).await.1, 0);
+    assert_eq!(seconds_taken(harness.proxy.start_get(HOST)).await, 0);
+    assert_eq!(seconds_taken(WebSocketPair::open(&mut harness.proxy, HOST)).await, 0);
 }

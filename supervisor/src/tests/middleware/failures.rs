@@ -1,4 +1,6 @@
 //! These tests cover each way in which a middleware service can fail, under both modes of `on_error`.
+//!
+//! When the service of a stage (one middleware entry of the policy) fails, `fail_open` lets the traffic pass and `fail_closed` denies it.
 
 use std::time::Duration;
 
@@ -7,9 +9,10 @@ use weir_proto::middleware::web_socket_message_result::Replacement;
 use weir_proto::middleware::*;
 
 use super::harness::{FAIL_CLOSED, FAIL_OPEN, HOST, MIB, MiddlewareHarness};
-use super::mock_service::{Availability, Behavior, MockService, Outcome, session_result};
+use super::mock_service::{Availability, Behavior, MAX_ENVELOPE_BYTES, MockService, Outcome, session_result};
 use super::results::{SERVICE_TEXT, allow, remove_header, replace, write_header};
 use crate::tests::harness::{run_until_idle, timed};
+use crate::tests::websocket_peers::POLICY_VIOLATION;
 
 /// The call to the service at which a failure is injected.
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -49,7 +52,7 @@ async fn assert_stage_fails(hooks: &[Hook], behavior: Behavior, delay: Duration,
             (_, None) => drop(harness.open_websocket().await),
             (_, Some(mut socket)) if mode == FAIL_CLOSED => {
                 socket.send_from_client("sent").await;
-                socket.assert_closed_with(1008).await;
+                socket.assert_closed_with(POLICY_VIOLATION).await;
             }
             (_, Some(mut socket)) => {
                 socket.send_from_client("sent").await;
@@ -87,10 +90,15 @@ async fn a_crash_error_or_timeout_fails_the_stage() {
     assert_stage_fails(ALL_HOOKS, Behavior::Crash, Duration::ZERO, "external_service_error").await;
     assert_stage_fails(ALL_HOOKS, Behavior::Error, Duration::ZERO, "external_service_error").await;
     assert_stage_fails(ALL_HOOKS, Behavior::Hang, Duration::ZERO, "middleware_timeout").await;
+    // A stage's timeout is 500 ms by default.
     assert_stage_fails(ALL_HOOKS, Behavior::Respond(replace("late")), Duration::from_millis(501), "middleware_timeout")
         .await;
-    assert_result_rejected(ALL_HOOKS, HttpRequestResult { decision: 0, ..replace("new") }, "invalid_response_decision")
-        .await;
+    assert_result_rejected(
+        ALL_HOOKS,
+        HttpRequestResult { decision: Decision::Unspecified.into(), ..replace("new") },
+        "invalid_response_decision",
+    )
+    .await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -103,7 +111,7 @@ async fn a_service_that_is_down_at_start_is_used_once_it_is_up() {
         assert_eq!(harness.forwarded_body("sent").await, if mode == FAIL_OPEN { Ok("sent".into()) } else { Err(403) });
         match mode {
             FAIL_OPEN => drop(harness.open_websocket().await),
-            _ => assert_eq!(harness.rejected_upgrade("").await.0, 403),
+            _ => assert_eq!(harness.rejected_upgrade_status().await, 403),
         }
         service.script().availability = Availability::Up;
         assert_recovers(&mut harness, &service).await;
@@ -121,7 +129,8 @@ async fn a_result_out_of_sequence_fails_the_stage() {
     }
     send(Hook::Preflight, session_result(allow(), Some(1)), "response_out_of_sequence").await;
     let replacement = Some(Replacement::Binary("new".into()));
-    let binary = WebSocketMessageResult { sequence: 1, decision: 1, replacement, ..<_>::default() };
+    let binary =
+        WebSocketMessageResult { sequence: 1, decision: Decision::Allow.into(), replacement, ..<_>::default() };
     send(Hook::Message, Outcome::MessageResult(binary), "response_replacement_binary").await;
 }
 
@@ -145,6 +154,8 @@ async fn each_part_of_a_result_is_bounded() {
         "x".repeat(length)
     }
     let request = &[Hook::Request][..];
+    // Each row is the hooks that have the part, its maximum, the error above that, and a function that gives the part
+    // the size `n`. What a function subtracts from `n` is the size of the part's other names, values and encoding.
     let parts: [(&[Hook], usize, &str, Fill); 8] = [
         (ALL_HOOKS, 4096, "response_reason_over_capacity", |result, n| result.reason = text(n)),
         (ALL_HOOKS, 64, "response_reason_code_invalid", |result, n| result.reason_code = text(n)),
@@ -189,8 +200,8 @@ async fn each_part_of_a_result_is_bounded() {
 
     // This result has 7 bytes besides its reason. At the limit it is still parsed, and its reason is found too long.
     let of_size = |size: usize| HttpRequestResult { reason: text(size - 7), ..allow() };
-    assert_result_rejected(request, of_size(4_493_376), "response_reason_over_capacity").await;
-    assert_result_rejected(ALL_HOOKS, of_size(4_493_377), "response_envelope_over_capacity").await;
+    assert_result_rejected(request, of_size(MAX_ENVELOPE_BYTES), "response_reason_over_capacity").await;
+    assert_result_rejected(ALL_HOOKS, of_size(MAX_ENVELOPE_BYTES + 1), "response_envelope_over_capacity").await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -223,6 +234,7 @@ async fn a_payload_is_bounded_in_and_out() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stage_gets_the_shortest_of_its_timeouts() {
+    // The operator's registration, the service's manifest and the policy may each set a timeout.
     for (operator, binding, policy, millis) in [
         ("", "", "", 500),
         ("", "30s", "", 500),
@@ -275,6 +287,7 @@ async fn a_frozen_service_is_detected_by_pings() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
     run_until_idle().await;
     harness.services[0].script().freeze.notify_waiters();
+    // The frozen connection is still in use after 29 seconds. The ping times out at 30, and a new one replaces it.
     sleep(Duration::from_secs(29)).await;
     assert_eq!(harness.forwarded_body("sent").await, Err(403));
     sleep(Duration::from_secs(1)).await;
@@ -289,31 +302,34 @@ async fn a_frozen_service_is_detected_by_pings() {
 
 #[tokio::test(start_paused = true)]
 async fn a_manifest_must_fit_the_contract_and_the_registration() {
+    // A manifest may have 64 KiB, and the mock's has 26 bytes besides its name.
+    const MAX_NAME_BYTES: usize = 65_536 - 26;
     type Change = fn(&mut MiddlewareManifest);
+    // Each row is the text of the error, whether it counts as a misconfiguration, and the change that causes it.
     let changes: [(&str, bool, Change); 9] = [
         ("no binding", true, |manifest| manifest.bindings.clear()),
-        ("twice", true, |manifest| manifest.bindings[1].operation = 1),
+        ("twice", true, |manifest| manifest.bindings[1].operation = SupervisorMiddlewareOperation::HttpRequest.into()),
         ("unknown operation", true, |manifest| manifest.bindings[1].operation = 9),
-        ("PRE_CREDENTIALS", true, |manifest| manifest.bindings[1].phase = 2),
+        ("PRE_CREDENTIALS", true, |manifest| manifest.bindings[1].phase = SupervisorMiddlewarePhase::PreReturn.into()),
         ("between 1 and 4 MiB", true, |manifest| manifest.bindings[1].max_payload_bytes += 1),
         ("less than the registration's", true, |manifest| manifest.bindings[1].max_payload_bytes -= 1),
         ("10ms and 30s", true, |manifest| manifest.bindings[1].timeout = "9ms".into()),
         ("10ms and 30s", true, |manifest| manifest.bindings[1].timeout = "31s".into()),
-        ("middleware.manifest_bytes", false, |manifest| manifest.name = "x".repeat(65_537 - 26)),
+        ("middleware.manifest_bytes", false, |manifest| manifest.name = "x".repeat(MAX_NAME_BYTES + 1)),
     ];
     for (cause, is_mistake, change) in changes {
         let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
         change(&mut harness.services[0].script().manifest);
         let failures = harness.register("").await;
         assert!(
-            matches!(&failures[..], [one] if one.0.contains(cause) && one.1 == is_mistake),
+            matches!(&failures[..], [(error, is_misconfigured)] if error.contains(cause) && *is_misconfigured == is_mistake),
             "{cause}: {failures:?}"
         );
         assert_eq!(harness.forwarded_body("sent").await, Err(403));
     }
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
-    harness.services[0].script().manifest.name = "x".repeat(65_536 - 26);
-    assert_eq!(harness.register("").await, []);
+    harness.services[0].script().manifest.name = "x".repeat(MAX_NAME_BYTES);
+    harness.reload().await;
     harness.services[0].script().accepts_config = false;
     assert_eq!(harness.register("").await, [("the service does not accept the entry's `config`".into(), true)]);
     assert_eq!(harness.forwarded_body("sent").await, Err(403));

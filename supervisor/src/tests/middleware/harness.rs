@@ -1,4 +1,6 @@
 //! This module provides a supervisor whose middleware stages are mock services.
+//!
+//! A stage is one middleware entry of the policy. Its `on_error` mode says whether traffic passes (fails open) or is denied (fails closed) when its service fails.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -93,6 +95,11 @@ impl MiddlewareHarness {
         failures
     }
 
+    /// Registers the services with no extra keys, and asserts that all of them are ready.
+    pub(super) async fn reload(&self) {
+        assert_eq!(self.register("").await, []);
+    }
+
     /// Spawns a client that sends a POST. Its task returns the whole response.
     pub(super) async fn start_post(&self, host: &str, headers: &str, body: &str) -> JoinHandle<String> {
         self.start_raw(host, post_head(host, headers, body.len()) + body).await
@@ -102,7 +109,7 @@ impl MiddlewareHarness {
         let mut client = self.proxy.connect(host).await;
         tokio::spawn(async move {
             // An error response may close the connection before the whole request has been read.
-            let _ = client.0.write_all(request.as_bytes()).await;
+            let _ = client.stream.write_all(request.as_bytes()).await;
             client.read_to_end().await
         })
     }
@@ -110,18 +117,18 @@ impl MiddlewareHarness {
     /// Serves the client's request if it reaches an upstream, and otherwise parses the client's error response.
     pub(super) async fn outcome(&mut self, mut client: JoinHandle<String>) -> PostOutcome {
         tokio::select! {
-                    upstream = self.proxy.accept_upstream() => {
-                        let received = serve_one_request(upstream).await;
-                        assert!(client.await.unwrap().starts_with("HTTP/1.1 204"));
-                        Ok(received)
-                    }
-                    response = &mut client => {
-                        let response = response.unwrap();
-                        assert!(!response.contains(SERVICE_TEXT), "{response}");
-                        let (head, json) = response.split_once("\r\n\r\n").unwrap();
-        Err((status_of(head), serde_json::from_str(json).unwrap()))
-                    }
-                }
+            upstream = self.proxy.accept_upstream() => {
+                let received = serve_one_request(upstream).await;
+                assert!(client.await.unwrap().starts_with("HTTP/1.1 204"));
+                Ok(received)
+            }
+            response = &mut client => {
+                let response = response.unwrap();
+                assert!(!response.contains(SERVICE_TEXT), "{response}");
+                let (head, json) = response.split_once("\r\n\r\n").unwrap();
+                Err((status_of(head), serde_json::from_str(json).unwrap()))
+            }
+        }
     }
 
     pub(super) async fn post(&mut self, body: &str) -> PostOutcome {
@@ -147,6 +154,12 @@ impl MiddlewareHarness {
         let mut client = self.proxy.connect(HOST).await;
         client.send(upgrade_request(HOST, headers)).await;
         client.read_error().await
+    }
+
+    /// Sends a plain upgrade request, and returns the status of the error response.
+    pub(super) async fn rejected_upgrade_status(&self) -> u16 {
+        let (status, _document) = self.rejected_upgrade("").await;
+        status
     }
 
     pub(super) fn in_use(&self, id: &str) -> u64 {
@@ -184,7 +197,7 @@ pub(super) async fn serve_one_request(mut upstream: Peer) -> (String, String) {
     let head = upstream.read_head().await;
     let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: "));
     let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
-    upstream.0.read_exact(&mut body).await.unwrap();
+    upstream.stream.read_exact(&mut body).await.unwrap();
     upstream.send("HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n").await;
     (head, String::from_utf8(body).unwrap())
 }

@@ -26,6 +26,9 @@ use weir_proto::middleware::*;
 use super::results::{SERVICE_TEXT, allow};
 use crate::tests::harness::PIPE_BYTES;
 
+/// The size of the largest gRPC message in the middleware protocol: a payload of 4 MiB and everything around it.
+pub(super) const MAX_ENVELOPE_BYTES: usize = 4_493_376;
+
 /// A middleware service. Clones share one script.
 #[derive(Clone, Default)]
 pub(super) struct MockService(Arc<Mutex<Script>>);
@@ -73,13 +76,19 @@ pub(super) enum Behavior {
 
 impl Default for Script {
     fn default() -> Self {
-        let binding =
-            |operation| MiddlewareBinding { operation, phase: 1, max_payload_bytes: 4 << 20, ..<_>::default() };
+        let binding = |operation: SupervisorMiddlewareOperation| MiddlewareBinding {
+            operation: operation.into(),
+            phase: SupervisorMiddlewarePhase::PreCredentials.into(),
+            max_payload_bytes: 4 << 20,
+            ..<_>::default()
+        };
         Self {
             availability: Availability::Up,
             manifest: MiddlewareManifest {
                 name: SERVICE_TEXT.into(),
-                bindings: [1, 2].map(binding).into(),
+                bindings: [SupervisorMiddlewareOperation::HttpRequest, SupervisorMiddlewareOperation::WebsocketMessage]
+                    .map(binding)
+                    .into(),
                 ..<_>::default()
             },
             accepts_config: true,
@@ -140,6 +149,7 @@ impl MockService {
         client
     }
 
+    /// Waits for the scripted delay, and then carries out a failure. A behaviour that sends results is returned to the caller.
     async fn perform(&self, behavior: Behavior) -> Result<Behavior, Status> {
         let delay = self.script().delay;
         if !delay.is_zero() {
@@ -232,7 +242,7 @@ impl<A, R, F: FnMut(A) -> Answer, Answer: Future<Output = Result<R, Status>> + S
 }
 
 fn grpc<R: prost::Message + 'static, A: prost::Message + Default + 'static>() -> Grpc<ProstCodec<R, A>> {
-    Grpc::new(ProstCodec::default()).max_decoding_message_size(4_493_376)
+    Grpc::new(ProstCodec::default()).max_decoding_message_size(MAX_ENVELOPE_BYTES)
 }
 
 impl tower_service::Service<http::Request<Body>> for MockService {

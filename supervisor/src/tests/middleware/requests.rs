@@ -1,4 +1,4 @@
-//! These tests cover what middleware stages are sent of an HTTP request, and how their results are applied.
+//! These tests cover what middleware stages, which are the policy's middleware entries, are sent of an HTTP request, and how their results are applied.
 
 use serde_json::json;
 use weir_proto::middleware::{Finding, HttpRequestResult, HttpRequestTarget};
@@ -118,6 +118,7 @@ async fn the_policy_runs_again_after_each_change() {
 async fn a_denied_call_is_answered_with_its_own_id() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
     harness.services[0].respond_with(deny());
+    // An id is kept for the error response only if it has at most 1024 bytes, including its two quotes.
     let id = "i".repeat(1024 - 2);
     let (status, json) = harness.post_to("rpc.test", JSON, &rpc_call(&id, "read")).await.unwrap_err();
     assert_eq!(
@@ -201,7 +202,7 @@ async fn other_protocols_follow_on_error() {
     let harness = MiddlewareHarness::new(&[FAIL_OPEN, FAIL_CLOSED]).await;
     let mut client = harness.proxy.connect("plain.test:25").await;
     client.send("\0\0 not HTTP\r\n\r\n").await;
-    assert!(client.read_error().await.0 >= 400 && !harness.proxy.has_dialed().await);
+    assert!(client.read_error_status().await >= 400 && !harness.proxy.has_dialed().await);
 
     let mut harness = MiddlewareHarness::new(&[FAIL_OPEN]).await;
     let mut client = harness.proxy.connect("plain.test:25").await;
@@ -216,7 +217,7 @@ async fn a_service_without_the_binding_is_skipped() {
     for (n, service) in harness.services.iter().enumerate() {
         service.script().manifest.bindings.remove(n);
     }
-    assert_eq!(harness.register("").await, []);
+    harness.reload().await;
     drop(harness.open_websocket().await);
     let seen = |n: usize| {
         let script = harness.services[n].script();
@@ -234,7 +235,7 @@ async fn a_new_registry_applies_to_open_connections() {
     client.read_head().await;
     harness.services = vec![<_>::default()];
     harness.services[0].respond_with(deny());
-    assert_eq!(harness.register("").await, []);
+    harness.reload().await;
     client.send(get_request(HOST)).await;
-    assert_eq!(client.read_error().await.0, 403);
+    assert_eq!(client.read_error_status().await, 403);
 }

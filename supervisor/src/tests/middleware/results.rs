@@ -1,7 +1,9 @@
 //! This module builds the results that a mock middleware service returns.
 
 use weir_proto::middleware::header_mutation::Operation;
-use weir_proto::middleware::{Decision, HeaderMutation, HttpRequestResult, RemoveHeader, WriteHeader};
+use weir_proto::middleware::{
+    Decision, ExistingHeaderAction, HeaderMutation, HttpRequestResult, RemoveHeader, WriteHeader,
+};
 
 /// A service writes this text in every free-form field. It must never reach a client or a log.
 pub(super) const SERVICE_TEXT: &str = "the service's own words";
@@ -20,7 +22,8 @@ pub(super) fn replace(body: &str) -> HttpRequestResult {
 }
 
 pub(super) fn write_header(name: &str, value: &str) -> HeaderMutation {
-    let header = WriteHeader { name: name.into(), value: value.into(), on_existing: 1 };
+    let header =
+        WriteHeader { name: name.into(), value: value.into(), on_existing: ExistingHeaderAction::Append.into() };
     HeaderMutation { operation: Some(Operation::Write(header)) }
 }
 

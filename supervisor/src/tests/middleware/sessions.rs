@@ -1,4 +1,6 @@
 //! These tests cover the events that middleware stages get for a WebSocket session, and how their results are applied.
+//!
+//! A stage is one middleware entry of the policy. The preflight is its first event, in which it decides on the upgrade.
 
 use serde_json::json;
 use tokio_tungstenite::tungstenite::Message;
@@ -11,7 +13,7 @@ use super::mock_service::Behavior;
 use super::results::{deny, replace};
 use crate::tests::harness::run_until_idle;
 use crate::tests::websocket_peers::{
-    ACCEPT, RawWebSocket, TEXT, WebSocketPair, frame, upgrade_request, upgrade_response,
+    ACCEPT, INVALID_TEXT, POLICY_VIOLATION, RawWebSocket, TEXT, WebSocketPair, frame, upgrade_request, upgrade_response,
 };
 
 fn subprotocols(names: &str) -> String {
@@ -64,6 +66,7 @@ async fn a_stage_receives_session_events_from_preflight_to_end() {
         Event::SessionEnd(end) => format!("{:?}", end.reason()),
     };
     let events: Vec<_> = harness.services[1].script().events.iter().map(describe).collect();
+    // Message 2 was binary, and no stage is sent those.
     assert_eq!(events, [r#"GET ws://rest.test/ ["a", "b"]"#, "b", "1 first", "3 first", "NormalClose"]);
     assert_eq!(harness.services[1].script().requests.len(), 1, "the upgrade passes the HTTP chain");
     let log = harness.finish_and_read_log().await;
@@ -77,14 +80,14 @@ async fn a_stage_receives_the_reason_that_a_session_ended() {
     let mut harness = MiddlewareHarness::new(&[FAIL_OPEN, FAIL_CLOSED]).await;
     let subscribe = |query| json!({"id": "1", "type": "subscribe", "payload": {"query": query}}).to_string();
     for (host, behavior, sent, code) in [
-        ("plain.test", Behavior::Respond(deny()), frame(TEXT, "sent"), 1008),
-        (HOST, Behavior::Error, frame(TEXT, "sent"), 1008),
-        (HOST, Behavior::Error, frame(TEXT, b"\xff"), 1007),
+        ("plain.test", Behavior::Respond(deny()), frame(TEXT, "sent"), POLICY_VIOLATION),
+        (HOST, Behavior::Error, frame(TEXT, "sent"), POLICY_VIOLATION),
+        (HOST, Behavior::Error, frame(TEXT, b"\xff"), INVALID_TEXT),
         (
             "graphql.test",
             Behavior::Respond(replace(&subscribe("mutation { a }"))),
             frame(TEXT, subscribe("subscription { a }")),
-            1008,
+            POLICY_VIOLATION,
         ),
     ] {
         let mut socket = RawWebSocket::open_with_deflate(&mut harness.proxy, host).await;
@@ -156,5 +159,5 @@ async fn subprotocols_are_bounded_whatever_on_error_says() {
     let mut socket = open_with_subprotocol(&mut harness, &fits, &fits).await;
     socket.send_from_client("sent").await;
     socket.expect_at_server("sent").await;
-    open_with_subprotocol(&mut harness, &too_large, &too_large).await.assert_closed_with(1008).await;
+    open_with_subprotocol(&mut harness, &too_large, &too_large).await.assert_closed_with(POLICY_VIOLATION).await;
 }
