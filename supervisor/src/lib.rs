@@ -10,6 +10,14 @@
 //! 6. `report` turns each decision into an audit record, metrics and, for an error, a response.
 //!
 //! [`Supervisor`] assembles the stages, and is the crate's entry point.
+//!
+//! These terms recur throughout the crate:
+//!
+//! - The *explicit proxy* serves clients that know of it, through CONNECT and absolute URLs. A *captured* connection is one that the client made directly, and that was intercepted.
+//! - A *generation* is one loaded configuration, and a *reload* replaces it.
+//! - A *grant* is the policy's permission for one caller to reach one host. A *route* is a grant together with the host's checked addresses.
+//! - The *advisor* handles traffic that has no rule: `--learn` allows it and records a rule, and `--ask` asks the user.
+//! - Constants such as `STALL` are limits from `weir_limits`. A *budget* is a semaphore whose capacity is a limit.
 
 mod admission;
 mod body;

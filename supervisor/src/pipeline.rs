@@ -4,7 +4,7 @@
 //!
 //! | Module | Step |
 //! |---|---|
-//! | `policy_local` | Serves a request for policy.local, which goes no further. |
+//! | `policy_local` | Serves a request for policy.local, the supervisor's own API, which goes no further. |
 //! | `advice` | Under `--learn` or `--ask`, gets a route for a request that has no rule. |
 //! | `head` | Checks the Host header, and evaluates the method and path. |
 //! | `git_push` | Reads and evaluates the ref updates of a push. |
@@ -48,7 +48,7 @@ use crate::report::context::AuditContext;
 use crate::report::error_response::{RpcErrorResponse, send_error};
 use crate::response::sse_sessions::SseSessions;
 use crate::routing::mode::RoutingMode;
-use crate::routing::route::{Route, RouteSnapshot};
+use crate::routing::route::{Route, RouteBasis, RouteSnapshot};
 use crate::routing::session::ClientSession;
 
 /// Evaluates and forwards HTTP requests.
@@ -132,7 +132,7 @@ impl Pipeline {
             None => find_route(session, routing, exchange.authority.as_ref()).await?,
         };
 
-        // This is where the request reads the generation. Every later step uses this snapshot.
+        // This is where the request reads the current configuration. Every later step uses this snapshot of it.
         let snapshot = session.snapshot(&route).await?;
         let route = Arc::clone(&snapshot.route);
         head::check_authority(exchange, &route, routing)?;
@@ -205,7 +205,7 @@ async fn find_route(
     match (routing, authority) {
         (RoutingMode::Routed { route, .. }, _) => Ok(Arc::clone(route)),
         (RoutingMode::ForwardProxy { cache } | RoutingMode::Undecided { cache, .. }, Some(authority)) => {
-            session.cached_route(cache, authority, None).await
+            session.cached_route(cache, authority, RouteBasis::Policy).await
         }
         _ => Err(ErrorKind::NoDestination.into()),
     }

@@ -38,7 +38,7 @@ impl Supervisor {
 
     /// Serves the explicit HTTP proxy, which takes CONNECT and absolute-form requests.
     pub async fn serve_proxy(&self, listener: TcpListener) -> ! {
-        let accept = async || Ok((listener.accept().await?.0, ListenerKind::Proxy));
+        let accept = async || listener.accept().await.map(|(stream, _)| (stream, ListenerKind::Proxy));
         self.components.acceptor.serve_tcp(accept).await
     }
 
@@ -53,7 +53,7 @@ impl Supervisor {
 
     /// Serves DNS to the sandbox.
     pub async fn serve_dns(&self, udp: UdpSocket, tcp: TcpListener) -> ! {
-        let accept = async || Ok((tcp.accept().await?.0, ListenerKind::Dns));
+        let accept = async || tcp.accept().await.map(|(stream, _)| (stream, ListenerKind::Dns));
         tokio::select! {
             never = self.serve_datagrams(&udp) => never,
             never = self.components.acceptor.serve_tcp(accept) => never,
@@ -122,7 +122,7 @@ impl Supervisor {
         self.components.acceptor.suspended.send_replace(suspended);
     }
 
-    /// Returns the current generation.
+    /// Returns the current generation, which is the configuration that was loaded last.
     pub fn generation(&self) -> Arc<Generation> {
         self.components.generations.current()
     }
@@ -149,7 +149,7 @@ impl Supervisor {
         self.components.sessions.reporter.record_reload(self.components.generations.number(), Some(cause));
     }
 
-    /// Restores the fake IPs that are recorded in `file`, and records every new one there.
+    /// Restores the fake IPs, which the name server hands out in place of real addresses, from `file`, and records every new one there.
     ///
     /// An address that a client has cached then still maps to its name after a restart. Call this before any DNS query.
     pub fn persist_fake_ips(&self, file: &Path) -> io::Result<()> {

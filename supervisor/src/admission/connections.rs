@@ -1,6 +1,8 @@
 //! This module enforces the connection limits: one budget for all client connections, and a share of it for each host.
 //!
 //! When the budget is full, the connection that has been idle the longest is closed to admit a new one.
+//!
+//! A budget is a semaphore whose capacity is a configured limit. A connection that can neither get a permit nor wait for one is shed.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -99,6 +101,7 @@ impl ConnectionAdmission {
             self.limits.hit(CONNECTIONS);
         }
         let mut acquire = pin!(self.budget.acquire(1));
+        // The first poll joins the wait queue, or fails at once if the queue is full.
         if let Poll::Ready(result) = poll_fn(|cx| Poll::Ready(acquire.as_mut().poll(cx))).await {
             return result;
         }

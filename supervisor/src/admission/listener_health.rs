@@ -22,6 +22,7 @@ impl ListenerHealth {
         loop {
             match accept().await {
                 Ok(accepted) => return accepted,
+                // The client gave up while it was in the backlog, which says nothing about the listener.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     tracing::debug!(%error, "accept failed; retrying");

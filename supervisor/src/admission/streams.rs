@@ -1,6 +1,6 @@
 //! This module admits HTTP/2 streams, with one budget for all clients, a share of it for each host and a bounded queue.
 //!
-//! Each connection is promised `http2.connection_streams`, and those promises together may exceed the budget. A stream
+//! Each connection may open `http2.connection_streams` streams, and all connections together may exceed the budget. A stream
 //! that gets no permit therefore waits, and is not rejected.
 
 use std::collections::{HashMap, VecDeque};
@@ -86,6 +86,7 @@ impl StreamAdmission {
     fn enqueue<'a>(self: &'a Arc<Self>, host: &'a Option<Host>, bytes: usize) -> Result<QueueEntry<'a>, Exceeded> {
         let limits = self.limits();
         let mut table = lock(&self.table);
+        // Waiting streams may take at most half of the buffer pool, which active streams need too.
         let max_bytes = limits.get(WAITING_BYTES).min(limits.get(process::STREAMS) / 2);
         limits.check_within(WAITING_BYTES, (table.waiting_bytes + bytes) as u64, max_bytes)?;
 

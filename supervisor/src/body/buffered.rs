@@ -42,7 +42,7 @@ pub(crate) struct MiddlewareBuffering {
 
 /// Describes the memory to reserve for a body.
 struct ReservationPlan {
-    /// The share of the body pool to draw on.
+    /// The limit that caps how much of the body pool this kind of body may take.
     share: Limit,
     limit: BodyLimit,
     /// At least this much is reserved, even if the body is smaller.
@@ -147,7 +147,8 @@ impl BufferedBody {
         let body = slot.take();
         let length = bytes_or_empty(body.as_ref()).len();
         let job = move || (work(bytes_or_empty(body.as_ref())), body);
-        let (result, body) = pools.compute(host, length, 0, job).await.map_err(ErrorKind::Overloaded)?;
+        let scratch_bytes = 0;
+        let (result, body) = pools.compute(host, length, scratch_bytes, job).await.map_err(ErrorKind::Overloaded)?;
         *slot = body;
         Ok(result)
     }

@@ -41,6 +41,7 @@ impl<'a, B> PrefixedBody<'a, B> {
 
 impl<B: RequestBody> BodySource for PrefixedBody<'_, B> {
     fn try_next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
+        // The second call frees the prefix, which the first call's frame no longer borrows.
         if self.has_started
             && let Some(prefix) = self.prefix.take()
             && prefix.is_whole_body

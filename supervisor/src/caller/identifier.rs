@@ -144,6 +144,7 @@ impl CallerIdentifier {
 
     /// Returns the caller and then its ancestors, and starts to hash any executable that is not in the cache.
     fn lineage(&self, caller_pid: u32, tables: &KernelTables) -> Option<Vec<ObservedProcess>> {
+        // The walk stops below weir's own processes, and at the limit on ancestors.
         let parent = |pid: &u32| tables.processes.parent(*pid).filter(|parent| *parent >= tables.first_workload_pid);
         let mut lineage = Vec::new();
         for (distance, pid) in std::iter::successors(Some(caller_pid), parent).enumerate() {

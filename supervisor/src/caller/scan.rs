@@ -51,7 +51,7 @@ struct ScanPlan {
     large: Vec<ProcessInfo>,
 }
 
-/// Returns the owner of each connection's socket, in the order of `connections`. A `None` among them is unknown.
+/// Returns the owner of each connection's socket, in the order of `connections`. A `None` among them is a cancelled lookup, whose result is `Unknown`.
 ///
 /// The scan blocks, reads about `max_descriptors` descriptors, and stops early once `is_cancelled` returns true.
 pub(super) fn find_owners(
@@ -122,6 +122,7 @@ impl ProcScan<'_> {
         if self.skipped.is_empty() {
             return false;
         }
+        // The scan does not know the configured limit on ancestors, so it uses the highest value that the limit may have.
         let max_ancestors = usize::try_from(ANCESTORS.row().ceiling).unwrap_or(usize::MAX);
         let ancestors = std::iter::successors(Some(pid), |&pid| self.processes.parent(pid));
         ancestors.take(max_ancestors).any(|ancestor| self.skipped.contains(&ancestor))

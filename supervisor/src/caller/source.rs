@@ -10,7 +10,7 @@ use super::socket::SocketTable;
 
 /// In a sandbox, process 1 is weir's init process.
 const SANDBOX_INIT_PID: u32 = 1;
-/// In a long-lived sandbox, process 2 is weir's agent.
+/// In a long-lived sandbox, process 2 is the agent: weir's own process that runs the commands sent to the sandbox.
 const SANDBOX_AGENT_PID: u32 = 2;
 
 /// The sockets and processes among which the callers of connections are looked up.
@@ -48,7 +48,7 @@ impl CallerSource {
         Self { tables: Some(tables) }
     }
 
-    /// Adjusts a sandbox's source for a long-lived sandbox, in which the workload runs under weir's agent.
+    /// Adjusts the source for a long-lived sandbox, so that weir's agent process, which starts every command there, is not listed as an ancestor.
     pub fn under_agent(mut self) -> Self {
         if let Some(tables) = &mut self.tables {
             tables.first_workload_pid = SANDBOX_AGENT_PID + 1;

@@ -194,7 +194,8 @@ impl BodySink for Http1Writer<'_> {
 impl ResponseWriter for Http1Writer<'_> {
     async fn send_interim(&mut self, response: &Response) -> Result<(), StreamError> {
         if !self.is_http10 {
-            self.stage_head(response, Framing::None, false);
+            let connection_close = false;
+            self.stage_head(response, Framing::None, connection_close);
         }
         self.flush().await
     }

@@ -1,5 +1,7 @@
 //! This module decides how a DNS question is answered. Every ordinary name gets a fake IP, whether it is allowed or
 //! denied, and no other server is asked for its address.
+//!
+//! A fake IP is an address from a reserved range that only stands for the name. When the client connects to it, the supervisor maps it back to the name and applies the policy.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -24,7 +26,7 @@ impl NameServer {
         let policy = &*generation.policy;
         let name = &question.name;
 
-        // An operator who both pins and allows a name such as `app.localhost` has given it another meaning.
+        // An operator who both pins a name such as `app.localhost` to a fixed address and allows it has given it another meaning.
         if let Some(special_use) = SpecialUse::of(name)
             && !(self.network.is_pinned(name) && policy.lists_host(name))
         {
@@ -69,6 +71,7 @@ impl NameServer {
         }
     }
 
+    /// Plans the answer for an allowed name. `pattern` is the wildcard that allows it, or `None` if it is listed exactly.
     fn plan_allowed(&self, name: &Host, pattern: WildcardPattern) -> AnswerPlan {
         match self.fake_ips.assign_allowed(name, &pattern, self.network.fake_ip_range()) {
             Some(assigned) if assigned.is_unsaved => AnswerPlan::Save(assigned.address),

@@ -146,6 +146,7 @@ impl NameServer {
         DnsReply::ServerFailure
     }
 
+    /// Writes a query's audit record. `cause` and `limit` say why it was denied or failed, if it was.
     fn audit_query(
         &self,
         query: &RecordQuery,

@@ -1,4 +1,6 @@
 //! This module holds the name server's state, and maps the fake IP that a client connects to back to its name.
+//!
+//! A fake IP is the address that this server hands out for a name, in place of the name's real address.
 
 use std::collections::HashSet;
 use std::io;

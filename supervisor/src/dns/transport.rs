@@ -107,7 +107,10 @@ impl NameServer {
 /// Reads until `reader` has buffered `length` bytes. Returns `None` if the stream ends, fails or times out first.
 async fn fill_to(reader: &mut BufferedReader, length: usize, deadline: &Deadline<'_>) -> Option<()> {
     while reader.bytes().len() < length {
-        let Ok(Ok(true)) = deadline.run(reader.fill()).await else { return None };
+        let has_more = deadline.run(reader.fill()).await.ok()?.ok()?;
+        if !has_more {
+            return None;
+        }
     }
     Some(())
 }

@@ -43,7 +43,7 @@ pub(crate) struct ErrorClass {
     pub(crate) status: u16,
     /// The `error` key of the JSON response body.
     pub(crate) code: &'static str,
-    /// The audit log's name for the check that failed. It keeps OpenShell's names, so `opa` is the connection policy.
+    /// The audit log's name for the check that failed. The names are those of OpenShell, whose formats weir is compatible with, so `opa` is the connection policy.
     pub(crate) engine: &'static str,
     pub(crate) outcome: Outcome,
 }

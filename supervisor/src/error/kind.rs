@@ -67,13 +67,14 @@ pub(crate) enum ErrorKind {
     ToolList(ContentError),
     #[error("the upstream switched to a protocol that was not asked for")]
     UnexpectedUpgrade,
+    /// A reload ended open traffic. The reason is `None` if the policy still allows it, but its handling has changed.
     #[error("a reload ended it: {}", revocation_text(*.0))]
     Revoked(Option<DenyReason>),
     #[error("the exchange was given up before it ended")]
     Cancelled,
 }
 
-/// The reason why the model behind inference.local gave no response. It is reported as 503, which clients retry.
+/// The reason why the model behind inference.local, the built-in host that forwards to the operator's model, gave no response. It is reported as 503, which clients retry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum ModelError {
     #[error("for the route's endpoint, {0}")]

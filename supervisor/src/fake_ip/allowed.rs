@@ -1,5 +1,7 @@
 //! This module assigns fake IPs to the names that the policy allows. Each address is handed out only once.
 //!
+//! A fake IP is the address that the sandbox's name server answers with, and that maps back to the name when a client connects.
+//!
 //! A wildcard lets the sandbox ask for any number of names. So names are grouped by the pattern that allows them, and
 //! one pattern can neither evict the names of the others nor use up the range.
 
@@ -70,8 +72,9 @@ impl AllowedNames {
             return Some(address);
         }
 
+        // The lower half of the range is for allowed names, and the upper half for denied ones.
         let half = range.lower_half();
-        let next = self.used.first_gap(&half)?;
+        let next = self.used.first_missing(&half)?;
         // A wildcard never takes more addresses than it leaves, so it cannot use up the range.
         let assigned_count = self.groups.get(pattern).map_or(0, |group| group.assigned_count);
         let remaining = half.end() - next;

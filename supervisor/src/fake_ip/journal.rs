@@ -1,5 +1,5 @@
 //! This module saves the table of fake IPs in a file, so that the addresses that clients have cached still work after
-//! a sidecar restarts.
+//! the supervisor restarts. That happens when it runs as a sidecar, beside a workload that keeps running.
 //!
 //! Changes are appended to the file. Once there are too many, or after a failed write, it is rewritten as a whole.
 
@@ -63,6 +63,7 @@ impl Journal {
             JournalLine::Used(_) => {}
         }
 
+        // The file is rewritten once the appended lines would outnumber the names of a full table.
         self.needs_rewrite |= self.appended + self.pending.len() >= self.limits.size(ALLOWED_NAMES);
         if self.needs_rewrite {
             self.pending.clear();

@@ -35,12 +35,12 @@ impl RangeSet {
     }
 
     /// Returns the lowest address of `range` that is not in the set.
-    pub(super) fn first_gap(&self, range: &RangeInclusive<u32>) -> Option<u32> {
-        let gap = match self.0.iter().find(|other| other.contains(range.start())) {
+    pub(super) fn first_missing(&self, range: &RangeInclusive<u32>) -> Option<u32> {
+        let candidate = match self.0.iter().find(|other| other.contains(range.start())) {
             Some(covering) => covering.end().checked_add(1)?,
             None => *range.start(),
         };
-        range.contains(&gap).then_some(gap)
+        range.contains(&candidate).then_some(candidate)
     }
 
     /// Returns the ranges, in ascending order.

@@ -87,11 +87,13 @@ impl AdminServer {
         let mut fields = Fields::default();
         fields.append("Content-Type", b"text/plain; version=0.0.4; charset=utf-8")?;
         let framing = Framing::Length(body.len() as u64);
-        Response::new(status, fields, framing).encode(framing, true, stream.writer.staged());
+        let connection_close = true;
+        Response::new(status, fields, framing).encode(framing, connection_close, stream.writer.staged());
         if !Response::is_bodiless(status, &request.method) {
             stream.writer.staged().extend_from_slice(body.as_bytes());
         }
-        stream.close(true).await;
+        let linger = true;
+        stream.close(linger).await;
         Ok(())
     }
 

@@ -40,9 +40,9 @@ impl ClientConnection {
     ) -> Option<T> {
         let keep_alive = Deadline::idle(self.session.limits(), KEEP_ALIVE);
         let wait = routing.unless_revoked(&self.session, keep_alive.run(next_request));
-        match self.permit.while_idle(routing.authority(), wait).await {
-            Some(Some(Ok(request))) => Some(request),
-            _ => None,
-        }
+        let unless_evicted = self.permit.while_idle(routing.authority(), wait).await;
+        let unless_revoked = unless_evicted?;
+        let unless_timed_out = unless_revoked?;
+        unless_timed_out.ok()
     }
 }

@@ -1,5 +1,6 @@
-//! This module drives one connection from the moment that its destination is known, through CONNECT or through capture,
-//! until an HTTP front end or a relay takes it over.
+//! This module drives one connection from the moment that its destination is known until an HTTP front end or a relay takes it over.
+//!
+//! A client of the explicit proxy names its destination with CONNECT. A captured connection was made directly to its destination, and was intercepted on the way.
 
 use std::sync::Arc;
 
@@ -19,11 +20,20 @@ use crate::dns::CapturedDestination;
 use crate::error::{ErrorKind, ProxyError};
 use crate::relay::tunnel;
 use crate::routing::mode::RoutingMode;
-use crate::routing::route::{Route, RouteCache};
+use crate::routing::route::{Route, RouteBasis, RouteCache};
 use crate::routing::session::ClientSession;
+use crate::upstream::connections::WITHOUT_TLS;
 use crate::upstream::connector::Connector;
 
 const CONNECT_ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection Established\r\n\r\n";
+
+/// The outcome of opening a connection that has not been denied.
+enum Opened {
+    /// The policy allows the connection.
+    Routed(Arc<Route>),
+    /// The decision has to wait for what the client sends.
+    Undecided,
+}
 
 /// Serves the connections of the explicit proxy, and captured connections.
 pub(crate) struct ConnectionHandler {
@@ -43,8 +53,8 @@ impl ConnectionHandler {
             return;
         };
 
-        let route = match Box::pin(self.open(session, &authority)).await {
-            Ok(route) => route,
+        let opened = match Box::pin(self.open(session, &authority)).await {
+            Ok(opened) => opened,
             Err(error) => {
                 let context = session.audit_context(Some(&authority));
                 return Box::pin(http1::send_error_and_close(stream, &context, &error)).await;
@@ -55,9 +65,9 @@ impl ConnectionHandler {
             tracing::debug!(%error, "could not confirm CONNECT");
             return;
         }
-        match route {
-            Some(route) => self.serve_routed(client, stream, route).await,
-            None => Box::pin(self.serve_undecided(client, stream, authority)).await,
+        match opened {
+            Opened::Routed(route) => self.serve_routed(client, stream, route).await,
+            Opened::Undecided => Box::pin(self.serve_undecided(client, stream, authority)).await,
         }
     }
 
@@ -74,8 +84,8 @@ impl ConnectionHandler {
             None => Box::pin(self.open(&client.session, &authority)).await,
         };
         match opened {
-            Ok(Some(route)) => self.serve_routed(client, stream, route).await,
-            Ok(None) => Box::pin(self.serve_undecided(client, stream, authority)).await,
+            Ok(Opened::Routed(route)) => self.serve_routed(client, stream, route).await,
+            Ok(Opened::Undecided) => Box::pin(self.serve_undecided(client, stream, authority)).await,
             Err(error) => Box::pin(self.serve_rejected(client, stream, authority, error)).await,
         }
     }
@@ -102,19 +112,19 @@ impl ConnectionHandler {
         }
     }
 
-    /// Routes a connection. Returns `None` if the decision has to wait for what the client sends.
-    async fn open(&self, session: &ClientSession, authority: &Authority) -> Result<Option<Arc<Route>>, ProxyError> {
+    /// Evaluates a connection under the policy, unless that has to wait for what the client sends.
+    async fn open(&self, session: &ClientSession, authority: &Authority) -> Result<Opened, ProxyError> {
         if undecided::applies(session, authority).await {
-            return Ok(None);
+            return Ok(Opened::Undecided);
         }
-        open_route(session, &self.connector, authority, None).await.map(Some)
+        open_route(session, &self.connector, authority, RouteBasis::Policy).await.map(Opened::Routed)
     }
 
     /// Serves an allowed connection to its end: as HTTP, with or without TLS, or as a relay.
     async fn serve_routed(&self, client: &Arc<ClientConnection>, stream: BufferedStream, route: Arc<Route>) {
         let session = &client.session;
         if route.connection_mode == ConnectionMode::Tunnel {
-            return Box::pin(tunnel::connect_and_relay(session, &self.connector, stream, &route, false)).await;
+            return Box::pin(tunnel::connect_and_relay(session, &self.connector, stream, &route, WITHOUT_TLS)).await;
         }
         let sniffer = Sniffer { session, connector: &self.connector, route: &route, tls: false, dial_error: None };
         if let Some((stream, protocol)) = Box::pin(sniffer.sniff_or_relay(stream, || ())).await {
@@ -125,7 +135,7 @@ impl ConnectionHandler {
 
     /// Serves a connection that has no route yet.
     async fn serve_undecided(&self, client: &Arc<ClientConnection>, stream: BufferedStream, authority: Authority) {
-        let sniffed = undecided::sniff_or_relay(&client.session, &self.connector, stream, authority, false).await;
+        let sniffed = undecided::sniff_or_relay(&client.session, &self.connector, stream, authority, WITHOUT_TLS).await;
         if let Some((stream, routing)) = sniffed {
             let tls = routing.is_tls();
             self.serve_http(client, stream, routing, tls).await;
@@ -159,6 +169,7 @@ impl ConnectionHandler {
     ) {
         let session = &client.session;
         let sniffed = Box::pin(routing.unless_revoked(session, sniff_client(&mut stream.reader, OPENING))).await;
+        // There is nothing to serve if a reload has denied the connection, or if the client has failed or left.
         let Some(Ok(Some(protocol))) = sniffed else { return };
 
         if protocol == SniffedProtocol::Http2 {

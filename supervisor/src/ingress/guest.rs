@@ -111,6 +111,7 @@ mod tests {
 
     #[test]
     fn a_reported_caller_is_truncated_or_treated_as_unknown() {
+        // By default a report may list the caller and 64 ancestors.
         let sha256 = "a".repeat(64);
         assert_eq!([0, 1, 65, 66].map(|count| validated_count(count, "/bin/sh", &sha256)), [0, 1, 65, 65]);
         assert_eq!(validated_count(1, "sh", &sha256), 0);

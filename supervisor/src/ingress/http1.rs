@@ -18,6 +18,10 @@ use crate::report::context::AuditContext;
 use crate::report::error_response::ErrorResponse;
 use crate::routing::mode::RoutingMode;
 
+/// When a connection is closed with this flag, what the client still sends is read and discarded. Unread input would cause a reset, which can overtake the response.
+const LINGER: bool = true;
+const NO_LINGER: bool = false;
+
 /// Serves requests until the connection ends.
 ///
 /// If a client of the explicit proxy sends CONNECT, this returns the stream and the destination that it asks for.
@@ -30,7 +34,7 @@ pub(super) async fn serve(
     let mut is_first = true;
     let error = loop {
         if !wait_for_request(client, &mut stream.reader, routing, is_first).await {
-            Box::pin(stream.close(false)).await;
+            Box::pin(stream.close(NO_LINGER)).await;
             return None;
         }
         is_first = false;
@@ -47,7 +51,7 @@ pub(super) async fn serve(
         let can_keep_alive = body.finish() && !writer.closes_connection();
         match completion {
             Completion::Complete if can_keep_alive => continue,
-            Completion::Complete => Box::pin(stream.close(true)).await,
+            Completion::Complete => Box::pin(stream.close(LINGER)).await,
             Completion::Aborted => stream.abort(),
             Completion::Tunnel { route, upstream } => {
                 Box::pin(tunnel::relay_upgraded(session, stream, upstream.stream, &route)).await;
@@ -72,8 +76,11 @@ async fn wait_for_request(
     is_first: bool,
 ) -> bool {
     if is_first {
+        if !reader.bytes().is_empty() {
+            return true;
+        }
         let deadline = Deadline::idle(client.session.limits(), OPENING);
-        return !reader.bytes().is_empty() || deadline.run(reader.fill()).await == Ok(Ok(true));
+        return deadline.run(reader.fill()).await.is_ok_and(|filled| filled.unwrap_or(false));
     }
     if !wait_while_idle(client, reader, routing).await {
         return false;
@@ -85,8 +92,12 @@ async fn wait_for_request(
     wait_while_idle(client, reader, routing).await
 }
 
+/// Waits between requests. Returns whether there are bytes to read.
 async fn wait_while_idle(client: &ClientConnection, reader: &mut BufferedReader, routing: &RoutingMode) -> bool {
-    !reader.bytes().is_empty() || client.while_idle(routing, reader.fill()).await == Some(Ok(true))
+    if !reader.bytes().is_empty() {
+        return true;
+    }
+    client.while_idle(routing, reader.fill()).await.is_some_and(|filled| filled.unwrap_or(false))
 }
 
 /// Reads a request's head, and checks the client token if the request is to the explicit proxy.
@@ -115,7 +126,7 @@ async fn read_request_head(
 /// Sends the response for an error that happened outside any request, and closes the connection.
 pub(super) async fn send_error_and_close(mut stream: BufferedStream, context: &AuditContext<'_>, error: &ProxyError) {
     stage_error(&mut stream, context, error);
-    stream.close(true).await;
+    stream.close(LINGER).await;
 }
 
 /// Sends an error response on a new connection that has no permit, and so may not wait for its client to finish sending.
@@ -127,15 +138,17 @@ pub(super) async fn send_error_without_lingering(
     stage_error(&mut stream, context, error);
     // The send buffer of a new socket is empty, so this waits only until the reactor reports the socket as writable.
     let limits = stream.reader.limits().clone();
-    if Deadline::total(&limits, CLOSE).run(stream.writer.flush()).await != Ok(Ok(())) {
+    let flushed = Deadline::total(&limits, CLOSE).run(stream.writer.flush()).await;
+    if !flushed.is_ok_and(|result| result.is_ok()) {
         return stream.abort();
     }
     // One poll discards the input that has already arrived. Closing with unread input would reset the connection.
-    let _ = pin!(stream.close(true)).poll(&mut Context::from_waker(Waker::noop()));
+    let _ = pin!(stream.close(LINGER)).poll(&mut Context::from_waker(Waker::noop()));
 }
 
 fn stage_error(stream: &mut BufferedStream, context: &AuditContext<'_>, error: &ProxyError) {
     let ErrorResponse { head, body } = ErrorResponse::json(context, error);
-    head.encode(head.framing, true, stream.writer.staged());
+    let connection_close = true;
+    head.encode(head.framing, connection_close, stream.writer.staged());
     stream.writer.staged().extend_from_slice(&body);
 }

@@ -107,6 +107,7 @@ pub(super) async fn serve(
                 }
                 break;
             }
+            // A timeout, a reload or admission control has ended the connection.
             None => {
                 server.connection.abrupt_shutdown(Reason::NO_ERROR);
                 let _ = Deadline::total(limits, CLOSE).run(poll_fn(|cx| server.connection.poll_closed(cx))).await;

@@ -1,31 +1,29 @@
-//! This module decides on a whole connection, and records that decision.
+//! This module decides whether a whole connection is allowed, and records that decision. An allowed connection gets a route, which is the policy's permission together with the destination's checked addresses.
 
 use std::sync::Arc;
 
-use weir_advisor::AdvisorMode;
 use weir_l7::Authority;
 use weir_policy::ConnectionMode;
 
 use crate::error::ProxyError;
-use crate::routing::route::Route;
+use crate::routing::route::{Route, RouteBasis};
 use crate::routing::session::ClientSession;
+use crate::upstream::connections::WITHOUT_TLS;
 use crate::upstream::connector::Connector;
 
 /// Gets a route for a connection, and writes the audit record of its being allowed or denied.
-///
-/// `opened_by` is set if `--learn` or `--ask` allows the destination.
 pub(super) async fn open_route(
     session: &ClientSession,
     connector: &Connector,
     authority: &Authority,
-    opened_by: Option<AdvisorMode>,
+    basis: RouteBasis,
 ) -> Result<Arc<Route>, ProxyError> {
-    let result = route_and_dial(session, connector, authority, opened_by).await;
+    let result = route_and_dial(session, connector, authority, basis).await;
     let reporter = session.reporter();
     let mut context = session.audit_context(Some(authority));
     match &result {
         Ok(route) => {
-            // Nothing shows what a tunnel carries, so it is recorded as a change.
+            // Nothing shows what a tunnel carries, so the audit log marks it as traffic that may change something upstream.
             if route.connection_mode == ConnectionMode::Tunnel {
                 context.change = reporter.new_change();
             }
@@ -41,9 +39,9 @@ async fn route_and_dial(
     session: &ClientSession,
     connector: &Connector,
     authority: &Authority,
-    opened_by: Option<AdvisorMode>,
+    basis: RouteBasis,
 ) -> Result<Arc<Route>, ProxyError> {
-    let route = session.route(authority, opened_by).await?;
+    let route = session.route(authority, basis).await?;
     let may_speak_first = match route.connection_mode {
         ConnectionMode::Tunnel => true,
         // An upstream that has a pooled connection is known to speak HTTP.
@@ -51,7 +49,7 @@ async fn route_and_dial(
         ConnectionMode::Inspect => false,
     };
     if may_speak_first {
-        let upstream = connector.connect_raw(route.upstream(false), Vec::new()).await;
+        let upstream = connector.connect_raw(route.upstream(WITHOUT_TLS), Vec::new()).await;
         route.connections.put_exclusive(upstream.map_err(|error| route.error(error))?);
     }
     Ok(Arc::new(route))

@@ -81,6 +81,7 @@ impl Sniffer<'_> {
         None
     }
 
+    /// Waits for either side to speak. The upstream is dialed if the client stays silent on a port other than 80 and 443.
     async fn first_event(&self, client: &mut BufferedReader) -> Result<FirstEvent, ErrorKind> {
         let Self { session, connector, route, tls, dial_error } = *self;
         if let Some(upstream) = route.connections.take_exclusive(tls) {
@@ -142,7 +143,8 @@ async fn first_event_of_client(client: &mut BufferedReader, idle_timeout: Limit)
 async fn first_event_of_upstream(upstream: &mut Upstream) -> FirstEvent {
     let reader = &mut upstream.stream.reader;
     // The reader remembers a close or an error, so a relay can still pass it on.
-    if reader.bytes().is_empty() && reader.fill().await != Ok(true) {
+    let has_bytes = !reader.bytes().is_empty() || reader.fill().await.unwrap_or(false);
+    if !has_bytes {
         return FirstEvent::Closed;
     }
     if is_http_server_greeting(reader.bytes()) { std::future::pending().await } else { FirstEvent::UpstreamSpoke }

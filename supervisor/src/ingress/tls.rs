@@ -13,6 +13,7 @@ use crate::ports::is_web_port;
 use crate::routing::mode::RoutingMode;
 use crate::routing::route::Route;
 use crate::routing::session::ClientSession;
+use crate::upstream::connections::WITH_TLS;
 use crate::upstream::connector::Connector;
 
 /// Terminates the TLS of client connections.
@@ -57,7 +58,8 @@ impl TlsTerminator {
         let mut dial_error = None;
         if let RoutingMode::Routed { route, .. } = &routing
             && may_be_other_protocol
-            && session.may_relay(route, true)
+            && session.may_relay(route, WITH_TLS)
+            // If the client offers no protocol and the pool has a connection, the upstream is known to speak HTTP.
             && !(hello.alpn().is_empty() && self.connector.has_idle(&route.destination))
         {
             match self.let_upstream_choose(route, hello.alpn()).await {
@@ -81,7 +83,7 @@ impl TlsTerminator {
                 (stream, routing)
             }
             RoutingMode::Undecided { .. } if may_be_other_protocol => {
-                undecided::sniff_or_relay(session, connector, stream, authority, true).await?
+                undecided::sniff_or_relay(session, connector, stream, authority, WITH_TLS).await?
             }
             _ => (stream, routing),
         };
@@ -97,7 +99,7 @@ impl TlsTerminator {
         mut protocols: Vec<Vec<u8>>,
     ) -> Result<Option<Vec<u8>>, DialError> {
         protocols.retain(|protocol| protocol != b"h2");
-        let upstream = self.connector.connect_raw(route.upstream(true), protocols).await?;
+        let upstream = self.connector.connect_raw(route.upstream(WITH_TLS), protocols).await?;
         let selected = upstream.alpn().map(<[u8]>::to_vec);
         route.connections.put_exclusive(upstream);
         Ok(selected)

@@ -1,6 +1,6 @@
 //! This module handles connections that are served before they have a route.
 //!
-//! Those are connections to policy.local and, under `--learn` or `--ask`, connections that no rule allows. Nothing is
+//! Those are connections to policy.local, the API that the supervisor itself serves, and connections that no rule allows while `--learn` (allow it and record a rule) or `--ask` (ask the user) is on. Nothing is
 //! resolved or dialed until it is known what the client wants.
 
 use weir_advisor::{AdvisorMode, Answer, MissingRule, POLICY_LOCAL_HOST};
@@ -15,7 +15,7 @@ use super::sniff::{Sniffer, sniff_client};
 use crate::error::ErrorKind;
 use crate::ports::is_web_port;
 use crate::routing::mode::RoutingMode;
-use crate::routing::route::RouteCache;
+use crate::routing::route::{RouteBasis, RouteCache};
 use crate::routing::session::ClientSession;
 use crate::upstream::connector::Connector;
 
@@ -24,7 +24,7 @@ pub(super) async fn applies(session: &ClientSession, authority: &Authority) -> b
     let Some(mode) = session.router().advisor_mode(authority) else {
         return authority.host.as_str() == POLICY_LOCAL_HOST;
     };
-    match session.grant(authority, None).await {
+    match session.grant(authority, RouteBasis::Policy).await {
         // Traffic that only `--allow` permits is learned too.
         Ok(grant) => mode == AdvisorMode::Learn && !grant.matches_policy_file() && grant.source().is_allow_flag(),
         Err(error) => matches!(error.kind, ErrorKind::Policy(reason) if reason.is_missing_rule()),
@@ -74,9 +74,9 @@ async fn decide_connection(
     mode: AdvisorMode,
 ) -> Option<(BufferedStream, RoutingMode)> {
     let rule = MissingRule::new(session.caller_path(), &authority, None);
-    let mut opened_by = Some(mode);
+    let mut basis = RouteBasis::Advisor(mode);
     if mode == AdvisorMode::Ask
-        && let Err(denial) = session.grant(&authority, None).await
+        && let Err(denial) = session.grant(&authority, RouteBasis::Policy).await
     {
         let reason = denial.kind.to_string();
         let answer = tokio::select! {
@@ -89,7 +89,7 @@ async fn decide_connection(
         match answer {
             Ok(Answer::Once) => {}
             // The policy now has the rule.
-            Ok(Answer::Always) => opened_by = None,
+            Ok(Answer::Always) => basis = RouteBasis::Policy,
             Ok(Answer::No(_)) | Err(_) => {
                 let kind = answer.err().map_or(ErrorKind::UserDenied, ErrorKind::UserUnanswered);
                 session.reject(Some(&authority), kind);
@@ -99,7 +99,7 @@ async fn decide_connection(
         }
     }
 
-    let Ok(route) = open_route(session, connector, &authority, opened_by).await else {
+    let Ok(route) = open_route(session, connector, &authority, basis).await else {
         stream.abort();
         return None;
     };
@@ -123,7 +123,8 @@ async fn decide_connection(
 
 /// Completes if a client that has sent nothing closes its connection, or if the connection fails.
 async fn silent_client_closed(reader: &mut BufferedReader) {
-    if !reader.bytes().is_empty() || reader.fill().await == Ok(true) {
+    let has_bytes = !reader.bytes().is_empty() || reader.fill().await.unwrap_or(false);
+    if has_bytes {
         std::future::pending().await
     }
 }

@@ -1,11 +1,12 @@
 //! This pipeline step lets `--learn` or `--ask` allow a request that the policy has no rule for.
 //!
+//! The advisor is the component behind both flags. Under `--learn` it allows the request and records the missing rule, and under `--ask` it asks the user.
+//!
 //! Such a request gets a route as though `--allow` named its destination, and then takes the same path as any other.
 //! Deny rules, address checks, middleware, credential bindings and every limit therefore still apply to it.
 
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
 use weir_advisor::{AdvisorMode, Answer, MissingRule};
 use weir_l7::Authority;
 use weir_l7::http::Framing;
@@ -15,11 +16,11 @@ use weir_limits::policy::MCP_BODY_BYTES;
 
 use super::exchange::{DeniedCalls, Exchange};
 use super::head;
-use super::missing_rule::{RuleGap, RuleSearch, SharedBody, evaluate, reason_to_consult};
+use super::missing_rule::{BodyReceiver, FixableDenial, RuleSearch, SharedBody, evaluate, reason_to_consult};
 use crate::body::{BodyLimit, BufferedBody, RequestBody, ResponseWriter};
 use crate::error::{ErrorKind, ProxyError};
 use crate::routing::mode::RoutingMode;
-use crate::routing::route::Route;
+use crate::routing::route::{Route, RouteBasis};
 
 /// The result of consulting the advisor about a request that it has not denied.
 #[derive(Default)]
@@ -34,7 +35,9 @@ pub(super) struct Advice {
 enum Triage {
     /// The head shows that the advisor has no part in this request.
     Skip,
+    /// The head is enough, so the body is left unread.
     HeadOnly,
+    /// The body has to be buffered, within this limit.
     WithBody(BodyLimit),
 }
 
@@ -48,6 +51,7 @@ pub(super) async fn consult(
     writer: &mut impl ResponseWriter,
 ) -> Result<Advice, ProxyError> {
     let session = exchange.session;
+    // The user must not be asked about one host for a request that names another. In a request to the explicit proxy, the URL overrides the Host header.
     let names_authority = head::target_matches(exchange, &authority) && head::host_header_matches(exchange, &authority);
     if !names_authority && !routing.is_forward_proxy() {
         return Err(ErrorKind::AuthorityMismatch.into());
@@ -61,30 +65,32 @@ pub(super) async fn consult(
         }
         Triage::WithBody(_) | Triage::HeadOnly => None,
     };
-    let (shared, returned) = SharedBody::new(buffered);
+    let (shared_body, body_receiver) = SharedBody::new(buffered);
 
-    let route = match find_gap(exchange, mode, &authority, &shared).await? {
+    let route = match find_missing_rule(exchange, mode, &authority, &shared_body).await? {
         None => None,
-        Some(gap) if mode == AdvisorMode::Learn => {
-            exchange.rule_to_learn = Some(gap.rule);
+        Some(denial) if mode == AdvisorMode::Learn => {
+            exchange.rule_to_learn = Some(denial.missing_rule);
             Some(session.learned_route(&authority).await?)
         }
-        Some(gap) => match ask_user(exchange, &authority, &gap, &shared, body).await? {
+        Some(denial) => match ask_user(exchange, &authority, &denial, &shared_body, body).await? {
             UserDecision::RuleAdded => None,
-            UserDecision::AllowOnce => Some(Arc::new(session.route(&authority, Some(mode)).await?)),
+            UserDecision::AllowOnce => Some(Arc::new(session.route(&authority, RouteBasis::Advisor(mode)).await?)),
             UserDecision::Deny(kind) => {
-                exchange.denied_calls = denied_calls(exchange, &authority, shared, returned).await;
+                exchange.denied_calls = denied_calls(exchange, &authority, shared_body, body_receiver).await;
                 return Err(kind.into());
             }
         },
     };
-    Ok(Advice { route, buffered: shared.reclaim(returned).await })
+    Ok(Advice { route, buffered: shared_body.reclaim(body_receiver).await })
 }
 
+/// Decides from the head alone whether the request may lack a rule, and whether its body is needed to tell.
 async fn triage(exchange: &Exchange<'_>, mode: AdvisorMode, authority: &Authority) -> Triage {
     let request = &exchange.request;
-    if let Ok(grant) = exchange.session.grant(authority, None).await {
-        let evaluation = evaluate(&grant, request, None, exchange.session.limits());
+    if let Ok(grant) = exchange.session.grant(authority, RouteBasis::Policy).await {
+        let unread_body = None;
+        let evaluation = evaluate(&grant, request, unread_body, exchange.session.limits());
         if let Some(inspection) = &evaluation.inspection {
             let limit = BodyLimit::for_inspection(inspection);
             // No rule could allow an oversized body, and a later step knows how to reject it.
@@ -96,25 +102,26 @@ async fn triage(exchange: &Exchange<'_>, mode: AdvisorMode, authority: &Authorit
         }
     }
     if MissingRule::wants_body(request) {
+        // No endpoint sets a size for this body yet, and the new rule may set any size up to the limit's ceiling, which is its highest allowed value.
         Triage::WithBody(BodyLimit { limit: MCP_BODY_BYTES, max_bytes: MCP_BODY_BYTES.row().ceiling })
     } else {
         Triage::HeadOnly
     }
 }
 
-/// Returns the rule that the request lacks, if one more rule would allow it under the current policy.
-async fn find_gap(
+/// Returns the request's denial and the rule that it lacks, if one more rule would allow it under the current policy.
+async fn find_missing_rule(
     exchange: &Exchange<'_>,
     mode: AdvisorMode,
     authority: &Authority,
     body: &SharedBody,
-) -> Result<Option<RuleGap>, ErrorKind> {
+) -> Result<Option<FixableDenial>, ErrorKind> {
     let session = exchange.session;
     let search = RuleSearch {
         mode,
         authority: authority.clone(),
-        grant: session.grant(authority, None).await.map_err(|error| error.kind),
-        grant_if_allowed: session.grant(authority, Some(mode)).await.ok(),
+        grant: session.grant(authority, RouteBasis::Policy).await.map_err(|error| error.kind),
+        grant_if_allowed: session.grant(authority, RouteBasis::Advisor(mode)).await.ok(),
         caller_path: session.caller_path().map(Into::into),
         request: exchange.request.clone(),
         body: body.clone(),
@@ -123,6 +130,7 @@ async fn find_gap(
     parse_body(exchange, authority, body, move || search.run()).await?
 }
 
+/// The outcome of asking the user about a request.
 enum UserDecision {
     /// The policy now has a rule that allows the request.
     RuleAdded,
@@ -134,17 +142,18 @@ enum UserDecision {
 async fn ask_user(
     exchange: &mut Exchange<'_>,
     authority: &Authority,
-    gap: &RuleGap,
-    shared: &SharedBody,
+    denial: &FixableDenial,
+    shared_body: &SharedBody,
     body: &mut impl RequestBody,
 ) -> Result<UserDecision, ErrorKind> {
-    let reason = gap.reason.to_string();
-    let is_fully_read = exchange.request.framing.is_empty() || shared.is_buffered();
+    let reason = denial.reason.to_string();
+    // A disconnect can be detected only after the whole body has been read.
+    let is_fully_read = exchange.request.framing.is_empty() || shared_body.is_buffered();
     let answer = tokio::select! {
         biased;
-        answer = exchange.session.advisor().ask(&gap.rule, &reason) => answer,
-        () = reloaded_with_rule(exchange, authority, shared) => return Ok(UserDecision::RuleAdded),
-        _ = body.client_closed(), if is_fully_read => return Err(ErrorKind::Policy(gap.reason)),
+        answer = exchange.session.advisor().ask(&denial.missing_rule, &reason) => answer,
+        () = reloaded_with_rule(exchange, authority, shared_body) => return Ok(UserDecision::RuleAdded),
+        _ = body.client_closed(), if is_fully_read => return Err(ErrorKind::Policy(denial.reason)),
     };
     Ok(match answer {
         Ok(Answer::Always) => UserDecision::RuleAdded,
@@ -163,7 +172,7 @@ async fn ask_user(
 async fn reloaded_with_rule(exchange: &Exchange<'_>, authority: &Authority, body: &SharedBody) {
     let mut reloads = exchange.session.router().generations.subscribe();
     while reloads.changed().await.is_ok() {
-        if let Ok(None) = find_gap(exchange, AdvisorMode::Ask, authority, body).await {
+        if let Ok(None) = find_missing_rule(exchange, AdvisorMode::Ask, authority, body).await {
             return;
         }
     }
@@ -174,7 +183,7 @@ async fn denied_calls(
     exchange: &Exchange<'_>,
     authority: &Authority,
     body: SharedBody,
-    returned: oneshot::Receiver<BufferedBody>,
+    body_receiver: BodyReceiver,
 ) -> Option<DeniedCalls> {
     let request = exchange.request.clone();
     let limits = exchange.session.limits().clone();
@@ -182,7 +191,7 @@ async fn denied_calls(
     let job = move || RpcMessages::parse_post(&request, job_body.bytes(), &limits).ok()?.request_ids();
 
     let ids = parse_body(exchange, authority, &body, job).await.ok()??;
-    let buffered = body.reclaim(returned).await;
+    let buffered = body.reclaim(body_receiver).await;
     Some(DeniedCalls { ids, _reservation: buffered.map(BufferedBody::into_reservation) })
 }
 

@@ -40,7 +40,7 @@ pub(super) async fn buffer_and_evaluate(
         Some(read.map_err(|kind| exchange.attribute(kind))?)
     };
 
-    // No reservation accounts for the ids, so they are freed now.
+    // The ids were needed only to answer a denial, and no memory is reserved for them, so they are freed now.
     let inspected = evaluate_body(exchange, route, inspection, buffered).await?;
     Ok(InspectedBody { request_ids: None, ..inspected })
 }

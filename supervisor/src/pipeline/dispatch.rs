@@ -78,7 +78,7 @@ impl Dispatcher {
             _ => None,
         };
         let injection = self.injector.plan(&generation.credentials, &route, &mut exchange.request, exchange.tls);
-        // A long response must not keep an old generation alive.
+        // A long response must not keep this configuration, with its secrets, in memory after a reload.
         drop((generation, chain));
 
         let mut message_inspection = None;
@@ -101,6 +101,7 @@ impl Dispatcher {
         if let Some(rule) = exchange.rule_to_learn.take() {
             session.advisor().learn(&rule);
         }
+        // The audit log marks a request that may modify the upstream as a change.
         if !is_read_only(&exchange.request) {
             exchange.change = session.reporter().new_change();
         }

@@ -45,11 +45,11 @@ pub(super) struct Exchange<'a> {
     pub(super) allowed_by: Option<RuleSource>,
     /// The rule that the request broke on an endpoint with `enforcement: audit`.
     pub(super) violation: Option<DenyReason>,
-    /// The audit log's engine name for the check of the body, if the body is inspected.
+    /// The name under which the audit log records the check of the body, such as `l7-mcp`, if the body is inspected.
     pub(super) inspected_by: Option<&'static str>,
     /// The rule that `--learn` adds if nothing else stops the request.
     pub(super) rule_to_learn: Option<MissingRule>,
-    /// This is set when the request is forwarded, if it may change something upstream.
+    /// The id that marks the request's audit records as a change. It is set on forwarding a request that may modify the upstream.
     pub(super) change: Option<ChangeId>,
     /// The status that the client was sent.
     pub(super) status: Option<u16>,

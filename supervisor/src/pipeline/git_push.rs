@@ -17,6 +17,13 @@ use crate::error::{ErrorKind, ProxyError, StreamError};
 use crate::resources::Resources;
 use crate::routing::route::Route;
 
+/// Says whether a client was told of a denied push in git's own format.
+enum ReportOutcome {
+    Sent,
+    /// The client did not ask for a status report, so nothing was sent.
+    NotRequested,
+}
+
 /// Returns the `git.push` rules that apply to a request whose head has been allowed, if any do.
 pub(super) fn rules_for(exchange: &Exchange<'_>, route: &Route) -> Option<PushRules> {
     if exchange.request.framing.is_empty() {
@@ -42,8 +49,8 @@ pub(super) async fn authorize(
         // The request is recorded as denied even if the client leaves before it has the report.
         exchange.error = Some(error.clone());
         match send_rejection_report(&prefix.bytes, rules, body, writer, &resources.limits).await {
-            Ok(false) => {}
-            Ok(true) => {
+            Ok(ReportOutcome::NotRequested) => {}
+            Ok(ReportOutcome::Sent) => {
                 exchange.status = Some(200);
                 exchange.error_was_sent = true;
             }
@@ -102,21 +109,19 @@ async fn read_ref_updates(
 }
 
 /// Responds as a git server that rejects every ref, because git shows nothing of a 403 but its number.
-///
-/// Returns false, having sent nothing, if the client did not ask for a status report.
 async fn send_rejection_report(
     ref_updates: &[u8],
     rules: &PushRules,
     body: &mut impl RequestBody,
     writer: &mut impl ResponseWriter,
     limits: &Limits,
-) -> Result<bool, StreamError> {
+) -> Result<ReportOutcome, StreamError> {
     let reason_for = |update: RefUpdate<'_>| match rules.evaluate_ref(update) {
         Some((Verdict::Deny(reason), _)) => format!("weir: {reason}"),
         _ => "weir: another ref of this push is refused".to_owned(),
     };
-    let Ok(push) = PushRequest::parse(ref_updates, limits) else { return Ok(false) };
-    let Some(report) = push.rejection_report(reason_for) else { return Ok(false) };
+    let Ok(push) = PushRequest::parse(ref_updates, limits) else { return Ok(ReportOutcome::NotRequested) };
+    let Some(report) = push.rejection_report(reason_for) else { return Ok(ReportOutcome::NotRequested) };
 
     // git reads no response until it has sent the whole pack.
     let discarded = discard_rest(body, limits).await;
@@ -133,7 +138,7 @@ async fn send_rejection_report(
         writer.finish(None).await
     };
     Deadline::total(limits, BODY_FORWARD).run(send_report).await??;
-    Ok(true)
+    Ok(ReportOutcome::Sent)
 }
 
 async fn discard_rest(body: &mut impl RequestBody, limits: &Limits) -> Result<(), StreamError> {

@@ -61,6 +61,7 @@ fn is_short_name(exchange: &Exchange<'_>, named: &Authority, authority: &Authori
 pub(super) fn evaluate(exchange: &mut Exchange<'_>, route: &Route) -> Result<Option<BodyInspection>, ProxyError> {
     let request = &exchange.request;
     let decision = route.grant.evaluate_request(request.method.as_str(), &request.target, request.websocket);
+    // The policy evaluates each way in which a server could read the path. It has no meters, so exceeding that limit is counted here.
     if decision.verdict == Verdict::Deny(DenyReason::InvalidTarget(TargetError::TooManyReadings)) {
         exchange.session.limits().hit(PATH_READINGS_BYTES);
     }

@@ -1,4 +1,6 @@
 //! This module turns a request to inference.local into a call to the model that the operator has configured.
+//!
+//! inference.local is a built-in host. A client calls it with no key, and an inference route in the operator's configuration supplies the real endpoint, the key and the model's name.
 
 use std::sync::Arc;
 

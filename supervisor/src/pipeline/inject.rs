@@ -1,5 +1,7 @@
 //! This module does credential injection: it replaces placeholders with secrets, and signs requests with SigV4.
 //!
+//! A placeholder is the text that the sandbox has instead of a secret. A secret is *bound* to the destinations that it may be sent to.
+//!
 //! It is the last step before forwarding, and it works on a copy of the request that only the upstream sees.
 
 use std::sync::Arc;
@@ -108,7 +110,8 @@ impl Injection<'_> {
         {
             self.inject_body(resources, request, buffered).await?;
             // Injecting into the body may have fetched more tokens, and the upstream could echo those too.
-            upstream_request.redactor = self.scope.redactor(false);
+            let is_object_store = false;
+            upstream_request.redactor = self.scope.redactor(is_object_store);
         }
         upstream_request.update_framing(request, body.buffered.as_ref());
 

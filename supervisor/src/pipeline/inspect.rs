@@ -1,7 +1,7 @@
 //! This pipeline step takes a request's body through the body rules and the middleware that apply to it.
 //!
 //! A body can take a long time to arrive. If a reload happens meanwhile, the request is evaluated again under the new
-//! generation. This is the only place where a request replaces its snapshot.
+//! generation, which is the newly loaded configuration. This is the only place where a request replaces its snapshot of the configuration.
 
 use weir_middleware::{Chain, MiddlewareRunner};
 use weir_policy::{BodyInspection, PushRules};

@@ -1,4 +1,6 @@
 //! This module passes a request through its middleware chain, and evaluates the body again after each change.
+//!
+//! A stage is one middleware entry of the policy, which may allow, deny or rewrite a request. A chain is the stages that apply to one host, and a finding is something that a stage reports for the audit log.
 
 use std::sync::Arc;
 

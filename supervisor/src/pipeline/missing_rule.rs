@@ -1,4 +1,4 @@
-//! This module works out which rule a request lacks, for `--learn` and `--ask`.
+//! This module works out which rule a request lacks, so that `--learn` can record the rule or `--ask` can ask the user about it.
 //!
 //! That can involve parsing a large body, so the search owns all its inputs and can run on a worker thread.
 
@@ -19,7 +19,7 @@ use crate::error::ErrorKind;
 pub(super) struct RuleSearch {
     pub(super) mode: AdvisorMode,
     pub(super) authority: Authority,
-    /// The current policy's decision on the destination.
+    /// The current policy's rules for this caller and destination, or the reason why it denies the destination.
     pub(super) grant: Result<Grant, ErrorKind>,
     /// The grant that the caller would get if `mode` allowed the destination.
     pub(super) grant_if_allowed: Option<Grant>,
@@ -29,9 +29,10 @@ pub(super) struct RuleSearch {
     pub(super) limits: Limits,
 }
 
-/// The rule that would allow a request, and the reason why the policy denies the request without it.
-pub(super) struct RuleGap {
-    pub(super) rule: MissingRule,
+/// A denial that one more rule would turn into an allow.
+pub(super) struct FixableDenial {
+    pub(super) missing_rule: MissingRule,
+    /// The reason why the policy denies the request without that rule.
     pub(super) reason: DenyReason,
 }
 
@@ -44,7 +45,7 @@ pub(super) struct Evaluation {
 
 impl RuleSearch {
     /// Returns the missing rule, or `None` if the request lacks none or would be denied even with it.
-    pub(super) fn run(&self) -> Result<Option<RuleGap>, ErrorKind> {
+    pub(super) fn run(&self) -> Result<Option<FixableDenial>, ErrorKind> {
         let bytes = self.body.bytes();
         let is_body_unread = bytes.is_empty() && !self.request.framing.is_empty();
         let whole_body = if is_body_unread { None } else { Some(bytes) };
@@ -71,7 +72,7 @@ impl RuleSearch {
         let inspection = evaluation.as_ref().and_then(|evaluation| evaluation.inspection.as_ref());
         let rule = MissingRule::new(self.caller_path.as_deref(), &self.authority, entry);
         match rule.with_request(&self.request, bytes, inspection, &self.limits) {
-            Ok(rule) => Ok(Some(RuleGap { rule, reason })),
+            Ok(missing_rule) => Ok(Some(FixableDenial { missing_rule, reason })),
             Err(error) => Err(ErrorKind::Policy(DenyReason::InvalidTarget(error))),
         }
     }
@@ -87,7 +88,7 @@ pub(super) fn evaluate(grant: &Grant, request: &Request, body: Option<&[u8]>, li
     Evaluation { verdict: head.verdict, rule: head.source, inspection: head.inspection }
 }
 
-/// Returns the reason why `mode` has a part in this request, or `None` if it has none.
+/// Returns the denial that the request should be learned or asked about for, or `None` if the policy's decision stands.
 ///
 /// A request that only `--allow` permits is learned too, so that the learned policy works without the flag.
 pub(super) fn reason_to_consult(mode: AdvisorMode, evaluation: &Evaluation) -> Option<DenyReason> {
@@ -106,6 +107,10 @@ pub(super) fn reason_to_consult(mode: AdvisorMode, evaluation: &Evaluation) -> O
 #[derive(Clone)]
 pub(super) struct SharedBody(Arc<ReturnOnDrop>);
 
+/// The channel on which the last clone of a [`SharedBody`] sends the body back.
+pub(super) type BodyReceiver = oneshot::Receiver<BufferedBody>;
+
+/// Sends the body on `sender` when it is dropped.
 struct ReturnOnDrop {
     body: Option<BufferedBody>,
     sender: Option<oneshot::Sender<BufferedBody>>,
@@ -113,7 +118,7 @@ struct ReturnOnDrop {
 
 impl SharedBody {
     /// Shares `body`, and returns the receiver that [`SharedBody::reclaim`] needs.
-    pub(super) fn new(body: Option<BufferedBody>) -> (Self, oneshot::Receiver<BufferedBody>) {
+    pub(super) fn new(body: Option<BufferedBody>) -> (Self, BodyReceiver) {
         let (sender, receiver) = oneshot::channel();
         (Self(Arc::new(ReturnOnDrop { body, sender: Some(sender) })), receiver)
     }
@@ -128,12 +133,12 @@ impl SharedBody {
     }
 
     /// Waits until no job is using the body, and returns it.
-    pub(super) async fn reclaim(self, returned: oneshot::Receiver<BufferedBody>) -> Option<BufferedBody> {
+    pub(super) async fn reclaim(self, receiver: BodyReceiver) -> Option<BufferedBody> {
         if !self.is_buffered() {
             return None;
         }
         drop(self);
-        returned.await.ok()
+        receiver.await.ok()
     }
 }
 

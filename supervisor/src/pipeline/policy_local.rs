@@ -1,6 +1,6 @@
 //! This pipeline step serves policy.local, the API through which a sandbox reads its denials and proposes rules.
 //!
-//! The advisor implements the API. This module reads the request for it, and sends its response.
+//! The `weir_advisor` crate implements the API. This module reads the request for it, and sends its response.
 
 use weir_advisor::{LocalResponse, POLICY_LOCAL_HOST};
 use weir_l7::http::{Fields, Framing, Response};

@@ -32,13 +32,13 @@ pub(crate) struct AuditContext<'a> {
     pub(crate) tls: bool,
     /// The status that the client was sent.
     pub(crate) status: Option<u16>,
-    /// The audit log's engine name for the check of the body, if the body was inspected.
+    /// The name under which the audit log records the check of the body, such as `l7-mcp`, if the body was inspected.
     pub(crate) inspected_by: Option<&'static str>,
     /// The rule that the request broke on an endpoint with `enforcement: audit`.
     pub(crate) violation: Option<DenyReason>,
     /// The reason that the user gave for denying the request. It is sent to the client, and is never logged.
     pub(crate) user_reason: Option<&'a str>,
-    /// Whether the client can propose a rule at policy.local.
+    /// Whether the client can propose a rule for the user to approve, through the supervisor's API at policy.local.
     pub(crate) may_propose: bool,
     /// This is set once traffic that may change something upstream has been forwarded.
     pub(crate) change: Option<ChangeId>,

@@ -46,7 +46,7 @@ pub(crate) async fn send_error(
 }
 
 impl ErrorResponse {
-    /// Builds a JSON response. It has OpenShell's keys, and adds `limit` and `message`, which agents print.
+    /// Builds a JSON response. It has the keys of OpenShell, whose formats weir is compatible with, and adds `limit` and `message`, which AI agents print.
     pub(crate) fn json(context: &AuditContext<'_>, error: &ProxyError) -> Self {
         let class = error.class();
         let mut document = error_details(error);

@@ -2,6 +2,8 @@
 //!
 //! A hint must work when it is followed. It therefore names only flags that the running command has, and there is no
 //! hint for traffic that nothing can allow.
+//!
+//! Hints refer to two files: the policy, and the operator file, which is the TOML configuration of whoever runs weir.
 
 use serde_json::Value;
 use weir_credentials::{CredentialError, InferenceError};
@@ -232,6 +234,7 @@ fn path_pattern(target: &Target) -> String {
 /// Suggests raising a limit in the file that set its value, because raising it anywhere else would change nothing.
 fn limit_hint(exceeded: Exceeded) -> Option<String> {
     let limit = if exceeded.follows_bodies_pool() { BODIES } else { exceeded.limit() };
+    // Nothing can be suggested for a limit that is fixed, or that is already at its highest allowed value.
     let row = limit.row();
     if row.set_by == SetBy::Platform || exceeded.value() >= row.ceiling {
         return None;

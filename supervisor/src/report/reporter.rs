@@ -25,7 +25,7 @@ pub(crate) struct Reporter {
     pub(crate) log: Option<AuditLog>,
     pub(crate) summary: DenialSummary,
     pub(super) counters: DecisionCounters,
-    /// The advisor is sent every record, for its view of recent traffic.
+    /// The advisor, which is behind `--learn`, `--ask` and policy.local, is sent every record for its view of recent traffic.
     advisor: Arc<Advisor>,
     command: CliCommand,
 }
@@ -130,7 +130,7 @@ impl Reporter {
         }
     }
 
-    /// Counts a denial without listing it, and returns true, if it is traffic that a known agent is expected to send.
+    /// Counts a denial without listing it, and returns true, if it is traffic that a known AI agent sends by itself, such as telemetry.
     ///
     /// An agent's own traffic goes to the web ports and is never a git push. Anything else is the user's work.
     fn count_if_expected(&self, context: &AuditContext<'_>, kind: ErrorKind) -> bool {
@@ -217,6 +217,7 @@ fn summary_entry(verb: &str, context: &AuditContext<'_>, error: &ProxyError) -> 
 }
 
 fn allowed_record<'a>(context: &'a AuditContext<'_>, rule: &'a RuleSource) -> Record<'a> {
+    // `l7` and `opa` are the audit format's names for the rules on requests and the rules on connections.
     let engine = if context.request.is_some() { context.inspected_by.unwrap_or("l7") } else { "opa" };
     Record {
         activity: context.activity(),

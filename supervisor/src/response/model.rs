@@ -1,4 +1,4 @@
-//! These two response filters apply to the responses that models send through inference.local.
+//! These two response filters apply to responses from inference.local, the built-in host that forwards to the operator's model.
 
 use serde_json::json;
 use weir_l7::http::{Framing, Response};

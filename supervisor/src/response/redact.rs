@@ -1,4 +1,4 @@
-//! This response filter replaces secrets with their placeholders, in case an upstream echoes what was injected.
+//! This response filter replaces secrets with their placeholders, which are what the sandbox has instead of them, in case an upstream echoes a secret that it was sent.
 
 use weir_credentials::Redactor;
 use weir_l7::http::{Fields, Response};

@@ -93,7 +93,9 @@ impl SseInbox<'_> {
                 lock(&self.sessions.0).insert(SessionKey::new(self.authority, url), sender);
                 self.receiver = Some(receiver);
             }
+            // The first event is still incomplete, so more bytes are collected.
             None if start.len() < max_bytes => self.stream_start = Some(start),
+            // The stream is not of the legacy transport, so it is not looked at again.
             _ => {}
         }
     }

@@ -15,7 +15,7 @@ use super::sse_sessions::{SseInbox, SseSessions};
 use crate::body::{BodyLimit, BodySink, ResponseWriter};
 use crate::error::{ErrorKind, ProxyError};
 use crate::resources::Resources;
-use crate::routing::route::Route;
+use crate::routing::route::{Route, RouteBasis};
 use crate::routing::session::ClientSession;
 
 /// Filters the tool lists in one response.
@@ -121,7 +121,8 @@ impl<'a> ToolListFilter<'a> {
     async fn send_list(&mut self, next: &mut FilterChain<'_, '_, impl ResponseWriter>) -> Result<(), ErrorKind> {
         let Resources { limits, pools, .. } = self.session.resources();
         let grant = current_grant(self.session, self.route).await.map_err(|error| error.kind)?;
-        let inspection = grant.evaluate_request(self.method.as_str(), &self.target, false).inspection;
+        let is_websocket_upgrade = false;
+        let inspection = grant.evaluate_request(self.method.as_str(), &self.target, is_websocket_upgrade).inspection;
         let (bytes, reservation) = match self.list.take() {
             Some(list) => (list.bytes, Some(list.reservation)),
             None => (Vec::new(), None),
@@ -234,12 +235,12 @@ impl<W: ResponseWriter> ResponseFilter<W> for ToolListFilter<'_> {
     }
 }
 
-/// Returns the grant under which a tool call would be evaluated now.
+/// Returns the policy's rules under which a tool call on this route would be evaluated now.
 ///
 /// An event stream outlives reloads, and `--learn` or `--ask` may allow a tool that has no rule.
 async fn current_grant(session: &ClientSession, route: &Arc<Route>) -> Result<Grant, ProxyError> {
     match session.router().advisor_mode(&route.authority) {
-        Some(mode) => session.grant(&route.authority, Some(mode)).await,
+        Some(mode) => session.grant(&route.authority, RouteBasis::Advisor(mode)).await,
         None => Ok(session.snapshot(route).await?.route.grant.clone()),
     }
 }

@@ -1,4 +1,6 @@
 //! This module defines [`Route`], the proof that one client connection may reach one destination.
+//!
+//! A generation is one loaded configuration. After a reload has replaced it, each route is evaluated again.
 
 use std::sync::{Arc, Mutex};
 
@@ -28,11 +30,20 @@ pub(crate) struct Route {
     pub(crate) destination: Destination,
     pub(crate) connections: Arc<UpstreamConnections>,
     pub(crate) generation_number: u64,
-    /// This is set if `--learn` or `--ask` allowed the destination in the absence of a rule.
-    pub(super) opened_by: Option<AdvisorMode>,
+    pub(super) basis: RouteBasis,
+    /// This counts the connection against its host's share of the connection limit.
     pub(super) host_permit: Arc<HostPermit>,
     /// This caches the route as it was evaluated again after the latest reload.
     pub(super) renewed: Mutex<Option<Arc<Route>>>,
+}
+
+/// Says what a destination is evaluated under.
+#[derive(Clone, Copy)]
+pub(crate) enum RouteBasis {
+    /// The policy decides as it is written.
+    Policy,
+    /// `--learn` or `--ask` allows the destination in the absence of a rule, as though `--allow` named it.
+    Advisor(AdvisorMode),
 }
 
 /// A route together with the generation that allowed it.

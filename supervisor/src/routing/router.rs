@@ -1,4 +1,6 @@
 //! This module creates routes. It evaluates the policy before it resolves a name, so a denied name never reaches DNS.
+//!
+//! The policy's permission for one caller to reach one host is a grant, and a route is a grant together with the host's checked addresses. Both come from one generation, which is one loaded configuration.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -11,7 +13,7 @@ use weir_middleware::Chain;
 use weir_net::{AddressRules, Destination, DestinationError, Network};
 use weir_policy::{Caller, ConnectionMode, DenyReason, Grant, Policy};
 
-use super::route::{Route, RouteSnapshot};
+use super::route::{Route, RouteBasis, RouteSnapshot};
 use crate::admission::connections::ConnectionAdmission;
 use crate::caller::CallerIdentity;
 use crate::error::{ErrorKind, ProxyError};
@@ -31,8 +33,7 @@ pub(super) struct RouteQuery<'a> {
     pub(super) authority: &'a Authority,
     /// The caller, or `None` if callers are not identified and so `binaries` rules are off.
     pub(super) identity: Option<&'a CallerIdentity>,
-    /// If this is set, the destination is evaluated as though `--allow` named it.
-    pub(super) opened_by: Option<AdvisorMode>,
+    pub(super) basis: RouteBasis,
 }
 
 impl Router {
@@ -69,7 +70,7 @@ impl Router {
             return Ok(RouteSnapshot { route, generation: current.generation });
         }
 
-        let query = RouteQuery { authority: &route.authority, identity, opened_by: route.opened_by };
+        let query = RouteQuery { authority: &route.authority, identity, basis: route.basis };
         let renewed = Arc::new(Box::pin(self.build_route(query, current.clone(), Some(route))).await?);
         *lock(&route.renewed) = Some(Arc::clone(&renewed));
         Ok(RouteSnapshot { route: renewed, generation: current.generation })
@@ -111,7 +112,7 @@ impl Router {
             destination,
             connections,
             generation_number: number,
-            opened_by: query.opened_by,
+            basis: query.basis,
             host_permit,
             renewed: Mutex::default(),
         })
@@ -147,6 +148,7 @@ impl Router {
 impl RouteQuery<'_> {
     /// Evaluates the connection under `policy`, without resolving anything.
     pub(super) fn evaluate(&self, policy: &Policy) -> Result<Grant, ProxyError> {
+        // The supervisor serves inference.local itself, so that host needs no rule.
         if is_inference(self.authority) {
             return Ok(Grant::local(INFERENCE_HOST));
         }
@@ -160,9 +162,9 @@ impl RouteQuery<'_> {
             }
             Some(CallerIdentity::Changed(_) | CallerIdentity::Unknown) => Caller::Unknown,
         };
-        let decision = match self.opened_by {
-            Some(mode) => policy.evaluate_connection_as_allowed(self.authority, caller, mode.flag()),
-            None => policy.evaluate_connection(self.authority, caller),
+        let decision = match self.basis {
+            RouteBasis::Advisor(mode) => policy.evaluate_connection_as_allowed(self.authority, caller, mode.flag()),
+            RouteBasis::Policy => policy.evaluate_connection(self.authority, caller),
         };
 
         decision.map_err(|denial| {

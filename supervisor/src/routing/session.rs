@@ -1,4 +1,6 @@
 //! This module defines [`ClientSession`], through which every stage gets routes and reports decisions for one client.
+//!
+//! The caller is the process that opened the connection. A grant is the policy's permission for that caller to reach a host, and a route adds the host's checked addresses.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use weir_l7::Authority;
 use weir_limits::Limits;
 use weir_policy::Grant;
 
-use super::route::{Route, RouteCache, RouteSnapshot};
+use super::route::{Route, RouteBasis, RouteCache, RouteSnapshot};
 use super::router::{RouteQuery, Router};
 use crate::caller::{CallerIdentifier, CallerIdentity, SocketAddrs};
 use crate::error::{ErrorKind, ProxyError};
@@ -78,33 +80,23 @@ impl ClientSession {
     }
 
     /// Identifies the caller if that has not been done yet, and builds the query for a route.
-    async fn query<'a>(&'a self, authority: &'a Authority, opened_by: Option<AdvisorMode>) -> RouteQuery<'a> {
+    async fn query<'a>(&'a self, authority: &'a Authority, basis: RouteBasis) -> RouteQuery<'a> {
         let identity = match &self.services.identifier {
             Some(identifier) => Some(self.identity.get_or_init(|| identifier.identify(self.addrs)).await),
             None => None,
         };
-        RouteQuery { authority, identity, opened_by }
+        RouteQuery { authority, identity, basis }
     }
 
     /// Evaluates a destination under the current policy, without resolving it.
-    ///
-    /// With `opened_by`, this returns the grant that the caller would get if that mode allowed the destination.
-    pub(crate) async fn grant(
-        &self,
-        authority: &Authority,
-        opened_by: Option<AdvisorMode>,
-    ) -> Result<Grant, ProxyError> {
-        let query = self.query(authority, opened_by).await;
+    pub(crate) async fn grant(&self, authority: &Authority, basis: RouteBasis) -> Result<Grant, ProxyError> {
+        let query = self.query(authority, basis).await;
         query.evaluate(&self.router().generations.current().policy)
     }
 
     /// Evaluates a destination, resolves it and checks its addresses.
-    pub(crate) async fn route(
-        &self,
-        authority: &Authority,
-        opened_by: Option<AdvisorMode>,
-    ) -> Result<Route, ProxyError> {
-        let query = self.query(authority, opened_by).await;
+    pub(crate) async fn route(&self, authority: &Authority, basis: RouteBasis) -> Result<Route, ProxyError> {
+        let query = self.query(authority, basis).await;
         self.router().route(query).await
     }
 
@@ -113,11 +105,11 @@ impl ClientSession {
         &self,
         cache: &RouteCache,
         authority: &Authority,
-        opened_by: Option<AdvisorMode>,
+        basis: RouteBasis,
     ) -> Result<Arc<Route>, ProxyError> {
         let route = match cache.take(authority) {
             Some(route) => route,
-            None => Arc::new(Box::pin(self.route(authority, opened_by)).await?),
+            None => Arc::new(Box::pin(self.route(authority, basis)).await?),
         };
         cache.put(Arc::clone(&route));
         Ok(route)
@@ -125,7 +117,7 @@ impl ClientSession {
 
     /// Returns a route to a destination that only `--learn` allows.
     pub(crate) async fn learned_route(&self, authority: &Authority) -> Result<Arc<Route>, ProxyError> {
-        self.cached_route(&self.learned_route, authority, Some(AdvisorMode::Learn)).await
+        self.cached_route(&self.learned_route, authority, RouteBasis::Advisor(AdvisorMode::Learn)).await
     }
 
     /// Returns the current generation, together with `route` as that generation evaluates it.

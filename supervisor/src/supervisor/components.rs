@@ -36,7 +36,7 @@ use crate::upstream::connector::Connector;
 
 /// The inputs from which a supervisor is built.
 pub struct SupervisorParts {
-    /// The first generation.
+    /// The configuration to start with.
     pub generation: Generation,
     /// The buffer pool, which also supplies the limits. `network` must use the same pool.
     pub buffers: BufferPool,

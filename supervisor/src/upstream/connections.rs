@@ -8,6 +8,11 @@ use weir_net::{Destination, Upstream};
 
 use super::multiplexed::MultiplexedConnection;
 
+/// This value of a `tls` argument says that the connection uses TLS.
+pub(crate) const WITH_TLS: bool = true;
+/// This value of a `tls` argument says that the connection is plain TCP.
+pub(crate) const WITHOUT_TLS: bool = false;
+
 /// Describes where a request is sent, and gives access to the connections that are already open to it.
 #[derive(Clone, Copy)]
 pub(crate) struct UpstreamTarget<'a> {

@@ -11,7 +11,7 @@ use weir_limits::egress::{ALPN_PROBE, CONNECT};
 use weir_limits::{Budget, Deadline, Limits};
 use weir_net::{AlpnOffer, Destination, DialError, Network, OriginProtocol, TlsError, Upstream};
 
-use super::connections::{NegotiatedVersion, UpstreamTarget};
+use super::connections::{NegotiatedVersion, UpstreamTarget, WITHOUT_TLS};
 use super::multiplexed::MultiplexedConnection;
 use crate::error::ErrorKind;
 
@@ -55,7 +55,7 @@ impl Connector {
         target: UpstreamTarget<'_>,
         alpn_protocols: Vec<Vec<u8>>,
     ) -> Result<Upstream, DialError> {
-        let plain = match target.connections.take_exclusive(false) {
+        let plain = match target.connections.take_exclusive(WITHOUT_TLS) {
             Some(already_dialed) => already_dialed,
             None => self.network.dial(target.destination).await?,
         };
@@ -138,9 +138,12 @@ impl Connector {
         let probe = Deadline::total(&self.limits, ALPN_PROBE).run(self.offer_http2(target)).await;
         let connection = match probe {
             Ok(Ok(Some(second @ HttpConnection::Http2(_)))) => second,
+            // The upstream has kept the first connection open, so it does speak HTTP/1.
             _ if first.is_ready() => HttpConnection::Http1(first),
+            // The first connection has closed, so the outcome of the probe is all that is left.
             Ok(Ok(Some(second))) => second,
             Ok(Err(error)) => return Err(error),
+            // The probe gave no connection or timed out. It is tried again, now that the first is out of its way.
             Ok(Ok(None)) | Err(_) => self.offer_http2(target).await?.unwrap_or(HttpConnection::Http1(first)),
         };
         let protocol = match connection {

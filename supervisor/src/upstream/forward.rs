@@ -57,10 +57,12 @@ impl Forwarder<'_> {
                     Box::pin(exchange).await.map(|()| None)
                 }
             };
-            if !(matches!(result, Err(ErrorKind::Upstream(StreamError::NoResponse))) && is_retryable(request)) {
+            let got_no_response = matches!(result, Err(ErrorKind::Upstream(StreamError::NoResponse)));
+            if !(got_no_response && is_retryable(request)) {
                 return result;
             }
 
+            // A retry needs a reason to expect better: the connection was stale, or the upstream speaks only HTTP/2.
             if is_version_assumed {
                 ready = Box::pin(connector.fall_back_to_http2(target, request)).await;
             }

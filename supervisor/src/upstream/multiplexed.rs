@@ -19,6 +19,7 @@ pub(super) struct MultiplexedConnection {
     sender: SendRequest<Bytes>,
     driver: AbortHandle,
     expired_timeout: Arc<OnceLock<Exceeded>>,
+    /// The lease says for how long the connection may go on taking new requests.
     lease: ConnectionLease,
     limits: Limits,
 }

@@ -111,6 +111,7 @@ impl PacedStream {
         self.header.extend_from_slice(header);
         self.uncharged_bytes += bytes.len();
 
+        // A complete frame header is a 24-bit length, a type, flags and a 4-byte stream id (RFC 9113, section 4.1).
         if let [high, middle, low, frame_type, flags, _, _, _, _] = self.header[..] {
             self.header.clear();
             self.payload_remaining = usize::from(high) << 16 | usize::from(middle) << 8 | usize::from(low);

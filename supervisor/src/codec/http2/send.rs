@@ -138,7 +138,8 @@ impl<'a> Http2Writer<'a> {
             ready!(stream.poll_capacity(cx)).ok_or(StreamError::Reset)??;
         }
         let length = data.len().min(stream.capacity());
-        stream.send_data(self.copy_with_permits(&data[..length], frame_permit.take()), false)?;
+        let end_of_stream = false;
+        stream.send_data(self.copy_with_permits(&data[..length], frame_permit.take()), end_of_stream)?;
         Poll::Ready(Ok(length))
     }
 }
@@ -172,7 +173,10 @@ impl BodySink for Http2Writer<'_> {
                 self.attach_stream_permit(&mut trailers);
                 stream.send_trailers(trailers)?;
             }
-            None => stream.send_data(self.copy_with_permits(&[], None), true)?,
+            None => {
+                let end_of_stream = true;
+                stream.send_data(self.copy_with_permits(&[], None), end_of_stream)?;
+            }
         }
         Ok(())
     }

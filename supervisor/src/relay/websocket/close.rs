@@ -7,6 +7,7 @@ use weir_middleware::{ChainErrorKind, EndReason};
 use weir_net::BufferedStream;
 
 use crate::error::{ErrorKind, StreamError};
+use crate::relay::direction::Direction;
 
 /// This is the only protocol error that is detected in the server's frames. It is detected at a frame boundary, so both
 /// peers can be sent a close frame.
@@ -30,18 +31,23 @@ pub(super) async fn shut_down(
     server: BufferedStream,
     for_server: Shutdown,
 ) {
-    tokio::join!(Box::pin(for_client.apply(client, false)), Box::pin(for_server.apply(server, true)));
+    let close_client = for_client.apply(client, Direction::UpstreamToClient);
+    let close_server = for_server.apply(server, Direction::ClientToUpstream);
+    tokio::join!(Box::pin(close_client), Box::pin(close_server));
 }
 
 impl Shutdown {
-    /// Ends the connection to one peer. A frame to the server has to be masked.
-    async fn apply(self, mut stream: BufferedStream, to_server: bool) {
+    /// Ends the connection to the peer that `direction` writes to. A frame to the server has to be masked.
+    async fn apply(self, mut stream: BufferedStream, direction: Direction) {
+        let to_server = matches!(direction, Direction::ClientToUpstream);
         match self {
             Self::Reset => return stream.abort(),
             Self::Close => {}
             Self::SendCloseFrame(code) => code.encode(to_server, stream.writer.staged()),
         }
-        stream.close(true).await;
+        // Unread input would cause a reset, which could overtake the close frame.
+        let linger = true;
+        stream.close(linger).await;
     }
 }
 

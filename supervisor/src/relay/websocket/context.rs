@@ -1,4 +1,4 @@
-//! This module defines the state that the two directions of an inspected WebSocket session share.
+//! This module defines the state that the two directions of an inspected WebSocket session share. A session is inspected when rules, middleware or secrets apply to its messages.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

@@ -169,8 +169,9 @@ async fn stop_session(
         kind if close_code(kind).is_some() => context.closing.set(()).is_ok(),
         _ => false,
     };
+    let deadline = Deadline::total(context.session.limits(), CLOSE);
     let client_at_frame_boundary =
-        keep_relaying && Deadline::total(context.session.limits(), CLOSE).run(server_to_client).await == Ok(Ok(()));
+        keep_relaying && deadline.run(server_to_client).await.is_ok_and(|relayed| relayed.is_ok());
     Failure { error: error.kind, client_at_frame_boundary }
 }
 

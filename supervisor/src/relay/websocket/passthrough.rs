@@ -93,6 +93,7 @@ impl Passthrough<'_> {
             let filled = tokio::select! {
                 biased;
                 _ = self.closing.wait(), if may_stop => {
+                    // No close frame can follow bytes that are not frames, or the peer's own close frame.
                     if tracker.is_none_or(|tracker| tracker.is_closed()) {
                         return Ok(Shutdown::Reset);
                     }

@@ -1,4 +1,6 @@
 //! This module injects secrets into a WebSocket client's text messages, and redacts them from the server's frames.
+//!
+//! The sandbox has only a placeholder for each secret. Injecting replaces the placeholder with the secret, and redacting does the reverse.
 
 use std::sync::Arc;
 
@@ -53,7 +55,8 @@ impl MessageSecrets {
 
     /// Returns a redacted copy of `fields`, or `None` if there is no secret that they could contain.
     pub(super) fn redact_fields(&self, fields: &Fields) -> Option<Fields> {
-        let redactor = self.scope.redactor(false)?;
+        let is_object_store = false;
+        let redactor = self.scope.redactor(is_object_store)?;
         Some(redactor.redact_fields(fields))
     }
 

@@ -1,6 +1,6 @@
 //! This module streams the server's frames to the client in an inspected WebSocket session.
 //!
-//! Frames are not buffered or evaluated. Their boundaries are tracked, and secrets are redacted if any are bound.
+//! Frames are not buffered or evaluated. Their boundaries are tracked, and any secret that may be sent to this server is redacted from them.
 
 use weir_credentials::FrameRedactor;
 use weir_l7::websocket::{FrameError, FrameTracker};

@@ -12,7 +12,7 @@ pub(crate) struct SessionPolicy {
     /// The target of the upgrade request.
     target: Target,
     chain: Option<Chain>,
-    /// Whether a secret is bound to the destination, so that the server's frames are redacted.
+    /// Whether some secret may be sent to the destination, so that the server's frames are redacted.
     has_bound_secret: bool,
     /// Whether secrets are injected into the client's messages.
     injects_secrets: bool,
@@ -35,7 +35,8 @@ impl SessionPolicy {
     /// that the client opens a new one.
     pub(crate) fn recheck(&self, reloaded: &RouteSnapshot) -> Result<Option<MessageRules>, ProxyError> {
         let route = &reloaded.route;
-        let decision = route.grant.evaluate_request("GET", &self.target, true);
+        let is_websocket_upgrade = true;
+        let decision = route.grant.evaluate_request("GET", &self.target, is_websocket_upgrade);
         if let Verdict::Deny(reason) = decision.verdict {
             return Err(ProxyError::new(ErrorKind::Policy(reason), Some(decision.source)));
         }
