@@ -51,21 +51,32 @@ pub enum InflateStatus {
     Corrupt,
 }
 
+impl DeflateFormat {
+    fn new_stream(self) -> Decompress {
+        match self {
+            Self::Raw => Decompress::new(false),
+            Self::Zlib => Decompress::new(true),
+            Self::Gzip => Decompress::new_gzip(MAX_WINDOW_BITS),
+        }
+    }
+}
+
 impl Inflater {
     /// Creates an inflater. Its window is not allocated until the first step.
     pub fn new(format: DeflateFormat) -> Self {
         Self { format, stream: None, total_in: 0, total_out: 0 }
     }
 
+    /// Creates an inflater that has begun its first stream, so that its steps allocate nothing until that stream ends.
+    pub fn preallocated(format: DeflateFormat) -> Self {
+        Self { stream: Some(format.new_stream()), ..Self::new(format) }
+    }
+
     /// Inflates from the start of `input` into `output`, which must not be empty.
     ///
     /// If the step fills `output`, another step may produce more even without new input.
     pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> InflateStep {
-        let stream = self.stream.get_or_insert_with(|| match self.format {
-            DeflateFormat::Raw => Decompress::new(false),
-            DeflateFormat::Zlib => Decompress::new(true),
-            DeflateFormat::Gzip => Decompress::new_gzip(MAX_WINDOW_BITS),
-        });
+        let stream = self.stream.get_or_insert_with(|| self.format.new_stream());
 
         let in_before = stream.total_in();
         let out_before = stream.total_out();

@@ -185,7 +185,7 @@ impl TextBuffer {
 
 impl MessageInflater {
     fn new() -> Self {
-        Self { inflater: Inflater::new(DeflateFormat::Raw), trailing_bytes: None }
+        Self { inflater: Inflater::preallocated(DeflateFormat::Raw), trailing_bytes: None }
     }
 
     fn inflate_all(&mut self, mut input: &[u8], text: &mut TextBuffer, limits: &Limits) -> Result<(), FrameError> {
