@@ -137,7 +137,13 @@ with socket.create_server(("127.0.0.1", 8000)) as server, socket.create_connecti
 
 def test_qemu_is_confined_and_dies_with_weir(weir):
     process = weir.start("true", flags=VM)
-    is_qemu = lambda pid: os.path.basename(os.path.realpath(f"/proc/{pid}/exe")).startswith("qemu")
+
+    def is_qemu(pid):
+        try:
+            return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("qemu")
+        except (FileNotFoundError, ProcessLookupError):
+            return False  # A short-lived child, such as mke2fs, has exited since it was listed.
+
     (qemu,) = wait_until(lambda: list(filter(is_qemu, children(process.pid))))
     for kind in ("net", "pid", "user"):
         assert os.readlink(f"/proc/{qemu}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")

@@ -237,11 +237,14 @@ mod tests {
         let config_lock = git.join("weir/config.lock");
         fs::write(git.join("config"), "old").unwrap();
 
+        // A child that another test forks holds this process's file locks until it calls exec, so locking may wait.
+        let timeout = Duration::from_secs(3);
+
         // A run that is killed never removes the lock that it has taken.
-        let killed = ConfigRelocation::acquire(&git, Duration::ZERO).unwrap();
+        let killed = ConfigRelocation::acquire(&git, timeout).unwrap();
         killed.lock_config(&killed.inner, Duration::ZERO).unwrap();
         assert!(config_lock.exists());
-        let next = ConfigRelocation::acquire(&git, Duration::ZERO).unwrap();
+        let next = ConfigRelocation::acquire(&git, timeout).unwrap();
         assert!(!config_lock.exists());
 
         fs::write(&config_lock, "").unwrap();
