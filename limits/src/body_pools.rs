@@ -177,7 +177,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_queue_for_memory_is_bounded_in_length_and_time() {
         let (pools, _) = pools("1");
-        let (_held, started) = (pools.body(INSPECTED, 10 * MIB).await.unwrap(), Instant::now());
+        let _held = pools.body(INSPECTED, 10 * MIB).await.unwrap();
+        let started = Instant::now();
         let refused_after = async || pools.body(INSPECTED, 1).await.map_err(|_| started.elapsed()).unwrap_err();
         assert_eq!(tokio::join!(biased; refused_after(), refused_after()), (Duration::from_secs(30), Duration::ZERO));
     }
@@ -194,7 +195,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_little_scratch_does_not_wait_behind_a_lot() {
         let (pools, _) = pools("4");
-        let (_held, started) = (pools.scratch(20 * MIB).await.unwrap(), Instant::now());
+        let _held = pools.scratch(20 * MIB).await.unwrap();
+        let started = Instant::now();
         let waited = async |bytes| {
             drop(pools.scratch(bytes).await);
             started.elapsed().as_secs()

@@ -11,10 +11,15 @@ use crate::user::assert_success;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
+/// Cargo marks its target directories with this file.
+fn is_build_output(directory: &Path) -> bool {
+    directory.join("CACHEDIR.TAG").exists() || directory == Path::new(ROOT).join("target")
+}
+
 /// Appends the text of every Rust and Python file under `directory`.
 fn append_sources(directory: &Path, text: &mut String) {
     for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
-        if path.is_dir() && !path.ends_with("target") && !path.ends_with(".git") {
+        if path.is_dir() && !is_build_output(&path) && !path.ends_with(".git") {
             append_sources(&path, text);
         } else if path.extension().is_some_and(|extension| extension == "rs" || extension == "py") {
             *text += &fs::read_to_string(&path).unwrap();
@@ -28,6 +33,7 @@ fn the_manual_page_is_current() {
     assert!(written == weir_limits::manual_page(), "run scripts/generate");
 }
 
+/// This keeps the manual's references valid. `scripts/limits-reached.py` checks that the tests really exceed the limits.
 #[test]
 fn every_row_names_a_test_that_exists() {
     let mut text = String::new();
