@@ -57,7 +57,7 @@ pub struct StatusSnapshot {
     pub mode: String,
     /// Gives the supervisor's uptime.
     #[serde(rename = "seconds")]
-    pub seconds: u64,
+    pub uptime_seconds: u64,
     /// Lists the traffic by `host:port`, the busiest destination first.
     pub destinations: Vec<(String, TrafficCounts)>,
     /// Lists the recent denials, the newest first.
@@ -78,7 +78,7 @@ pub struct LimitGauge {
     pub id: String,
     /// Gives the limit's configured value.
     #[serde(rename = "figure")]
-    pub figure: u64,
+    pub value: u64,
     /// Gives the amount that is in use now.
     pub in_use: u64,
     /// Gives the largest amount that has been in use.

@@ -67,7 +67,7 @@ impl fmt::Display for ProposalStatus {
 /// Formats the proposal for `weir proposals show`. The output is safe to print on a terminal.
 impl fmt::Display for Proposal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ChangeReview { changes, flags, added, problem } = &self.review;
+        let ChangeReview { changes, warnings: flags, added, problem } = &self.review;
         let id = escape_to_ascii(&self.id);
         let name = escape_to_ascii(&self.entry.name);
         writeln!(f, "Proposal {id} ({name}): {}", self.status)?;

@@ -12,18 +12,18 @@ pub struct Question {
     pub id: String,
     /// Describes the request.
     #[serde(rename = "asked")]
-    pub asked: String,
+    pub request: String,
     /// Names the program that sent the request.
     pub program: String,
     /// Says why the policy denies the request.
     #[serde(rename = "why")]
-    pub why: String,
+    pub reason: String,
     /// Holds the lines that [`Answer::Always`] would add to the policy.
     #[serde(rename = "always")]
-    pub always: String,
+    pub added_lines: String,
     /// Lists the warnings about those lines.
     #[serde(rename = "flags")]
-    pub flags: Vec<String>,
+    pub warnings: Vec<String>,
     /// Gives the time until the question times out and the request is denied.
     pub seconds_left: u64,
 }
@@ -43,11 +43,11 @@ pub enum Answer {
 impl Question {
     /// Returns the lines to show below the description of the request, so that the operator can decide.
     pub fn details(&self) -> Vec<String> {
-        let mut lines = vec![format!("from {}", self.program), format!("held because {}", self.why)];
-        lines.extend(self.flags.iter().map(|flag| format!("take care: {flag}")));
-        if !self.always.is_empty() {
+        let mut lines = vec![format!("from {}", self.program), format!("held because {}", self.reason)];
+        lines.extend(self.warnings.iter().map(|flag| format!("take care: {flag}")));
+        if !self.added_lines.is_empty() {
             lines.push("`always` adds:".into());
-            lines.extend(self.always.lines().map(|line| format!("  {line}")));
+            lines.extend(self.added_lines.lines().map(|line| format!("  {line}")));
         }
         lines.iter().map(|line| escape_to_ascii(line)).collect()
     }

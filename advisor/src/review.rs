@@ -24,7 +24,7 @@ pub struct ChangeReview {
     pub changes: Vec<String>,
     /// Warns of new access for a credential or to an internal address, and of anything that allows more than it seems to.
     #[serde(rename = "flags")]
-    pub flags: Vec<String>,
+    pub warnings: Vec<String>,
     /// Holds the lines that would be added to the policy.
     pub added: String,
     /// Says why the entry cannot be added to the current policy, if it cannot.
@@ -44,7 +44,7 @@ impl ChangeReview {
 
         Self {
             changes: changes.iter().map(|line| escape_to_ascii(line)).collect(),
-            flags: warnings(amended, context),
+            warnings: warnings(amended, context),
             added: amended.added.clone(),
             problem: None,
         }

@@ -56,15 +56,15 @@ impl TrafficCounts {
 pub struct RecentDenial {
     /// Gives the time since the denial.
     #[serde(rename = "seconds")]
-    pub seconds: u64,
+    pub age_seconds: u64,
     /// Describes the request, or the destination of a connection.
     #[serde(rename = "what")]
-    pub what: String,
+    pub attempt: String,
     /// Gives the caller's executable.
     pub program: String,
     /// Gives the reason for the denial.
     #[serde(rename = "why")]
-    pub why: String,
+    pub reason: String,
 }
 
 impl RecentTraffic {
@@ -108,10 +108,10 @@ impl RecentTraffic {
         let program = record.programs.first().map(|program| program.path.to_string_lossy()).unwrap_or_default();
         let reason = record.cause.map(ToString::to_string).unwrap_or_default();
         let summary = RecentDenial {
-            seconds: 0,
-            what: clipped(&attempt, DENIAL_COLUMNS),
+            age_seconds: 0,
+            attempt: clipped(&attempt, DENIAL_COLUMNS),
             program: clipped(&program, DENIAL_COLUMNS),
-            why: clipped(&reason, DENIAL_COLUMNS),
+            reason: clipped(&reason, DENIAL_COLUMNS),
         };
 
         let mut denials = lock(&self.denials);
@@ -126,8 +126,10 @@ impl RecentTraffic {
 
     /// Returns the stored denials with their current ages, the newest first.
     pub(crate) fn denials(&self) -> Vec<RecentDenial> {
-        let with_age =
-            |denial: &StoredDenial| RecentDenial { seconds: denial.time.elapsed().as_secs(), ..denial.summary.clone() };
+        let with_age = |denial: &StoredDenial| RecentDenial {
+            age_seconds: denial.time.elapsed().as_secs(),
+            ..denial.summary.clone()
+        };
         lock(&self.denials).iter().map(with_age).collect()
     }
 

@@ -70,7 +70,7 @@ impl Args {
         };
 
         let message = client.execute(&OperatorRequest::Answer { id, answer })?;
-        print(io::stdout(), &format!("{}\n  {message}\n", escape_to_ascii(&question.asked)));
+        print(io::stdout(), &format!("{}\n  {message}\n", escape_to_ascii(&question.request)));
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -85,7 +85,7 @@ fn print_questions(questions: &[&Question], as_json: bool) {
     }
     for question in questions {
         let id = escape_to_ascii(&question.id);
-        let request = escape_to_ascii(&question.asked);
+        let request = escape_to_ascii(&question.request);
         let details: String = question.details().iter().map(|line| format!("  {line}\n")).collect();
         print(io::stdout(), &format!("{id}  {request} ({} s left)\n{details}", question.seconds_left));
     }

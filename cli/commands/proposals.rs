@@ -128,7 +128,7 @@ impl Command {
                 for change in &proposal.review.changes {
                     text += &format!("  {}\n", escape_to_ascii(change));
                 }
-                for flag in &proposal.review.flags {
+                for flag in &proposal.review.warnings {
                     text += &format!("  take care: {}\n", escape_to_ascii(flag));
                 }
                 Ok(text)
@@ -164,7 +164,7 @@ fn format_table(proposals: &[LocalProposal<'_>]) -> String {
     let mut table = format_row("ID", "STATUS", "SUPERVISOR", "FLAGS", "FOR");
     for LocalProposal { client, proposal } in proposals {
         let id = escape_to_ascii(&proposal.id);
-        let flag_count = proposal.review.flags.len().to_string();
+        let flag_count = proposal.review.warnings.len().to_string();
         let summary = format!("{}: {}", escape_to_ascii(&proposal.entry.name), proposal.destinations());
         table += &format_row(&id, &proposal.status.to_string(), &client.id, &flag_count, &summary);
     }

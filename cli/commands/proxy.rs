@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use tokio::signal::unix::SignalKind;
 use weir_credentials::read_secret_file;
-use weir_daemon::backend::added_roots;
+use weir_daemon::backend::root_certificates_pem;
 use weir_daemon::fleet::{self, JoinOptions};
 use weir_daemon::paths::{gateway_file, state_dir_or};
 use weir_daemon::runtime::{catch_signal, listen, run_if_some};
@@ -92,7 +92,7 @@ impl Args {
         let share_dir = self.share_dir.as_ref().unwrap_or(&state_dir);
         let mut variables = environment::placeholder_assignments(&daemon.loaded.config.credentials);
         if capture.is_some() {
-            variables += &write_ca_bundle(share_dir, &added_roots(&ca, &daemon))?;
+            variables += &write_ca_bundle(share_dir, &root_certificates_pem(&ca, &daemon))?;
         }
         if !variables.is_empty() {
             write_shared_file(&share_dir.join("env"), &variables)?;

@@ -24,7 +24,7 @@ pub use self::host::{HostOptions, HostStorage, SharedPaths};
 pub use self::interface::{Backend, PlannedSandbox, ReadySandbox, SandboxNetwork, StartedSandbox};
 pub use self::launch::launch;
 pub use self::published::PublishedPorts;
-pub use self::roots::added_roots;
+pub use self::roots::root_certificates_pem;
 pub use self::spec::LaunchSpec;
 
 /// Creates the backend of the given kind, for one sandbox on this machine.

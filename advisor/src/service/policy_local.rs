@@ -167,7 +167,7 @@ fn proposal_json(proposal: &Proposal, poll: PollResult) -> Value {
     let [current_hash, candidate_hash] = &proposal.hashes;
     // The agent is not shown the warnings themselves, because they name credential providers and internal addresses that its policy does not reveal.
     let validation_result =
-        if proposal.review.flags.is_empty() { "valid" } else { "valid, with notes for the reviewer" };
+        if proposal.review.warnings.is_empty() { "valid" } else { "valid, with notes for the reviewer" };
     let mut document = json!({
         "chunk_id": proposal.id,
         "status": proposal.status,

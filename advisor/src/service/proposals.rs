@@ -107,7 +107,7 @@ impl Advisor {
         let base_text = self.store()?.text();
 
         let DryRun { new_text, review, hashes } = self.dry_run(&proposal.entry).await?;
-        if review.changes != proposal.review.changes || review.flags != proposal.review.flags {
+        if review.changes != proposal.review.changes || review.warnings != proposal.review.warnings {
             return Err(AdvisorError::ReviewOutdated(id.into()));
         }
         // It may have been rejected during the dry run.

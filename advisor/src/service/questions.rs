@@ -48,11 +48,11 @@ impl Advisor {
         let preview = self.preview(entry.clone()).await.unwrap_or_default();
         let question = Question {
             id: new_id(),
-            asked: escape_to_ascii(&missing.to_string()),
+            request: escape_to_ascii(&missing.to_string()),
             program: clipped(&review::describe_program(&missing.requester.program), PROGRAM_COLUMNS),
-            why: escape_to_ascii(deny_reason),
-            always: preview.added_lines,
-            flags: preview.warnings,
+            reason: escape_to_ascii(deny_reason),
+            added_lines: preview.added_lines,
+            warnings: preview.warnings,
             seconds_left: 0,
         };
 

@@ -10,7 +10,7 @@ impl Advisor {
     pub fn status(&self) -> StatusSnapshot {
         StatusSnapshot {
             mode: self.mode().map_or("", AdvisorMode::flag).into(),
-            seconds: self.started.elapsed().as_secs(),
+            uptime_seconds: self.started.elapsed().as_secs(),
             destinations: self.traffic.destinations(),
             denials: self.traffic.denials(),
             questions: self.questions(),
@@ -32,7 +32,7 @@ fn gauge(limits: &Limits, limit: Limit) -> Option<LimitGauge> {
     }
     Some(LimitGauge {
         id: row.id.into(),
-        figure: limits.get(limit),
+        value: limits.get(limit),
         in_use: reading.in_use,
         peak: reading.peak,
         waiting: reading.waiting,

@@ -75,7 +75,7 @@ async fn new_access_to_credentials_and_internal_addresses_is_flagged() {
         (with_setting("a.test", "tls", json!("skip")), "no rule applies"),
     ] {
         let id = propose(&advisor, endpoint).await.unwrap();
-        let warnings = advisor.show(&id).await.unwrap().review.flags;
+        let warnings = advisor.show(&id).await.unwrap().review.warnings;
         assert!(warnings.iter().any(|warning| warning.contains(expected)), "{warnings:?}");
     }
 }

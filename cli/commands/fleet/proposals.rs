@@ -24,7 +24,7 @@ pub(crate) async fn list(gateway: &GatewayConnection, json: bool) -> Result<(), 
             let mut row = json!(proposal);
             row["workspace"] = json!(workspace);
             row["sandbox"] = json!(listed.sandbox);
-            row["flags"] = json!(proposal.review.flags.len());
+            row["flags"] = json!(proposal.review.warnings.len());
             row["for"] = json!(proposal.destinations());
             rows.push(row);
         }

@@ -103,7 +103,7 @@ struct Prompt {
 impl Prompt {
     /// Takes over the terminal, shows the question, reads the answer, and gives the terminal back.
     fn run(&self) -> io::Result<()> {
-        let Question { id, asked, .. } = &self.question;
+        let Question { id, request: asked, .. } = &self.question;
         let Some(console) = Console::acquire() else {
             let newline = if io::stderr().is_terminal() { "\r\n" } else { "\n" };
             print(io::stderr(), &format!("weir: holding {asked}; see `weir answer` (question {id}){newline}"));

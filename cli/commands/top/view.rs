@@ -133,7 +133,7 @@ fn allocate_rows(sections: &[Section], height: usize, heading_height: usize, fir
 }
 
 fn title(snapshot: &StatusSnapshot) -> String {
-    let mut title = format!("weir {}  up {}", snapshot.id, format_seconds(snapshot.seconds));
+    let mut title = format!("weir {}  up {}", snapshot.id, format_seconds(snapshot.uptime_seconds));
     for part in [&snapshot.mode, &snapshot.command] {
         if !part.is_empty() {
             title += &format!("  {part}");
@@ -147,7 +147,7 @@ fn questions_section(snapshot: &StatusSnapshot, width: usize, selected: Option<&
     let mut rows = Vec::new();
     let mut unselected_rows = Vec::new();
     for question in &snapshot.questions {
-        let summary = format!("{} {:>4} {}", question.id, format_seconds(question.seconds_left), question.asked);
+        let summary = format!("{} {:>4} {}", question.id, format_seconds(question.seconds_left), question.request);
         if selected != Some(&question.id) {
             unselected_rows.push(Line::urgent(format!("  {summary}")));
             continue;
@@ -184,24 +184,25 @@ fn destinations_section(snapshot: &StatusSnapshot, width: usize) -> Section {
 
 /// Returns the recent denials, with consecutive identical ones folded into one row.
 fn denials_section(snapshot: &StatusSnapshot, width: usize) -> Section {
-    let repeats = snapshot.denials.chunk_by(|a, b| a.what == b.what && a.program == b.program && a.why == b.why);
+    let repeats =
+        snapshot.denials.chunk_by(|a, b| a.attempt == b.attempt && a.program == b.program && a.reason == b.reason);
     let rows = repeats.map(|denials| Line::plain(format_denial(&denials[0], denials.len(), width)));
     Section { heading: "DENIALS".into(), rows: rows.collect() }
 }
 
 fn format_denial(denial: &RecentDenial, count: usize, width: usize) -> String {
     const AGE_WIDTH: usize = 4;
-    let age = format_seconds(denial.seconds);
+    let age = format_seconds(denial.age_seconds);
     let times = if count > 1 { format!(" x{count}") } else { String::new() };
     if width < MIN_WIDTH_FOR_DENIAL_DETAILS {
-        let request = clipped(&denial.what, width.saturating_sub(AGE_WIDTH + 1 + times.len()));
+        let request = clipped(&denial.attempt, width.saturating_sub(AGE_WIDTH + 1 + times.len()));
         return format!("{age:>AGE_WIDTH$} {request}{times}");
     }
 
-    let request = clipped(&denial.what, width / 2);
+    let request = clipped(&denial.attempt, width / 2);
     let program = clipped(denial.program.rsplit('/').next().unwrap_or_default(), MAX_PROGRAM_WIDTH);
     let separator = if program.is_empty() { "" } else { ": " };
-    format!("{age:>AGE_WIDTH$} {request}{times}  {program}{separator}{}", denial.why)
+    format!("{age:>AGE_WIDTH$} {request}{times}  {program}{separator}{}", denial.reason)
 }
 
 /// Returns a gauge for each limit. Those that have been hit come first, and then the fullest.
@@ -226,7 +227,7 @@ fn format_gauge(gauge: &LimitGauge, width: usize) -> String {
         Some(limit) if amount > 0 => limit.quantity(amount).to_string(),
         _ => amount.to_string(),
     };
-    let mut numbers = format!("{}/{}", format_amount(gauge.in_use), format_amount(gauge.figure));
+    let mut numbers = format!("{}/{}", format_amount(gauge.in_use), format_amount(gauge.value));
     if gauge.waiting > 0 {
         numbers += &format!(" +{}", format_count(gauge.waiting));
     }
@@ -245,7 +246,7 @@ fn format_gauge(gauge: &LimitGauge, width: usize) -> String {
 
 /// Scales `amount` so that the limit's value becomes `full_scale`. It rounds up, so only zero gives zero.
 fn scale(amount: u64, gauge: &LimitGauge, full_scale: usize) -> usize {
-    let scaled = amount.saturating_mul(full_scale as u64).div_ceil(gauge.figure.max(1));
+    let scaled = amount.saturating_mul(full_scale as u64).div_ceil(gauge.value.max(1));
     usize::try_from(scaled).unwrap_or(full_scale).min(full_scale)
 }
 

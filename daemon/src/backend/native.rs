@@ -21,7 +21,7 @@ use super::error::BackendError;
 use super::host::{HostOptions, HostStorage};
 use super::interface::{Backend, PlannedSandbox, ReadySandbox, StartedSandbox};
 use super::published::PublishedPorts;
-use super::roots::added_roots;
+use super::roots::root_certificates_pem;
 use super::spec::LaunchSpec;
 use crate::config::inputs::LoadedConfig;
 use crate::daemon::Daemon;
@@ -112,7 +112,8 @@ impl PlannedSandbox for PlannedNative {
         let starting = plan.start(prespawned, &daemon.limits).map_err(DaemonError::other)?;
         Workers::start().map_err(DaemonError::cannot("start the worker threads"))?;
         let ca = daemon.new_ca()?;
-        let (sandbox, sockets) = starting.finish_setup(&added_roots(&ca, daemon)).map_err(DaemonError::other)?;
+        let (sandbox, sockets) =
+            starting.finish_setup(&root_certificates_pem(&ca, daemon)).map_err(DaemonError::other)?;
 
         for warning in sandbox.warnings() {
             reporter.note(format_args!("warning: {warning}"));

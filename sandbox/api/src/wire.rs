@@ -19,7 +19,7 @@ pub const MAX_SMALL_FRAME_BYTES: u64 = FRAME_BYTES.row().default;
 pub const MAX_CHUNK_BYTES: usize = MAX_SMALL_FRAME_BYTES as usize / 2;
 
 /// Returns the limits that the agent, weir's process inside a sandbox, applies to a call with the default timeout.
-pub fn default_terms(limits: &Limits) -> CallLimits {
+pub fn default_call_limits(limits: &Limits) -> CallLimits {
     CallLimits {
         timeout_ms: limits.get(OPERATION_TIMEOUT),
         grace_ms: limits.get(INTERRUPT_GRACE),

@@ -102,7 +102,7 @@ async fn a_question_ends_on_timeout_denial_or_disconnect() {
     assert_eq!(seconds_taken(waiting_client.expect_limit_error(403, "advisor.answer_wait")).await, 119);
 
     let mut caller = send_request(&harness, "POST http://new.test/mcp", TOOL_CALL.len(), TOOL_CALL).await;
-    assert_eq!(advisor.questions()[0].asked, "POST new.test:80/mcp, to call the tool send");
+    assert_eq!(advisor.questions()[0].request, "POST new.test:80/mcp, to call the tool send");
     answer_first_question(&advisor, Answer::No("not today".into())).await.unwrap();
     let reply = caller.read_to_end().await;
     assert!(reply.starts_with("HTTP/1.1 200") && reply.contains("not today") && reply.contains(r#""id":7"#), "{reply}");

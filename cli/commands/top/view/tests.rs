@@ -14,11 +14,22 @@ fn hostile_snapshot() -> StatusSnapshot {
     for number in 0..30 {
         let destination = format!("{}{number}.test:443", "h".repeat(60));
         let what = format!("GET {destination}/{number}");
-        snapshot.denials.push(RecentDenial { seconds: 0, what, program: HOSTILE.into(), why: "no rule".into() });
+        snapshot.denials.push(RecentDenial {
+            age_seconds: 0,
+            attempt: what,
+            program: HOSTILE.into(),
+            reason: "no rule".into(),
+        });
         snapshot.destinations.push((destination, TrafficCounts { denied: 1, ..TrafficCounts::default() }));
     }
     let [asked, program, always] = [HOSTILE; 3].map(String::from);
-    snapshot.questions.push(Question { id: "q".into(), asked, program, always, ..Question::default() });
+    snapshot.questions.push(Question {
+        id: "q".into(),
+        request: asked,
+        program,
+        added_lines: always,
+        ..Question::default()
+    });
     snapshot
 }
 

@@ -80,9 +80,9 @@ pub(super) async fn get_proposal(gateway: &GatewayState, principal: &Principal, 
         Amendment::Impossible { reason } => ChangeReview { problem: Some(reason), ..ChangeReview::default() },
     };
     // Only the supervisor knows its credentials and fixed host addresses, so its warnings are kept beside the gateway's.
-    let mut supervisor_flags = std::mem::take(&mut proposal.review.flags);
-    supervisor_flags.retain(|flag| !review.flags.contains(flag));
-    review.flags.extend(supervisor_flags);
+    let mut supervisor_flags = std::mem::take(&mut proposal.review.warnings);
+    supervisor_flags.retain(|flag| !review.warnings.contains(flag));
+    review.warnings.extend(supervisor_flags);
     proposal.review = review;
 
     let content = serde_json::to_vec(&proposal).map_err(invalid)?;
@@ -132,7 +132,7 @@ fn gateway_id(sandbox: &str, proposal: &weir_advisor::Proposal) -> String {
 
 /// Returns whether the `current` review has the same changes as the one that the reviewer was `shown`, and no new warning.
 fn matches_shown(current: &ChangeReview, shown: &ChangeReview) -> bool {
-    current.changes == shown.changes && current.flags.iter().all(|flag| shown.flags.contains(flag))
+    current.changes == shown.changes && current.warnings.iter().all(|flag| shown.warnings.contains(flag))
 }
 
 /// Works out what approving `proposal` would do to the sandbox's effective policy.

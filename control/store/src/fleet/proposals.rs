@@ -7,7 +7,8 @@ use sqlx::any::AnyRow;
 use weir_limits::gateway::PROPOSALS;
 
 use super::error::{FleetError, Result};
-use super::revisions::{RevisionContent, RevisionId};
+use super::revision_id::RevisionId;
+use super::revisions::RevisionContent;
 use super::sandbox_state::STATE_ENDED;
 use super::store::{FleetStore, FleetTransaction};
 use crate::sql::sql;

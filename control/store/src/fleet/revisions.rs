@@ -9,19 +9,11 @@ use sqlx::any::AnyRow;
 use weir_limits::gateway::REVISIONS;
 
 use super::error::{FleetError, Result};
+use super::revision_id::RevisionId;
 use super::sandbox_state::STATE_RUNNING;
 use super::store::{FleetStore, FleetTransaction};
 use super::workspaces::WHOLE_WORKSPACE;
 use crate::sql::{get_u64, sql, sql_int};
-
-/// The identity of a revision, from the point of view of one sandbox.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct RevisionId {
-    /// Whether the revision is in the sandbox's own history, and not its workspace's.
-    pub own: bool,
-    /// The revision's number in that history, counted from 1.
-    pub version: u64,
-}
 
 /// A policy and the metadata of its push.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -54,13 +46,6 @@ pub struct Rollout {
     pub loaded: u64,
     /// The number of sandboxes that last tried this revision and failed to load it.
     pub failed: u64,
-}
-
-impl RevisionId {
-    /// Reads an id from two columns of a row.
-    pub(super) fn from_row(row: &AnyRow, own_column: &str, version_column: &str) -> sqlx::Result<Self> {
-        Ok(Self { own: get_u64(row, own_column)? == 1, version: get_u64(row, version_column)? })
-    }
 }
 
 impl RevisionContent {

@@ -5,7 +5,7 @@ use sqlx::any::AnyRow;
 use weir_limits::gateway::{SANDBOX_RETENTION, SANDBOXES};
 
 use super::error::{FleetError, Result};
-use super::revisions::RevisionId;
+use super::revision_id::RevisionId;
 use super::sandbox_state::STATE_ENDED;
 use super::store::{FleetStore, FleetTransaction};
 use super::tokens::TokenRecord;

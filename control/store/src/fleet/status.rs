@@ -6,7 +6,7 @@ use weir_limits::gateway::OUTCOMES;
 
 use super::error::Result;
 use super::logs::EncodedLogBatch;
-use super::revisions::RevisionId;
+use super::revision_id::RevisionId;
 use super::store::{FleetStore, FleetTransaction};
 use crate::sql::{get_u64, sql, sql_int};
 

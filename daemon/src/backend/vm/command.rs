@@ -16,7 +16,7 @@ use super::network::{GuestNetwork, connect_to_guest, path_resolver};
 use super::recovery::{disk_kept_error, report_conflicts};
 use crate::backend::interface::{PlannedSandbox, ReadySandbox, StartedSandbox};
 use crate::backend::published::PublishedPorts;
-use crate::backend::roots::added_roots;
+use crate::backend::roots::root_certificates_pem;
 use crate::config::inputs::LoadedConfig;
 use crate::daemon::Daemon;
 use crate::error::DaemonError;
@@ -76,7 +76,7 @@ impl PlannedSandbox for PlannedCommand {
         let discarded_parent = copies.discarded_project_parent();
         let copy_in = CopyIn::scan(copies, &limits).map_err(DaemonError::other)?;
         let ca = daemon.new_ca()?;
-        vm.finish_boot(&added_roots(&ca, daemon)).map_err(DaemonError::other)?;
+        vm.finish_boot(&root_certificates_pem(&ca, daemon)).map_err(DaemonError::other)?;
         copy_in.send(&vm).map_err(DaemonError::other)?;
 
         let copy_back = CopyBackThread::spawn(&run, &vm, discarded_parent, reporter.clone())?;

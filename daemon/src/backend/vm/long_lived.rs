@@ -14,7 +14,7 @@ use weir_vm::{ChannelStream, GuestAccount, ImageStore, Vm, VmOptions, VmStart, V
 use super::network::{GuestNetwork, connect_to_guest, path_resolver};
 use crate::backend::interface::{PlannedSandbox, ReadySandbox, StartedSandbox};
 use crate::backend::published::PublishedPorts;
-use crate::backend::roots::added_roots;
+use crate::backend::roots::root_certificates_pem;
 use crate::backend::spec::LaunchSpec;
 use crate::daemon::Daemon;
 use crate::error::DaemonError;
@@ -72,7 +72,7 @@ impl PlannedSandbox for PlannedLongLived {
             }
             VmStart::Cold { .. } => (daemon.new_ca()?, Vec::new()),
         };
-        vm.finish_boot(&added_roots(&ca, daemon)).map_err(DaemonError::other)?;
+        vm.finish_boot(&root_certificates_pem(&ca, daemon)).map_err(DaemonError::other)?;
         daemon.context.resolve_path = Some(path_resolver(&vm));
 
         let reporter = daemon.reporter().clone();

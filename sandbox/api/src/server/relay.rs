@@ -49,7 +49,7 @@ impl<'a, I: SandboxInstance> AgentRelay<'a, I> {
 
     /// Returns the limits that the agent applies to a call with the default timeout.
     pub(super) fn call_limits(&self) -> CallLimits {
-        CallLimits { cold: self.lost_variables, ..wire::default_terms(self.limits) }
+        CallLimits { cold: self.lost_variables, ..wire::default_call_limits(self.limits) }
     }
 
     /// Relays one call, where a `timeout_ms` of zero means the default. Returns whether the connection can carry another command.

@@ -68,7 +68,7 @@ impl ExecCommand {
         mut stream: impl AsyncRead + AsyncWrite + Unpin,
         limits: &Limits,
     ) -> io::Result<u8> {
-        wire::send(&mut stream, &wire::default_terms(limits)).await?;
+        wire::send(&mut stream, &wire::default_call_limits(limits)).await?;
         wire::send(&mut stream, &Request { kind: Some(request::Kind::Exec(self.request())) }).await?;
         self.relay(stream).await
     }
