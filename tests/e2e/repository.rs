@@ -7,5 +7,6 @@ mod everyday;
 mod guard;
 mod harness;
 mod host_changes;
+mod non_utf8_paths;
 mod settings;
 mod surroundings;

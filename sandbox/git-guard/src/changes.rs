@@ -51,7 +51,7 @@ pub(crate) fn report_abandoned_changes(
     let was_guarded = run.record.was_guarded();
     for (path, current) in &scan.files {
         let is_protected = protected.iter().any(|protected| path.starts_with(&protected.sensitive.path));
-        let is_unchanged = run.stamps.get(&*path.to_string_lossy()) == Some(&current.stamp);
+        let is_unchanged = run.stamp(path) == Some(&current.stamp);
         let is_git_file = !matches!(current.kind, FileKind::ToolConfig | FileKind::Unlistable);
         // If the monitor process watched that run to its end, it has already dealt with git's files. Hooks under a protective mount can only have been changed by the user.
         if is_unchanged

@@ -180,11 +180,9 @@ impl GitGuard {
     }
 
     fn monitor_config(&self) -> MonitorConfig {
-        // JSON cannot carry a path that is not UTF-8. The monitor's own search still finds such a repository.
-        let repositories = self.before.repositories.iter().filter(|path| path.to_str().is_some());
         MonitorConfig {
             project: self.project.clone(),
-            repositories: repositories.cloned().collect(),
+            repositories: self.before.repositories.iter().cloned().collect(),
             watched: self.protection.watched.clone(),
             mounted: self.protection.mounted.clone(),
             uses_lfs: self.uses_lfs,

@@ -32,7 +32,7 @@ pub trait SandboxMounts {
     fn overlay_empty_directory(&mut self, path: &Path);
 
     /// Mounts a read-only file with the given text over the host file at `path`.
-    fn overlay_file(&mut self, path: &Path, text: String);
+    fn overlay_file(&mut self, path: &Path, text: Vec<u8>);
 
     /// Makes an empty file appear at `path`, unless that would mean writing to the host.
     fn add_empty_file(&mut self, path: &Path);

@@ -21,12 +21,16 @@ pub enum ProjectAccess {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Project {
     /// The top of the work tree, or the working directory if there is no repository.
+    #[serde(with = "weir_sys::serde_path")]
     pub root: PathBuf,
     /// The git directory that all worktrees have in common, if the sandbox can write to it.
+    #[serde(with = "weir_sys::serde_path")]
     pub git_dir: Option<PathBuf>,
     /// The paths among git's files that `--rw` names. The user has asked that the command may change these.
+    #[serde(with = "weir_sys::serde_path")]
     pub exempt: Vec<PathBuf>,
     /// weir's state directory, which contains the sandbox's home.
+    #[serde(with = "weir_sys::serde_path")]
     pub state_dir: PathBuf,
 }
 
@@ -51,7 +55,9 @@ impl Project {
 /// The old and new root of a project that the user has moved during a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ProjectMove {
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) from: PathBuf,
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) to: PathBuf,
 }
 

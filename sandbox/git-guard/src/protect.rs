@@ -1,8 +1,6 @@
 //! This module chooses the mounts that keep a sandbox from changing git's hooks and settings, which would let it run code on the host.
 //!
 //! A mount can cover only a file that exists. The other paths are listed for the monitor, a host process that watches the project during the run and quarantines what the sandbox writes there. The monitor also restores a mount that the kernel has removed because the host replaced the file under it.
-//!
-//! These plans are sent to other processes as JSON, which cannot carry a path that is not UTF-8. Such a path therefore gets no mount, and each function below says what that leaves open.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -49,11 +47,11 @@ pub(crate) struct ProtectionPlanner<'a> {
 impl ProtectionPlanner<'_> {
     /// Returns the git directories that get mounts: those of the project's repository and of its submodules.
     ///
-    /// The rest of `all`, and any submodule whose path is not UTF-8, are left to the monitor. Mounts in a nested repository would keep `rm -rf` from removing it.
+    /// The rest of `all` are left to the monitor. Mounts in a nested repository would keep `rm -rf` from removing it.
     pub(crate) fn repositories_to_mount(&self, all: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
         let Some(git) = &self.project.git_dir else { return Vec::new() };
         let is_submodule = |path: &&PathBuf| path.starts_with(git.join("modules")) && path.join("objects").is_dir();
-        let submodules = all.iter().filter(is_submodule).filter(|path| is_utf8(path));
+        let submodules = all.iter().filter(is_submodule);
         [git].into_iter().chain(submodules).take(self.limits.size(GIT_MOUNTED)).cloned().collect()
     }
 
@@ -121,9 +119,9 @@ impl ProtectionPlanner<'_> {
             }
         }
 
-        // `git gc` prunes a worktree whose `.git` file is missing, so the sandbox gets an empty file for each one that it cannot see. One whose path is not UTF-8 can still be pruned.
+        // `git gc` prunes a worktree whose `.git` file is missing, so the sandbox gets an empty file for each one that it cannot see.
         for gitfile in repository::worktree_gitfiles(git, self.limits.size(REVIEW_ENTRIES)) {
-            if !self.mounts.is_visible(&gitfile) && is_utf8(&gitfile) {
+            if !self.mounts.is_visible(&gitfile) {
                 self.mounts.add_empty_file(&gitfile);
             }
         }
@@ -163,8 +161,6 @@ impl ProtectionPlanner<'_> {
     }
 
     /// Returns the paths in the project that these repositories, and the user's global settings, make git run or read.
-    ///
-    /// A path that is not UTF-8 is left out, so it is neither mounted nor watched.
     fn find_sensitive_paths(&self, repositories: &BTreeSet<PathBuf>) -> BTreeSet<SensitivePath> {
         let mut all = BTreeSet::new();
         for git in repositories.iter().filter(|git| git.join("objects").is_dir()) {
@@ -181,7 +177,6 @@ impl ProtectionPlanner<'_> {
         // The files that the global settings name are shared with every sandbox, so no sandbox may replace one with a symlink to another file.
         let named = self.user_settings.named_paths.iter().map(with_role(GitRole::Hook));
         all.extend(sources.chain(named).filter(|sensitive| self.is_below_root(&sensitive.path)));
-        all.retain(|sensitive| is_utf8(&sensitive.path));
         all
     }
 
@@ -192,7 +187,7 @@ impl ProtectionPlanner<'_> {
 
     /// Covers each configuration file that contains a secret with a read-only copy that does not.
     ///
-    /// `copied` lists the git directories to skip, because the sandbox already has a writable copy of their `config` without its secrets. A file whose path is not UTF-8 stays readable.
+    /// `copied` lists the git directories to skip, because the sandbox already has a writable copy of their `config` without its secrets.
     pub(crate) fn hide_secrets(&mut self, repositories: &BTreeSet<PathBuf>, copied: &[PathBuf]) {
         let read_only = self.protection.mounted.iter().filter(|mounted| mounted.remount_symlink.is_none());
         let read_only = read_only.map(|mounted| &mounted.sensitive);
@@ -202,7 +197,7 @@ impl ProtectionPlanner<'_> {
         let files: BTreeSet<_> =
             in_git_dirs.chain(included).filter(|file| !is_copied(file) && !self.project.is_exempt(file)).collect();
 
-        for file in files.iter().filter(|file| is_utf8(file)) {
+        for file in &files {
             let text = directory::read_no_follow(file, max_config_bytes(self.limits));
             if let Some(sanitized) = text.as_deref().and_then(without_secrets) {
                 self.mounts.overlay_file(file, sanitized);
@@ -223,8 +218,4 @@ impl ProtectionPlanner<'_> {
 /// Returns whether the host's file permissions let this process write to `directory`.
 fn user_can_write(directory: &Path) -> bool {
     rustix::fs::access(directory, rustix::fs::Access::WRITE_OK).is_ok()
-}
-
-fn is_utf8(path: &Path) -> bool {
-    path.to_str().is_some()
 }

@@ -18,6 +18,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -32,15 +33,15 @@ use crate::stamp::ChangeStamp;
 
 const VERSION: u32 = 2;
 
-/// The stamp of each scanned file, by path.
-pub(crate) type Stamps = BTreeMap<String, ChangeStamp>;
+/// The stamp of each scanned file, by the [`stamp_key`] of its path.
+type Stamps = BTreeMap<String, ChangeStamp>;
 
 /// The content of `before.json`. Its field names are a stored format.
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     version: u32,
     files: Stamps,
-    #[serde(default)]
+    #[serde(default, with = "weir_sys::serde_path")]
     configs: Vec<PathBuf>,
     #[serde(default)]
     origins: Vec<RepositoryId>,
@@ -66,6 +67,7 @@ impl RepositoryId {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct HookCopy {
     /// The user's real directory.
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) path: PathBuf,
     /// The fingerprint of the copy as the sandbox was given it.
     #[serde(rename = "given")]
@@ -96,7 +98,7 @@ pub(crate) struct RunRecord {
 pub(crate) struct AbandonedRun {
     pub(crate) record: RunRecord,
     /// The project's files as that run found them at its start.
-    pub(crate) stamps: Stamps,
+    stamps: Stamps,
 }
 
 /// The two versions of a configuration that the sandbox had a copy of.
@@ -227,6 +229,12 @@ impl RunRecord {
 }
 
 impl AbandonedRun {
+    /// Returns the stamp that the file at `path` had when the run started, if it existed.
+    pub(crate) fn stamp(&self, path: &Path) -> Option<&ChangeStamp> {
+        // The records of earlier releases replace the bytes of a path that are not UTF-8.
+        self.stamps.get(&stamp_key(path)).or_else(|| self.stamps.get(&*path.to_string_lossy()))
+    }
+
     /// Locks the record in `directory`. Returns `None` if its run is still going, or if it has a version that this weir does not know.
     fn claim(directory: PathBuf, project: &Project, max_bytes: usize) -> Option<AbandonedRun> {
         // A run takes its lock before it writes this file, and removes the file before it unlocks.
@@ -264,6 +272,16 @@ pub(crate) fn mark_complete(directory: &Path) {
     let _ = File::create(directory.join("complete"));
 }
 
+/// Returns the key of `path` in [`Stamps`], which JSON requires to be a string.
+///
+/// A path that is not UTF-8 is escaped, and marked with a leading NUL, which no path contains.
+fn stamp_key(path: &Path) -> String {
+    match path.to_str() {
+        Some(text) => text.to_owned(),
+        None => format!("\0{}", path.as_os_str().as_bytes().escape_ascii()),
+    }
+}
+
 fn stamps(scan: &ProjectScan) -> Stamps {
-    scan.files.iter().map(|(path, file)| (path.to_string_lossy().into_owned(), file.stamp)).collect()
+    scan.files.iter().map(|(path, file)| (stamp_key(path), file.stamp)).collect()
 }

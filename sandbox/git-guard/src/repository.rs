@@ -1,7 +1,9 @@
 //! This module finds the git repository around a directory, and its linked worktrees, without running git.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -47,20 +49,20 @@ pub(crate) fn linked_git_dir(root: &Path) -> Option<PathBuf> {
 
     // A submodule names its work tree in its configuration. While a sandbox runs in the superproject, that file is at `weir/config`.
     let config = read_pointer(&git.join("config")).or_else(|| read_pointer(&git.join("weir/config")))?;
-    let back = config.lines().find_map(|line| line.trim().strip_prefix("worktree = "))?;
-    (git.join(back).canonicalize().ok()? == root).then_some(git)
+    let back = config.split(|&byte| byte == b'\n').find_map(|line| line.trim_ascii().strip_prefix(b"worktree = "))?;
+    (git.join(trimmed_path(back)).canonicalize().ok()? == root).then_some(git)
 }
 
 /// Returns whether `gitdir`, the text of that file in the worktree entry `git`, names the `.git` file in `root`.
-fn points_back_to(git: &Path, gitdir: &str, root: &Path) -> bool {
-    git.join(gitdir.trim()).canonicalize().is_ok_and(|gitfile| gitfile == root.join(".git"))
+fn points_back_to(git: &Path, gitdir: &[u8], root: &Path) -> bool {
+    git.join(trimmed_path(gitdir)).canonicalize().is_ok_and(|gitfile| gitfile == root.join(".git"))
 }
 
 /// Returns the `.git` files of a repository's linked worktrees, looking at no more than `max_entries` of them.
 pub(crate) fn worktree_gitfiles(git: &Path, max_entries: usize) -> impl Iterator<Item = PathBuf> {
     git.join("worktrees").read_dir().into_iter().flatten().flatten().take(max_entries).filter_map(|entry| {
         let entry = entry.path();
-        let pointer = entry.join(read_pointer(&entry.join("gitdir"))?.trim()).canonicalize().ok()?;
+        let pointer = entry.join(trimmed_path(&read_pointer(&entry.join("gitdir"))?)).canonicalize().ok()?;
         (pointer.ends_with(".git") && gitfile_target(pointer.parent()?)? == entry).then_some(pointer)
     })
 }
@@ -68,17 +70,22 @@ pub(crate) fn worktree_gitfiles(git: &Path, max_entries: usize) -> impl Iterator
 /// Returns the directory that the `.git` file in `root` names, or `None` if `.git` is not such a file.
 pub(crate) fn gitfile_target(root: &Path) -> Option<PathBuf> {
     let pointer = read_pointer(&root.join(".git"))?;
-    root.join(pointer.strip_prefix("gitdir:")?.trim()).canonicalize().ok()
+    root.join(trimmed_path(pointer.strip_prefix(b"gitdir:")?)).canonicalize().ok()
+}
+
+/// Returns `text` as a path, without the white space around it.
+fn trimmed_path(text: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(text.trim_ascii()))
 }
 
 /// Reads the beginning of a file that names a path. A sandbox may have written the file, so it may be huge, or a pipe.
-fn read_pointer(path: &Path) -> Option<String> {
+fn read_pointer(path: &Path) -> Option<Vec<u8>> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path).ok()?;
     if !file.metadata().ok()?.is_file() {
         return None;
     }
-    let mut text = String::new();
-    file.take(libc::PATH_MAX as u64).read_to_string(&mut text).ok()?;
+    let mut text = Vec::new();
+    file.take(libc::PATH_MAX as u64).read_to_end(&mut text).ok()?;
     Some(text)
 }
 

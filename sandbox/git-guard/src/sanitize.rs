@@ -52,13 +52,13 @@ pub fn sanitize_config(text: &[u8], can_sign: bool) -> SanitizedConfig {
 /// Returns a configuration without its secrets, or `None` if it has none.
 ///
 /// For text that cannot be parsed but may contain a secret, it returns an empty configuration.
-pub fn without_secrets(text: &[u8]) -> Option<String> {
+pub fn without_secrets(text: &[u8]) -> Option<Vec<u8>> {
     if Config::parse(text).is_none() {
         let is_suspect = exclusion::may_contain_secret(&String::from_utf8_lossy(text));
-        return if is_suspect { Some(String::new()) } else { None };
+        return if is_suspect { Some(Vec::new()) } else { None };
     }
     // Only secrets are to be removed here, so the settings for signing stay.
     let can_sign = true;
     let clean = sanitize_config(text, can_sign).text;
-    if clean == text { None } else { Some(String::from_utf8_lossy(&clean).into_owned()) }
+    if clean == text { None } else { Some(clean) }
 }

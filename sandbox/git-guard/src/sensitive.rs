@@ -34,6 +34,7 @@ pub(crate) enum GitRole {
 /// A path that git runs or reads. It may not exist yet.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct SensitivePath {
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) path: PathBuf,
     pub(crate) role: GitRole,
 }
@@ -43,6 +44,7 @@ pub(crate) struct SensitivePath {
 pub(crate) struct ProtectedPath {
     pub(crate) sensitive: SensitivePath,
     /// For a configuration that the sandbox has a writable copy of, the path inside the sandbox of a symlink to that copy. It is mounted over the file if the first mount is lost. This is `None` for any other path.
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) remount_symlink: Option<PathBuf>,
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, Default)]
 pub struct UserGitSettings {
     /// The content of `~/.gitconfig` inside the sandbox.
-    pub text: String,
+    pub text: Vec<u8>,
     /// The host paths that are shared, read-only, because a setting names them.
     pub shared_paths: Vec<PathBuf>,
     /// The user's home on the host, which `~` expands to.

@@ -72,9 +72,6 @@ pub enum Error {
         /// The writable directory.
         directory: PathBuf,
     },
-    /// A path is not UTF-8, and so cannot be sent to the process that builds the sandbox.
-    #[error("the path {0:?} is not UTF-8; rename it")]
-    NotUtf8(PathBuf),
     /// An environment variable's name is empty or contains `=`.
     #[error("{0:?} is not a variable's name; write --env NAME or --env NAME=VALUE")]
     VariableName(std::ffi::OsString),

@@ -19,9 +19,11 @@ const HOST_SETTINGS_FILE: &str = ".gitconfig-from-host";
 #[derive(Serialize, Deserialize)]
 pub struct HomeGitConfig {
     /// The path of `.gitconfig` inside the sandbox.
+    #[serde(with = "weir_sys::serde_path")]
     pub path: PathBuf,
     /// The settings from the host.
-    pub text: String,
+    #[serde(with = "weir_sys::serde_path")]
+    pub text: Vec<u8>,
     /// Whether weir created the home, as opposed to the user naming it with `--home`.
     pub(crate) is_managed_home: bool,
 }
@@ -32,12 +34,12 @@ impl HomeGitConfig {
         let record = self.path.with_file_name(HOST_SETTINGS_FILE);
         let current = read_regular(&self.path);
         let earlier = read_regular(&record);
-        if current.is_some() && earlier.as_deref() == Some(self.text.as_bytes()) {
+        if current.is_some() && earlier.as_deref() == Some(self.text.as_slice()) {
             return Ok(());
         }
 
         let merged = current.as_deref().and_then(|current| self.merge(current, earlier.as_deref()));
-        let text = merged.unwrap_or_else(|| self.text.clone().into_bytes());
+        let text = merged.unwrap_or_else(|| self.text.clone());
         if text.is_empty() && current.is_none() {
             return Ok(());
         }
@@ -50,7 +52,7 @@ impl HomeGitConfig {
     /// Returns `None` if either file cannot be parsed.
     fn merge(&self, current: &[u8], earlier: Option<&[u8]>) -> Option<Vec<u8>> {
         let current = Config::parse(current)?;
-        let host = Config::parse(self.text.as_bytes())?;
+        let host = Config::parse(&self.text)?;
         let now = current.settings();
         let earlier = match earlier.and_then(Config::parse) {
             Some(earlier) => earlier.settings(),

@@ -43,7 +43,12 @@ pub(crate) enum FromInit {
     /// The command could not be started, because of this `errno`.
     NotStarted(i32),
     /// A step of the setup has failed, and init is about to exit.
-    Failed { step: SetupStep, path: Option<PathBuf>, errno: i32 },
+    Failed {
+        step: SetupStep,
+        #[serde(with = "weir_sys::serde_path")]
+        path: Option<PathBuf>,
+        errno: i32,
+    },
 }
 
 /// The purpose of a descriptor that init sends out of the sandbox.
@@ -78,12 +83,15 @@ pub(crate) enum FdKind {
 pub(crate) struct InitConfig {
     pub(crate) command: Vec<OsString>,
     pub(crate) env: Vec<(OsString, OsString)>,
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) workdir: PathBuf,
     pub(crate) mounts: Vec<Mount>,
     pub(crate) git_settings: Option<HomeGitConfig>,
     /// The files to write into the home, with their contents.
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) home_files: Vec<(PathBuf, String)>,
     /// The directory for Chromium's trust store.
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) nss_directory: Option<PathBuf>,
     pub(crate) uid: u32,
     pub(crate) gid: u32,

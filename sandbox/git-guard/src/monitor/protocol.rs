@@ -21,6 +21,7 @@ pub(crate) const PROCESS_NAME: &str = "weir-git-guard";
 pub(crate) struct MonitorConfig {
     pub(crate) project: Project,
     /// The git directories, and the directories with a `.git` file, that the project had at the start.
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) repositories: Vec<PathBuf>,
     /// The paths outside those directories that git runs or reads, and that no mount protects.
     pub(crate) watched: Vec<SensitivePath>,
@@ -31,6 +32,7 @@ pub(crate) struct MonitorConfig {
     /// The time at which the run began.
     pub(crate) started: Timestamp,
     /// The directory of the run's record, where findings are saved in case the supervisor is killed.
+    #[serde(with = "weir_sys::serde_path")]
     pub(crate) record_dir: PathBuf,
     pub(crate) limits: MonitorLimits,
 }

@@ -144,7 +144,7 @@ impl NewRoot {
             MountSource::TrustBundle => read_only_bind(&self.bundle)?,
             MountSource::File(text) => {
                 let mut file = create_file(&self.top, &staged, 0o444)?;
-                file.write_all(text.as_bytes())?;
+                file.write_all(text)?;
                 read_only_bind(&file)?
             }
         };

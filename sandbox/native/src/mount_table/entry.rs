@@ -19,6 +19,7 @@ pub enum MountSource {
     /// A file or directory tree of the host.
     Host {
         /// The path on the host.
+        #[serde(with = "weir_sys::serde_path")]
         path: PathBuf,
         /// What the sandbox may do with it.
         access: Access,
@@ -30,17 +31,17 @@ pub enum MountSource {
         /// Whether the sandbox may write to it.
         writable: bool,
     },
-    /// A read-only file with this text.
-    File(String),
+    /// A read-only file with this content.
+    File(#[serde(with = "weir_sys::serde_path")] Vec<u8>),
     /// An unreadable file or directory that hides what the host has at the path.
     Mask {
         /// Whether the hidden path is a directory.
         directory: bool,
     },
     /// A symbolic link with this target.
-    Symlink(PathBuf),
+    Symlink(#[serde(with = "weir_sys::serde_path")] PathBuf),
     /// A symbolic link with this target, mounted over a file of the host.
-    SymlinkOverlay(PathBuf),
+    SymlinkOverlay(#[serde(with = "weir_sys::serde_path")] PathBuf),
     /// The sandbox's bundle of trusted certificates.
     TrustBundle,
     /// The sandbox's own `/proc`.
@@ -65,6 +66,7 @@ impl MountSource {
 #[derive(Serialize, Deserialize)]
 pub struct Mount {
     /// The path inside the sandbox.
+    #[serde(with = "weir_sys::serde_path")]
     pub target: PathBuf,
     /// What appears there.
     pub source: MountSource,

@@ -54,11 +54,11 @@ impl SandboxMounts for MountTable {
         self.insert(path, MountSource::Tmpfs { writable: false });
     }
 
-    fn overlay_file(&mut self, path: &Path, text: String) {
+    fn overlay_file(&mut self, path: &Path, text: Vec<u8>) {
         self.insert(path, MountSource::File(text));
     }
 
     fn add_empty_file(&mut self, path: &Path) {
-        self.try_insert(path, MountSource::File(String::new()));
+        self.try_insert(path, MountSource::File(Vec::new()));
     }
 }

@@ -106,8 +106,8 @@ impl MountTable {
             let is_in_use = self.entries.keys().any(|known| known.starts_with(&target));
             let has_content = path.read_dir().is_ok_and(|mut all| all.next().is_some())
                 || path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() > 0);
-            // A path that is not UTF-8 would make planning fail, and a symbolic link could lead out of the home.
-            if !is_in_use && has_content && path.to_str().is_some() && ResolvedPath::new(&path).links.is_empty() {
+            // A symbolic link could lead out of the home.
+            if !is_in_use && has_content && ResolvedPath::new(&path).links.is_empty() {
                 leftovers.push((target, MountSource::writable_as_owner(&path)));
             }
         }

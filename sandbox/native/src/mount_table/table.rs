@@ -9,7 +9,6 @@ use std::{fmt, fs};
 use weir_sys::path::ResolvedPath;
 
 use super::entry::{Access, Mount, MountSource};
-use crate::error::Error;
 
 /// The mounts of one sandbox, by their paths inside it. `Display` prints them.
 #[derive(Debug)]
@@ -155,14 +154,6 @@ impl MountTable {
         match self.covering_mount(&target)? {
             (_, MountSource::Host { path, .. }) => Some(path.clone()),
             _ => None,
-        }
-    }
-
-    /// Fails if any path in the table is not UTF-8, which the messages to init cannot carry.
-    pub(crate) fn check_utf8(&self) -> Result<(), Error> {
-        match self.entries.keys().find(|path| path.to_str().is_none()) {
-            Some(path) => Err(Error::NotUtf8(path.clone())),
-            None => Ok(()),
         }
     }
 

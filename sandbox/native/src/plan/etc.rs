@@ -48,24 +48,24 @@ pub(super) fn generate(layout: &mut MountTable, account: &UserAccount<'_>, env: 
         ("/etc/group", format!("root:x:0:\n{name}:x:{gid}:\nnogroup:x:65534:\n")),
     ];
     for (path, text) in files {
-        layout.try_insert(Path::new(path), MountSource::File(text));
+        layout.try_insert(Path::new(path), MountSource::File(text.into_bytes()));
     }
 
     // Debian's profile resets PATH, which would lose the toolchains in `bash -l`.
     if let (Some(profile), Some(path)) = (read_text("/etc/profile"), variable("PATH")) {
         let text = format!("{profile}\nexport PATH='{}'\n", path.replace('\'', r"'\''"));
-        layout.insert(Path::new("/etc/profile"), MountSource::File(text));
+        layout.insert(Path::new("/etc/profile"), MountSource::File(text.into_bytes()));
     }
     // Chromium cannot build its own sandbox inside ours, and would not start.
     if let Some(flags) = read_text(CHROMIUM_FLAGS) {
         let text = format!("{flags}\nexport CHROMIUM_FLAGS=\"$CHROMIUM_FLAGS --no-sandbox\"\n");
-        layout.insert(Path::new(CHROMIUM_FLAGS), MountSource::File(text));
+        layout.insert(Path::new(CHROMIUM_FLAGS), MountSource::File(text.into_bytes()));
     }
     // ssh refuses to start if a file that it includes is neither root's nor the user's, and root has no id inside.
     for path in fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path()) {
         let is_public = path.metadata().is_ok_and(|metadata| metadata.mode() & libc::S_IROTH != 0);
         if is_public && let Some(text) = read_text(&path) {
-            layout.insert(&path, MountSource::File(text));
+            layout.insert(&path, MountSource::File(text.into_bytes()));
         }
     }
 

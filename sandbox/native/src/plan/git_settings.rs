@@ -38,7 +38,7 @@ pub(super) fn import(layout: &mut MountTable, home: &Path, state: &Path, git_dir
     settings.can_sign = signing.has_shared_key(layout, home);
 
     let mut importer = Importer { layout, state, settings, excluded: BTreeMap::new(), includes: 0 };
-    importer.settings.text = DEFAULTS.to_owned() + &importer.render(lines);
+    importer.settings.text = [DEFAULTS.as_bytes(), &importer.render(lines)].concat();
     for (reason, name) in sanitize_config(&local, importer.settings.can_sign).excluded {
         importer.excluded.entry(reason).or_default().insert(name);
     }
@@ -61,7 +61,7 @@ struct Importer<'a> {
 
 impl Importer<'_> {
     /// Returns the text of a configuration file with those of `lines` that the sandbox may have.
-    fn render(&mut self, lines: Vec<Line>) -> String {
+    fn render(&mut self, lines: Vec<Line>) -> Vec<u8> {
         let mut entries = Vec::new();
         for Line { mut entry, included, is_untrusted } in lines {
             if let Some(reason) = self.exclusion_reason(&entry) {
@@ -80,7 +80,7 @@ impl Importer<'_> {
             }
             entries.push(entry);
         }
-        String::from_utf8_lossy(&config::write(&entries)).into_owned()
+        config::write(&entries)
     }
 
     fn exclusion_reason(&mut self, entry: &Entry) -> Option<ExclusionReason> {
@@ -142,8 +142,7 @@ impl Importer<'_> {
 
         let is_sandbox_controlled = is_untrusted || resolved.link_paths().any(|link| self.layout.is_writable(link));
         let exposes_private_files = self.settings.home.starts_with(path) || path.starts_with(self.state);
-        // The mount table cannot carry a path that is not UTF-8.
-        let is_mountable = path.to_str().is_some() && (path.is_file() || path.is_dir());
+        let is_mountable = path.is_file() || path.is_dir();
         if is_sandbox_controlled || exposes_private_files || !is_mountable {
             return false;
         }

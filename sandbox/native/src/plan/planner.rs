@@ -57,7 +57,6 @@ impl SandboxPlan {
             planner.protect_trusted_file(file)?;
         }
         planner.hide_private_files(options.audit_log.as_deref(), &options.secret_files)?;
-        planner.layout.check_utf8()?;
 
         let workdir = if !has_agent && planner.layout.is_visible(&planner.cwd) { planner.cwd } else { planner.home };
         Ok(SandboxPlan {
@@ -281,7 +280,7 @@ impl Planner {
             match in_home {
                 // A shared path is the user's own, where a placeholder would overwrite a real log-in.
                 Some(path) if !self.layout.is_visible(&path) => home_files.push((path, text)),
-                None if self.layout.try_insert(&path, MountSource::File(text)) => {}
+                None if self.layout.try_insert(&path, MountSource::File(text.into_bytes())) => {}
                 _ => {
                     let path = path.display();
                     self.warnings.push(format!("the profile's {path} is left out, as that path is the host's"));

@@ -63,7 +63,7 @@ pub(super) fn share(layout: &mut MountTable, home: &Path, state: &Path) {
     // After `pip install`, this pyenv hook tries to rewrite the read-only shims, and so turns success into failure.
     for hook in finder.roots.iter().map(|root| root.path.join("pyenv.d/exec/pip-rehash.bash")) {
         if finder.layout.is_visible(&hook) && !finder.layout.is_writable(&hook) && hook.is_file() {
-            finder.layout.insert(&hook, MountSource::File(String::new()));
+            finder.layout.insert(&hook, MountSource::File(Vec::new()));
         }
     }
 }

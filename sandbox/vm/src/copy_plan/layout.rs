@@ -73,6 +73,7 @@ impl GuestLayout {
                         .push(GeneratedFile::Link { path: target.into(), target: destination.into() });
                 }
                 (MountSource::File(text), _) if requested_files.contains(&target) || is_git_file => {
+                    let text = String::from_utf8_lossy(&text).into();
                     layout.generated_files.push(GeneratedFile::File { path: target.into(), text });
                 }
                 // A guest does not get the NSS certificate store.
@@ -117,7 +118,8 @@ fn mounts_by_target(plan: &SandboxPlan, real_reads: &[PathBuf]) -> BTreeMap<Path
 fn generated_files(plan: &SandboxPlan, requested_reads: &[PathBuf], limits: &Limits) -> Vec<GeneratedFile> {
     let mut files = Vec::new();
     if let Some(git_config) = plan.git_settings() {
-        files.push(GeneratedFile::InHome { path: git_config.path.into(), text: git_config.text, merge: false });
+        let text = String::from_utf8_lossy(&git_config.text).into();
+        files.push(GeneratedFile::InHome { path: git_config.path.into(), text, merge: false });
     }
     for (path, text) in &plan.home_files {
         files.push(GeneratedFile::InHome { path: path.into(), text: text.clone(), merge: true });
