@@ -12,7 +12,10 @@ use crate::output::print;
 /// Runs every check and prints one line for each. The exit status is a failure if `weir run` cannot work.
 pub(crate) fn run() -> ExitCode {
     let mut checks = weir_native::doctor();
-    checks.extend(state_dir().map(|state| vm::check_support(&ImageStore::new(&state))));
+    // VM images are kept in the state directory, so without one there is no VM support to check.
+    if let Ok(state) = state_dir() {
+        checks.push(vm::check_support(&ImageStore::new(&state)));
+    }
     // .cargo/config.toml sets this variable, but `cargo install --git` does not read that file.
     if option_env!("AWS_LC_SYS_NO_JITTER_ENTROPY").is_none() {
         let detail = "each start spends time on measuring CPU jitter. \

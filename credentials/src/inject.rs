@@ -58,7 +58,7 @@ impl CredentialScope {
     }
 
     /// Returns whether a secret is bound to any path of the destination.
-    pub fn is_bound(&self) -> bool {
+    pub fn destination_has_secrets(&self) -> bool {
         self.access.credentials.is_bound_to(&self.access.destination)
     }
 
@@ -96,7 +96,7 @@ impl CredentialScope {
         }
 
         // A compressed response would have to be decoded before it could be redacted.
-        if self.is_bound() && !request.websocket {
+        if self.destination_has_secrets() && !request.websocket {
             request.fields.set("Accept-Encoding", b"identity").map_err(|_| CredentialError::InvalidSubstitution)?;
         }
         Ok(Some(request))

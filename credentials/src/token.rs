@@ -41,7 +41,7 @@ struct TokenCacheInner {
 
 struct CacheEntry {
     fetch: SharedFetch,
-    /// The token from before that fetch, which an upstream server may still echo.
+    /// The token from before that fetch, which an upstream server may still echo, so that it must still be redacted.
     previous_token: Option<Secret>,
     /// Whether the fetch rotates a refresh token.
     rotates: bool,
@@ -58,6 +58,7 @@ struct FetchOutcome {
 impl TokenCache {
     /// Creates an empty cache, which reaches token endpoints through `network`.
     pub fn new(network: Arc<Network>, limits: &Limits) -> Self {
+        // `join_or_start_fetch` evicts entries, because a reload can change the limit on their number.
         let entries = Mutex::new(LruCache::unbounded());
         Self(Arc::new(TokenCacheInner { network, limits: limits.clone(), entries }))
     }

@@ -1,6 +1,8 @@
 //! The table of limits, with one row for every size, count and timeout, and one module for each area.
 //!
 //! Each area declares its rows with the `rows!` macro. This module joins the areas into one list, and looks rows up in it.
+//!
+//! A timeout is a row of the kind `Time`. Its id may end in `timeout`, `idle`, `total` or `wait`, or name the step that it bounds.
 
 mod row;
 

@@ -42,7 +42,7 @@ pub trait PlannedSandbox: Display {
 
     /// Starts the sandbox, and has it trust the supervisor's CA. No code of the user's starts yet.
     ///
-    /// It is called before the async runtime exists, so it may block. It adds what it knows to `daemon.context`.
+    /// It is called before the async runtime exists, so it may block. It must set `daemon.context.resolve_path`, with which the policy's program paths are resolved inside the sandbox.
     fn start(self: Box<Self>, daemon: &mut Daemon) -> Result<StartedSandbox, DaemonError>;
 }
 

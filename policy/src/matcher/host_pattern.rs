@@ -70,7 +70,7 @@ impl HostPattern {
         Ok(pattern)
     }
 
-    /// Parses an item of a middleware's `include` or `exclude`. There `**` may be any label, and no pattern is too wide.
+    /// Parses an item of a middleware's `include` or `exclude`. There `**` may appear at any position, and no pattern is too wide.
     pub(crate) fn parse_selector(text: &str) -> Result<Self, HostPatternError> {
         match Host::parse(text) {
             Ok(host) => Ok(host.into()),
@@ -188,7 +188,7 @@ impl fmt::Display for HostPattern {
     }
 }
 
-/// Returns whether some host could match both `a` and `b`, each of which is a host or a pattern.
+/// Returns whether some host could match both `a` and `b`. Each is a host or an endpoint's pattern, and `a` may also be a middleware selector.
 ///
 /// For two patterns there can be false positives. Text that does not parse overlaps nothing.
 pub fn hosts_overlap(a: &str, b: &str) -> bool {

@@ -55,7 +55,7 @@ impl Injector {
 
         let is_safe = route.upstream(tls).is_safe_for_secrets();
         let scope = CredentialScope::new(credentials, &self.tokens, authority, &request.target, is_safe);
-        if request.websocket && scope.is_bound() {
+        if request.websocket && scope.destination_has_secrets() {
             // The server's messages could not be redacted if they were compressed.
             request.fields.remove("Sec-WebSocket-Extensions");
         }
@@ -67,12 +67,13 @@ impl Injector {
 impl Injection<'_> {
     /// Returns the handling of secrets for the messages after a WebSocket upgrade, or `None` if they need none.
     pub(super) fn message_secrets(&self) -> Option<MessageSecrets> {
-        let is_bound = self.scope.is_bound();
-        if !is_bound && !self.rules.rewrite_messages {
+        let destination_has_secrets = self.scope.destination_has_secrets();
+        if !destination_has_secrets && !self.rules.rewrite_messages {
             return None;
         }
         // `--allow` cannot set `allow_uninspected_credentials`, and means that everything may pass.
-        let rejects_binary = is_bound && !self.rules.allow_uninspected && self.route.grant.matches_policy_file();
+        let rejects_binary =
+            destination_has_secrets && !self.rules.allow_uninspected && self.route.grant.matches_policy_file();
         Some(MessageSecrets { scope: Arc::clone(&self.scope), injects: self.rules.rewrite_messages, rejects_binary })
     }
 

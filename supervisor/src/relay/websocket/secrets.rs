@@ -53,8 +53,9 @@ impl MessageSecrets {
         if self.rejects_binary { Err(CredentialError::BinaryMessage.into()) } else { Ok(()) }
     }
 
-    /// Returns a redacted copy of `fields`, or `None` if there is no secret that they could contain.
+    /// Returns a redacted copy of the header `fields` of the server's response to the upgrade, or `None` if there is no secret that they could contain.
     pub(super) fn redact_fields(&self, fields: &Fields) -> Option<Fields> {
+        // Only an object store, such as S3, needs redaction that keeps lengths, and none speaks WebSocket.
         let is_object_store = false;
         let redactor = self.scope.redactor(is_object_store)?;
         Some(redactor.redact_fields(fields))
@@ -62,7 +63,7 @@ impl MessageSecrets {
 
     /// Returns whether the server's frames have to be redacted.
     pub(super) fn needs_redaction(&self) -> bool {
-        self.scope.is_bound()
+        self.scope.destination_has_secrets()
     }
 
     /// Writes some of the server's `frames` to the client, with secrets redacted.
