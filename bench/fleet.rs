@@ -1,6 +1,8 @@
-//! This benchmark measures one `weir gateway` process under many simulated supervisors. Each supervisor is a real link with its own TLS connection, but has no sandbox.
+//! This benchmark measures one `weir gateway` process under many simulated supervisors. Each
+//! supervisor is a real link with its own TLS connection, but has no sandbox.
 //!
-//! Run it with `cargo bench --bench fleet [-- [--store URL] [SUPERVISORS...]]`. The database at `URL` must be empty.
+//! Run it with `cargo bench --bench fleet [-- [--store URL]
+//! [SUPERVISORS...]]`. The database at `URL` must be empty.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -47,13 +49,21 @@ fn main() -> Result<()> {
 
     // Each supervisor needs a socket.
     let hard_limit = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit })?;
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: hard_limit,
+            maximum: hard_limit,
+        },
+    )?;
 
     for size in sizes {
         let state_dir = tempfile::tempdir()?;
         let gateway = GatewayProcess::start(state_dir.path(), store_url.as_deref())?;
         let access = GatewayAccess::read(&state_dir.path().join("admin.toml"))?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         LocalSet::new().block_on(&runtime, Benchmark::new(&gateway, access, size)?.run())?;
     }
     Ok(())
@@ -78,12 +88,26 @@ impl<'a> Benchmark<'a> {
         let limits = Limits::default();
         let admin = Client::new(&access, &limits)?;
         let workspace = format!("bench-{size}");
-        Ok(Self { gateway, access, admin, limits, workspace, size, applied: Rc::default(), tasks: JoinSet::new() })
+        Ok(Self {
+            gateway,
+            access,
+            admin,
+            limits,
+            workspace,
+            size,
+            applied: Rc::default(),
+            tasks: JoinSet::new(),
+        })
     }
 
     async fn run(mut self) -> Result<()> {
-        let workspace = Named { name: self.workspace.clone(), ..Named::default() };
-        self.admin.call(self.admin.rpc().create_workspace(workspace)).await?;
+        let workspace = Named {
+            name: self.workspace.clone(),
+            ..Named::default()
+        };
+        self.admin
+            .call(self.admin.rpc().create_workspace(workspace))
+            .await?;
         self.push_policy().await?;
 
         println!("{} supervisors", self.size);
@@ -100,8 +124,14 @@ impl<'a> Benchmark<'a> {
         let mut links = Vec::new();
         for number in 0..self.size {
             let accept_any = |_: &_| Ok::<_, Infallible>(());
-            let member =
-                FleetMember::join(&self.access, self.enrollment(number), None, &self.limits, accept_any).await?;
+            let member = FleetMember::join(
+                &self.access,
+                self.enrollment(number),
+                None,
+                &self.limits,
+                accept_any,
+            )
+            .await?;
             let link = Rc::new(GatewayLink::new(member, &self.limits)?);
             links.push(Rc::clone(&link));
 
@@ -141,11 +171,15 @@ impl<'a> Benchmark<'a> {
         let cpu_before = self.gateway.cpu_seconds()?;
         sleep(MEASUREMENT_TIME).await;
         let cores = (self.gateway.cpu_seconds()? - cpu_before) / MEASUREMENT_TIME.as_secs_f64();
-        println!("  at a line a second each: {cores:.3} cores, {:.1} MiB", self.gateway.resident_mib()?);
+        println!(
+            "  at a line a second each: {cores:.3} cores, {:.1} MiB",
+            self.gateway.resident_mib()?
+        );
         Ok(())
     }
 
-    /// Prints how long a new revision takes to reach every supervisor, and to be reported as loaded by all.
+    /// Prints how long a new revision takes to reach every supervisor, and to be reported as loaded
+    /// by all.
     async fn measure_rollout(&self) -> Result<()> {
         let mut applied_ms = Vec::new();
         let mut reported_ms = Vec::new();
@@ -161,26 +195,43 @@ impl<'a> Benchmark<'a> {
             reported_ms.push(started.elapsed().as_millis());
         }
 
-        for (event, mut times) in [("reaches all", applied_ms), ("is reported loaded by all", reported_ms)] {
+        for (event, mut times) in [
+            ("reaches all", applied_ms),
+            ("is reported loaded by all", reported_ms),
+        ] {
             times.sort_unstable();
-            println!("  meanwhile a revision {event}, ms: median {}, worst {}", times[ROUNDS / 2], times[ROUNDS - 1]);
+            println!(
+                "  meanwhile a revision {event}, ms: median {}, worst {}",
+                times[ROUNDS / 2],
+                times[ROUNDS - 1]
+            );
         }
         Ok(())
     }
 
-    /// Has every supervisor send full batches as fast as the gateway accepts them, and prints the rate.
+    /// Has every supervisor send full batches as fast as the gateway accepts them, and prints the
+    /// rate.
     async fn measure_log_throughput(&mut self) -> Result<()> {
         let mut clients = Vec::new();
         for number in 0..self.size {
-            let issued = self.admin.call(self.admin.rpc().enroll(self.enrollment(number))).await?;
-            clients.push(Client::new(&self.access.with_token(&issued.secret), &self.limits)?);
+            let issued = self
+                .admin
+                .call(self.admin.rpc().enroll(self.enrollment(number)))
+                .await?;
+            clients.push(Client::new(
+                &self.access.with_token(&issued.secret),
+                &self.limits,
+            )?);
         }
 
         let lines_stored = Rc::new(Cell::new(0_u32));
         for client in clients {
             let lines_stored = Rc::clone(&lines_stored);
             self.tasks.spawn_local(async move {
-                let batch = LogBatch { lines: vec![(&LOG_LINE[..]).into(); FULL_BATCH_LINES as usize], dropped: 0 };
+                let batch = LogBatch {
+                    lines: vec![(&LOG_LINE[..]).into(); FULL_BATCH_LINES as usize],
+                    dropped: 0,
+                };
                 loop {
                     if let Err(error) = client.call(client.rpc().push_logs(batch.clone())).await {
                         eprintln!("{error}");
@@ -203,19 +254,34 @@ impl<'a> Benchmark<'a> {
     }
 
     fn enrollment(&self, number: u32) -> Enrollment {
-        Enrollment { workspace: self.workspace.clone(), name: format!("s{number}"), ..Enrollment::default() }
+        Enrollment {
+            workspace: self.workspace.clone(),
+            name: format!("s{number}"),
+            ..Enrollment::default()
+        }
     }
 
     async fn push_policy(&self) -> Result<()> {
-        let push = Push { workspace: self.workspace.clone(), text: POLICY.into(), ..Push::default() };
+        let push = Push {
+            workspace: self.workspace.clone(),
+            text: POLICY.into(),
+            ..Push::default()
+        };
         self.admin.call(self.admin.rpc().push_policy(push)).await?;
         Ok(())
     }
 
     async fn wait_until_all_report_loaded(&self) -> Result<()> {
         loop {
-            let newest = History { workspace: self.workspace.clone(), size: 1, ..History::default() };
-            let history = self.admin.call(self.admin.rpc().list_revisions(newest)).await?;
+            let newest = History {
+                workspace: self.workspace.clone(),
+                size: 1,
+                ..History::default()
+            };
+            let history = self
+                .admin
+                .call(self.admin.rpc().list_revisions(newest))
+                .await?;
             if history.revisions[0].loaded >= self.size.into() {
                 return Ok(());
             }
@@ -231,7 +297,9 @@ impl GatewayProcess {
     /// Starts a gateway on a free loopback port, and waits until it is listening.
     fn start(state_dir: &Path, store_url: Option<&str>) -> Result<Self> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
-        command.args(["gateway", "--listen", "127.0.0.1:0", "--state-dir"]).arg(state_dir);
+        command
+            .args(["gateway", "--listen", "127.0.0.1:0", "--state-dir"])
+            .arg(state_dir);
         if let Some(url) = store_url {
             command.args(["--store", url]);
         }
@@ -239,14 +307,18 @@ impl GatewayProcess {
 
         let stderr = gateway.0.stderr.take().ok_or("no pipe")?;
         let mut messages = BufReader::new(stderr).lines().map_while(|line| line.ok());
-        messages.find(|line| line.contains("listening")).ok_or("the gateway did not start")?;
+        messages
+            .find(|line| line.contains("listening"))
+            .ok_or("the gateway did not start")?;
         std::thread::spawn(move || messages.for_each(|line| eprintln!("{line}")));
         Ok(gateway)
     }
 
     fn resident_mib(&self) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+        let kib = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
         Ok(kib.ok_or("no VmRSS")?.trim().parse::<f64>()? / 1024.0)
     }
 

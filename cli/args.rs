@@ -1,6 +1,7 @@
 //! This module defines the groups of flags that several commands share.
 //!
-//! A *supervisor* is the policy proxy through which all of one sandbox's traffic goes. A *fleet* is a set of supervisors that get their policy from one server, the *gateway*.
+//! A *supervisor* is the policy proxy through which all of one sandbox's traffic goes. A *fleet* is
+//! a set of supervisors that get their policy from one server, the *gateway*.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -41,17 +42,22 @@ pub(crate) struct SupervisorArgs {
 impl SupervisorArgs {
     /// Returns the flags that concern the daemon's outputs.
     pub(crate) fn daemon_options(&self) -> DaemonOptions {
-        DaemonOptions { audit_log: self.audit_log.clone(), admin: self.admin }
+        DaemonOptions {
+            audit_log: self.audit_log.clone(),
+            admin: self.admin,
+        }
     }
 }
 
 /// The flags that identify a supervisor to the gateway of its fleet.
 #[derive(clap::Args)]
 pub(crate) struct FleetArgs {
-    /// The sandbox's name at the gateway in WEIR_GATEWAY. A named sandbox can restart while the gateway is down
+    /// The sandbox's name at the gateway in WEIR_GATEWAY. A named sandbox can restart while the
+    /// gateway is down
     #[arg(long, value_name = "NAME")]
     name: Option<String>,
-    /// The workspace to join at the gateway in WEIR_GATEWAY [default: the token's own, or `default` for an admin]
+    /// The workspace to join at the gateway in WEIR_GATEWAY [default: the token's own, or `default`
+    /// for an admin]
     #[arg(long, value_name = "NAME")]
     workspace: Option<String>,
 }
@@ -59,7 +65,11 @@ pub(crate) struct FleetArgs {
 impl FleetArgs {
     /// Returns the options for joining a fleet, with the name and the workspace filled in.
     pub(crate) fn join_options(&self) -> JoinOptions<'_> {
-        JoinOptions { name: self.name.as_deref(), workspace: self.workspace.as_deref(), ..JoinOptions::default() }
+        JoinOptions {
+            name: self.name.as_deref(),
+            workspace: self.workspace.as_deref(),
+            ..JoinOptions::default()
+        }
     }
 }
 
@@ -74,8 +84,12 @@ pub(crate) struct AdminArgs {
 impl AdminArgs {
     /// Binds the admin port, if the flag was given, and returns a future that serves it.
     ///
-    /// Listening starts when the future is first polled. The future completes only if listening fails.
-    pub(crate) fn bind(&self, limits: &Limits) -> Result<impl Future<Output = CliError> + use<>, CliError> {
+    /// Listening starts when the future is first polled. The future completes only if listening
+    /// fails.
+    pub(crate) fn bind(
+        &self,
+        limits: &Limits,
+    ) -> Result<impl Future<Output = CliError> + use<>, CliError> {
         let bound = self.admin.map(bind).transpose()?;
         let limits = limits.clone();
         let server = bound.map(|(socket, address)| async move {
@@ -94,7 +108,8 @@ impl AdminArgs {
 /// The flag that says where to look for running supervisors.
 #[derive(clap::Args)]
 pub(crate) struct SupervisorSelector {
-    /// Look for supervisors in this state directory [default: $WEIR_STATE_DIR, else the XDG state directory]
+    /// Look for supervisors in this state directory [default: $WEIR_STATE_DIR, else the XDG state
+    /// directory]
     #[arg(long, value_name = "DIR", global = true)]
     state_dir: Option<PathBuf>,
 }
@@ -105,7 +120,8 @@ impl SupervisorSelector {
         self.state_dir.is_some()
     }
 
-    /// Sends a request to each running supervisor whose id starts with `prefix`, and returns the successful responses.
+    /// Sends a request to each running supervisor whose id starts with `prefix`, and returns the
+    /// successful responses.
     ///
     /// A supervisor that fails is reported on standard error and skipped.
     pub(crate) fn call_each(
@@ -120,19 +136,29 @@ impl SupervisorSelector {
             }
             match client.call(request) {
                 Ok(Some(OperatorResponse::Failed(reason))) => {
-                    note(format_args!("supervisor {}: {}", client.id, escape_to_ascii(&reason)));
+                    note(format_args!(
+                        "supervisor {}: {}",
+                        client.id,
+                        escape_to_ascii(&reason)
+                    ));
                 }
                 Ok(Some(response)) => responses.push((client, response)),
                 // The supervisor has exited since it was listed.
                 Ok(None) => {}
-                Err(error) => note(format_args!("supervisor {} does not answer: {error}", client.id)),
+                Err(error) => note(format_args!(
+                    "supervisor {} does not answer: {error}",
+                    client.id
+                )),
             }
         }
         Ok(responses)
     }
 
     /// Returns the status of each running supervisor whose id starts with `prefix`.
-    pub(crate) fn snapshots(&self, prefix: &str) -> Result<Vec<(SupervisorClient, StatusSnapshot)>, CliError> {
+    pub(crate) fn snapshots(
+        &self,
+        prefix: &str,
+    ) -> Result<Vec<(SupervisorClient, StatusSnapshot)>, CliError> {
         let mut snapshots = Vec::new();
         for (client, response) in self.call_each(prefix, &OperatorRequest::Status)? {
             if let OperatorResponse::Status(snapshot) = response {

@@ -1,4 +1,5 @@
-//! These modules implement the subcommands, one module for each family. `dispatch` lists them and picks the one to run.
+//! These modules implement the subcommands, one module for each family. `dispatch` lists them and
+//! picks the one to run.
 
 mod answer;
 mod conversations;
@@ -23,5 +24,6 @@ mod schedule;
 mod schema;
 mod top;
 
-/// The exit status for a failure of weir itself, in a command that otherwise exits with a sandboxed command's status.
+/// The exit status for a failure of weir itself, in a command that otherwise exits with a sandboxed
+/// command's status.
 const WEIR_FAILED: u8 = 125;

@@ -1,8 +1,9 @@
-//! This module prints `tracing` events to standard error when the environment variable `WEIR_LOG` is set.
+//! This module prints `tracing` events to standard error when the environment variable `WEIR_LOG`
+//! is set.
 //!
-//! Only weir's own crates can be selected. Their events never contain a secret or a peer's text, whereas libraries such
-//! as h2, hyper, sqlx and aws-sigv4 log both. Without the variable no subscriber is installed, and an event costs one
-//! load of an atomic.
+//! Only weir's own crates can be selected. Their events never contain a secret or a peer's text,
+//! whereas libraries such as h2, hyper, sqlx and aws-sigv4 log both. Without the variable no
+//! subscriber is installed, and an event costs one load of an atomic.
 
 use std::io;
 
@@ -12,7 +13,8 @@ use tracing_subscriber::layer::SubscriberExt;
 use crate::error::CliError;
 
 const VARIABLE: &str = "WEIR_LOG";
-/// The prefix that the names of all of weir's crates share. `Targets` matches an event's target by prefix.
+/// The prefix that the names of all of weir's crates share. `Targets` matches an event's target by
+/// prefix.
 const OWN_TARGETS: &str = "weir";
 
 /// The reason why the value of `WEIR_LOG` is invalid.
@@ -26,18 +28,26 @@ enum FilterError {
 
 /// Installs the subscriber if `WEIR_LOG` is set and not empty. An invalid value is an error.
 pub(crate) fn init() -> Result<(), CliError> {
-    let Some(value) = std::env::var_os(VARIABLE).filter(|value| !value.is_empty()) else { return Ok(()) };
-    let filter = parse_filter(&value.to_string_lossy()).map_err(CliError::cannot(format!("use {VARIABLE}")))?;
+    let Some(value) = std::env::var_os(VARIABLE).filter(|value| !value.is_empty()) else {
+        return Ok(());
+    };
+    let filter = parse_filter(&value.to_string_lossy())
+        .map_err(CliError::cannot(format!("use {VARIABLE}")))?;
     let output = tracing_subscriber::fmt::layer().with_writer(io::stderr);
-    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(output).with(filter))
-        .map_err(CliError::cannot("turn on diagnostics"))
+    tracing::subscriber::set_global_default(
+        tracing_subscriber::registry().with(output).with(filter),
+    )
+    .map_err(CliError::cannot("turn on diagnostics"))
 }
 
-/// Parses directives that are separated by commas. Each is `LEVEL`, for all of weir, or `TARGET=LEVEL`.
+/// Parses directives that are separated by commas. Each is `LEVEL`, for all of weir, or
+/// `TARGET=LEVEL`.
 fn parse_filter(text: &str) -> Result<Targets, FilterError> {
     let mut filter = Targets::new();
     for directive in text.split(',') {
-        let (target, level) = directive.split_once('=').unwrap_or((OWN_TARGETS, directive));
+        let (target, level) = directive
+            .split_once('=')
+            .unwrap_or((OWN_TARGETS, directive));
         let target = target.trim();
         if !is_own_target(target) {
             return Err(FilterError::ForeignTarget(target.into()));
@@ -72,7 +82,12 @@ mod tests {
         for target in ["weir::commands", "weir_supervisor::pipeline"] {
             assert!(filter.would_enable(target, &Level::TRACE), "{target}");
         }
-        for target in ["h2::codec", "hyper", "sqlx::query", "aws_sigv4::http_request"] {
+        for target in [
+            "h2::codec",
+            "hyper",
+            "sqlx::query",
+            "aws_sigv4::http_request",
+        ] {
             assert!(!filter.would_enable(target, &Level::ERROR), "{target}");
         }
     }

@@ -1,4 +1,5 @@
-//! This module defines the error with which a command fails. Typed errors from the libraries become text here.
+//! This module defines the error with which a command fails. Typed errors from the libraries become
+//! text here.
 
 use std::fmt::Display;
 use std::io;
@@ -17,7 +18,10 @@ pub(crate) struct CliError {
 impl CliError {
     /// Creates an error from a message, or from another error whose message needs no added context.
     pub(crate) fn new(message: impl Display) -> Self {
-        Self { message: message.to_string(), has_location: false }
+        Self {
+            message: message.to_string(),
+            has_location: false,
+        }
     }
 
     /// Returns a function for `map_err` that wraps an error as "cannot `action`: error".
@@ -42,7 +46,10 @@ impl CliError {
 
 impl From<DaemonError> for CliError {
     fn from(error: DaemonError) -> Self {
-        Self { message: error.to_string(), has_location: error.has_location() }
+        Self {
+            message: error.to_string(),
+            has_location: error.has_location(),
+        }
     }
 }
 

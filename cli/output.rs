@@ -1,6 +1,7 @@
 //! This module writes to standard output and standard error.
 //!
-//! A failed write is remembered, and [`exit_status`] turns it into a failure at exit, so callers need not check writes.
+//! A failed write is remembered, and [`exit_status`] turns it into a failure at exit, so callers
+//! need not check writes.
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -18,7 +19,8 @@ use weir_daemon::{Report, Reporter};
 /// The message for the first write that failed.
 static FIRST_WRITE_ERROR: OnceLock<String> = OnceLock::new();
 
-/// A [`Write`] or [`AsyncWrite`] for standard output or standard error, whose failures are remembered.
+/// A [`Write`] or [`AsyncWrite`] for standard output or standard error, whose failures are
+/// remembered.
 pub(crate) struct CheckedWriter<T>(pub(crate) T);
 
 impl<T: AsFd> Write for CheckedWriter<T> {
@@ -40,7 +42,11 @@ impl<T: AsFd> Write for CheckedWriter<T> {
 }
 
 impl AsyncWrite for CheckedWriter<Stdout> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let written = ready!(Pin::new(&mut self.0).poll_write(context, bytes));
         Poll::Ready(written.inspect_err(|error| remember_failed_write(self.0.as_fd(), error)))
     }
@@ -58,9 +64,14 @@ impl AsyncWrite for CheckedWriter<Stdout> {
 fn remember_failed_write(stream: BorrowedFd<'_>, error: &io::Error) {
     // It is not a failure if the reader has exited, as `head` does, or if the terminal has hung up.
     let errno = Errno::from_io_error(error);
-    let has_hung_up = errno == Some(Errno::IO) && matches!(rustix::termios::tcgetattr(stream), Err(Errno::IO));
+    let has_hung_up =
+        errno == Some(Errno::IO) && matches!(rustix::termios::tcgetattr(stream), Err(Errno::IO));
     if errno != Some(Errno::PIPE) && !has_hung_up {
-        let name = if stream.as_raw_fd() == io::stderr().as_raw_fd() { "error" } else { "output" };
+        let name = if stream.as_raw_fd() == io::stderr().as_raw_fd() {
+            "error"
+        } else {
+            "output"
+        };
         remember_failure(format!("cannot write to standard {name}: {error}"));
     }
 }
@@ -70,9 +81,12 @@ fn remember_failure(cause: String) {
     FIRST_WRITE_ERROR.get_or_init(|| cause);
 }
 
-/// Returns `status`, unless some output could not be written. In that case it prints the cause and returns `failed`.
+/// Returns `status`, unless some output could not be written. In that case it prints the cause and
+/// returns `failed`.
 pub(crate) fn exit_status(status: ExitCode, failed: ExitCode) -> ExitCode {
-    let Some(failure) = FIRST_WRITE_ERROR.get() else { return status };
+    let Some(failure) = FIRST_WRITE_ERROR.get() else {
+        return status;
+    };
     note(failure);
     failed
 }
@@ -101,10 +115,11 @@ pub(crate) fn reporter() -> Reporter {
     })
 }
 
-/// Writes bytes that came from a sandbox or from the network. If `stream` is a terminal, control characters are escaped
-/// so that the terminal does not act on them.
+/// Writes bytes that came from a sandbox or from the network. If `stream` is a terminal, control
+/// characters are escaped so that the terminal does not act on them.
 ///
-/// An error is remembered like any other. It is returned only so that a caller with more to write can stop.
+/// An error is remembered like any other. It is returned only so that a caller with more to write
+/// can stop.
 pub(crate) fn write_untrusted(stream: impl AsFd, bytes: &[u8]) -> io::Result<()> {
     if !stream.as_fd().is_terminal() {
         return CheckedWriter(stream).write_all(bytes);

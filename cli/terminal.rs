@@ -1,4 +1,5 @@
-//! This module has the terminal handling that `weir top` and `weir run --ask` share: size, line editing and wrapping.
+//! This module has the terminal handling that `weir top` and `weir run --ask` share: size, line
+//! editing and wrapping.
 
 use std::io;
 
@@ -20,7 +21,8 @@ const SHOW_CURSOR_AND_LEAVE_ALTERNATE_SCREEN: &str = "\x1b[?25h\x1b[?1049l";
 
 /// The longest line that can be typed.
 const MAX_LINE_BYTES: usize = 500;
-/// The narrowest width to which text is wrapped. It leaves space for text after a continuation line's indent.
+/// The narrowest width to which text is wrapped. It leaves space for text after a continuation
+/// line's indent.
 const MIN_WRAP_WIDTH: usize = 12;
 
 /// The size of a terminal, in characters.
@@ -33,14 +35,19 @@ pub(crate) struct TerminalSize {
 /// Returns the size of the terminal on standard output, or a default size if there is no terminal.
 pub(crate) fn terminal_size() -> TerminalSize {
     match termios::tcgetwinsize(io::stdout()) {
-        Ok(size) if size.ws_col > 0 && size.ws_row > 0 => {
-            TerminalSize { width: size.ws_col.into(), height: size.ws_row.into() }
-        }
-        _ => TerminalSize { width: 100, height: 24 },
+        Ok(size) if size.ws_col > 0 && size.ws_row > 0 => TerminalSize {
+            width: size.ws_col.into(),
+            height: size.ws_row.into(),
+        },
+        _ => TerminalSize {
+            width: 100,
+            height: 24,
+        },
     }
 }
 
-/// Applies one input byte to a line that is being typed. Backspace deletes a character, and Ctrl-U clears the line.
+/// Applies one input byte to a line that is being typed. Backspace deletes a character, and Ctrl-U
+/// clears the line.
 pub(crate) fn edit_line(line: &mut Vec<u8>, key: u8) {
     let is_utf8_continuation = |byte: u8| byte & 0xc0 == 0x80;
     match key {
@@ -54,7 +61,8 @@ pub(crate) fn edit_line(line: &mut Vec<u8>, key: u8) {
 
 /// Escapes `text` to printable ASCII, and wraps it to lines of at most `width` columns.
 ///
-/// Every line after the first is indented, so that text from a sandbox cannot pass for a line that weir wrote.
+/// Every line after the first is indented, so that text from a sandbox cannot pass for a line that
+/// weir wrote.
 pub(crate) fn wrap_text(text: &str, width: usize) -> Vec<String> {
     let width = width.max(MIN_WRAP_WIDTH);
     let mut rest = escape_to_ascii(text);
@@ -71,7 +79,8 @@ pub(crate) fn wrap_text(text: &str, width: usize) -> Vec<String> {
     lines
 }
 
-/// A guard that keeps the terminal in raw mode and on its alternate screen. Dropping it restores the saved modes.
+/// A guard that keeps the terminal in raw mode and on its alternate screen. Dropping it restores
+/// the saved modes.
 pub(crate) struct AlternateScreen(Termios);
 
 impl AlternateScreen {

@@ -1,4 +1,5 @@
-//! This module adds a draft entry to the text of a policy, keeping the text's comments, order and layout.
+//! This module adds a draft entry to the text of a policy, keeping the text's comments, order and
+//! layout.
 
 mod lookup;
 mod overlap;
@@ -19,10 +20,16 @@ pub(crate) const EMPTY_POLICY: &str = "version: 1\n";
 const ENTRIES_KEY: &str = "network_policies";
 
 /// An MCP endpoint allows these methods without a rule.
-const IMPLIED_MCP_METHODS: [&str; 5] =
-    ["initialize", "notifications/initialized", "server/discover", "ping", "notifications/cancelled"];
+const IMPLIED_MCP_METHODS: [&str; 5] = [
+    "initialize",
+    "notifications/initialized",
+    "server/discover",
+    "ping",
+    "notifications/cancelled",
+];
 
-/// The policy's text has a form that cannot be edited in place, such as an anchor on `network_policies`.
+/// The policy's text has a form that cannot be edited in place, such as an anchor on
+/// `network_policies`.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("weir cannot find where to insert the rule in the policy's text; add it by hand")]
 pub struct EditError;
@@ -34,7 +41,8 @@ pub struct AmendedPolicy {
     pub text: String,
     /// Holds only the added lines, for a person to read.
     pub added: String,
-    /// Holds the entry as it was added, with the settings that it inherited from overlapping endpoints.
+    /// Holds the entry as it was added, with the settings that it inherited from overlapping
+    /// endpoints.
     pub(crate) entry: EntryDraft,
     /// Lists the hosts that had no request rules before, and are now restricted to the new ones.
     pub(crate) newly_restricted_hosts: Vec<String>,
@@ -42,10 +50,16 @@ pub struct AmendedPolicy {
 
 /// Adds `entry` to `policy`, which must be empty or a policy that loads.
 ///
-/// The rules of each endpoint go into an existing endpoint where that is safe, and otherwise into a new entry.
+/// The rules of each endpoint go into an existing endpoint where that is safe, and otherwise into a
+/// new entry.
 pub fn add_entry(policy: &str, entry: &EntryDraft) -> Result<AmendedPolicy, EditError> {
     let mut amended = AmendedPolicy {
-        text: if policy.trim().is_empty() { EMPTY_POLICY } else { policy }.to_owned(),
+        text: if policy.trim().is_empty() {
+            EMPTY_POLICY
+        } else {
+            policy
+        }
+        .to_owned(),
         added: String::new(),
         entry: entry.with_endpoints(Vec::new()),
         newly_restricted_hosts: Vec::new(),
@@ -56,7 +70,10 @@ pub fn add_entry(policy: &str, entry: &EntryDraft) -> Result<AmendedPolicy, Edit
     // An edit moves the positions in the tree, so the text is parsed again after each one.
     'parse: loop {
         let text = amended.text.clone();
-        let options = YamlOptions { max_depth: DEPTH.row().ceiling, ..YamlOptions::UNRESTRICTED };
+        let options = YamlOptions {
+            max_depth: DEPTH.row().ceiling,
+            ..YamlOptions::UNRESTRICTED
+        };
         let document = YamlDocument::parse(&text, &options).map_err(|_| EditError)?;
         let root = document.root().ok_or(EditError)?;
         let entries = root.get(ENTRIES_KEY);
@@ -68,10 +85,14 @@ pub fn add_entry(policy: &str, entry: &EntryDraft) -> Result<AmendedPolicy, Edit
                 && let Some(existing_entry) = entries.and_then(|entries| entries.get(key))
                 && let Some(existing) = overlap::find_extendable_endpoint(existing_entry, &endpoint)
             {
-                amended.extend_endpoint(key, existing, &endpoint).ok_or(EditError)?;
+                amended
+                    .extend_endpoint(key, existing, &endpoint)
+                    .ok_or(EditError)?;
                 continue 'parse;
             }
-            new_entry.endpoints.push(without_implied_mcp_rules(endpoint));
+            new_entry
+                .endpoints
+                .push(without_implied_mcp_rules(endpoint));
         }
 
         if !new_entry.endpoints.is_empty() {
@@ -82,23 +103,36 @@ pub fn add_entry(policy: &str, entry: &EntryDraft) -> Result<AmendedPolicy, Edit
 }
 
 impl AmendedPolicy {
-    /// Makes `endpoint` agree with the endpoints that it overlaps, and records whether it restricts their host.
+    /// Makes `endpoint` agree with the endpoints that it overlaps, and records whether it restricts
+    /// their host.
     fn reconcile(&mut self, endpoint: &mut EndpointDraft, entries: Option<YamlNode<'_>>) {
         let overlapping = overlap::overlapping_endpoints(entries, endpoint);
         overlap::inherit_settings(endpoint, &overlapping);
 
-        let was_unrestricted =
-            !overlapping.is_empty() && overlapping.iter().all(|other| other.text_of("protocol").is_empty());
+        let was_unrestricted = !overlapping.is_empty()
+            && overlapping
+                .iter()
+                .all(|other| other.text_of("protocol").is_empty());
         if was_unrestricted && endpoint.is_inspected() {
             self.newly_restricted_hosts.push(endpoint.host.clone());
         }
     }
 
     /// Adds the rules of `draft` to `existing`, an endpoint of the entry `entry_key`.
-    fn extend_endpoint(&mut self, entry_key: &str, existing: YamlNode<'_>, draft: &EndpointDraft) -> Option<()> {
+    fn extend_endpoint(
+        &mut self,
+        entry_key: &str,
+        existing: YamlNode<'_>,
+        draft: &EndpointDraft,
+    ) -> Option<()> {
         let mut rules = draft.rules.clone();
         if existing.keyword_of("protocol") == "websocket" {
-            rules.extend(draft.rules.iter().map(|rule| RuleDraft::request(WEBSOCKET_TEXT, &rule.path)));
+            rules.extend(
+                draft
+                    .rules
+                    .iter()
+                    .map(|rule| RuleDraft::request(WEBSOCKET_TEXT, &rule.path)),
+            );
         }
         let addition = allow_rules_to_yaml(&rules);
 
@@ -107,23 +141,35 @@ impl AmendedPolicy {
         } else {
             replace_graphql_preset(&self.text, existing, rules)?
         };
-        let heading = format!("# in the rules of {} for {}", escape_to_ascii(entry_key), draft.host);
+        let heading = format!(
+            "# in the rules of {} for {}",
+            escape_to_ascii(entry_key),
+            draft.host
+        );
         self.record_addition(heading, &addition);
         Some(())
     }
 
     /// Adds `entry` at the end of `network_policies`, under a key that is not in use.
     fn append_entry(&mut self, root: YamlNode<'_>, entry: &EntryDraft) -> Option<()> {
-        let is_unused = |name: &String| root.get(ENTRIES_KEY).and_then(|entries| entries.get(name)).is_none();
+        let is_unused = |name: &String| {
+            root.get(ENTRIES_KEY)
+                .and_then(|entries| entries.get(name))
+                .is_none()
+        };
         let numbered_names = (2..).map(|number| format!("{}_{number}", entry.name));
-        let name = std::iter::once(entry.name.clone()).chain(numbered_names).find(is_unused)?;
+        let name = std::iter::once(entry.name.clone())
+            .chain(numbered_names)
+            .find(is_unused)?;
         let addition = YamlValue::pair(&name, entry.to_yaml());
 
         let text = &self.text;
         self.text = match root.pair(ENTRIES_KEY) {
             None => splice::append_to(text, root, &YamlValue::pair(ENTRIES_KEY, addition.clone()))?,
             Some((_, entries)) if entries.is_shared() => return None,
-            Some((_, entries)) if entries.pairs().next().is_some() => splice::append_to(text, entries, &addition)?,
+            Some((_, entries)) if entries.pairs().next().is_some() => {
+                splice::append_to(text, entries, &addition)?
+            }
             // In the remaining cases the value is null or `{}`, and is replaced.
             Some((_, empty)) if root.is_flow() => {
                 splice::replace_range(text, empty.extent(), &addition.to_flow(Quoting::Json))?
@@ -146,27 +192,50 @@ impl AmendedPolicy {
     }
 }
 
-/// Replaces the `access` preset of a GraphQL endpoint with equivalent rules followed by `new_rules`, because an endpoint cannot have both keys.
-fn replace_graphql_preset(text: &str, endpoint: YamlNode<'_>, new_rules: Vec<RuleDraft>) -> Option<String> {
-    let operation_types: &[&str] =
-        if endpoint.keyword_of("access") == "read-write" { &["query", "mutation"] } else { &["query"] };
-    let preset_rule = |name: &&str| RuleDraft { operation_type: (*name).into(), ..RuleDraft::default() };
-    let rules: Vec<_> = operation_types.iter().map(preset_rule).chain(new_rules).collect();
+/// Replaces the `access` preset of a GraphQL endpoint with equivalent rules followed by
+/// `new_rules`, because an endpoint cannot have both keys.
+fn replace_graphql_preset(
+    text: &str,
+    endpoint: YamlNode<'_>,
+    new_rules: Vec<RuleDraft>,
+) -> Option<String> {
+    let operation_types: &[&str] = if endpoint.keyword_of("access") == "read-write" {
+        &["query", "mutation"]
+    } else {
+        &["query"]
+    };
+    let preset_rule = |name: &&str| RuleDraft {
+        operation_type: (*name).into(),
+        ..RuleDraft::default()
+    };
+    let rules: Vec<_> = operation_types
+        .iter()
+        .map(preset_rule)
+        .chain(new_rules)
+        .collect();
 
-    let quoting = if endpoint.is_flow() { Quoting::Json } else { Quoting::Minimal };
-    let replacement = YamlValue::pair("rules", allow_rules_to_yaml(&rules)).to_flow_members(quoting);
+    let quoting = if endpoint.is_flow() {
+        Quoting::Json
+    } else {
+        Quoting::Minimal
+    };
+    let replacement =
+        YamlValue::pair("rules", allow_rules_to_yaml(&rules)).to_flow_members(quoting);
     let (key, preset) = endpoint.pair("access")?;
     splice::replace_range(text, key.extent().start..preset.extent().end, &replacement)
 }
 
-/// Removes the rules for MCP methods that need none. A rule for `initialize` would make the other implied methods need one too.
+/// Removes the rules for MCP methods that need none. A rule for `initialize` would make the other
+/// implied methods need one too.
 fn without_implied_mcp_rules(mut endpoint: EndpointDraft) -> EndpointDraft {
     // A proposed endpoint keeps every rule that the agent asked for.
     if endpoint.protocol != "mcp" || endpoint.proposed {
         return endpoint;
     }
     let names_tools = endpoint.rules.iter().any(|rule| !rule.tool.is_empty());
-    let is_implied = |method: &str| IMPLIED_MCP_METHODS.contains(&method) || (names_tools && method == "tools/list");
+    let is_implied = |method: &str| {
+        IMPLIED_MCP_METHODS.contains(&method) || (names_tools && method == "tools/list")
+    };
     endpoint.rules.retain(|rule| !is_implied(&rule.method));
 
     // An MCP endpoint needs at least one rule in order to load.

@@ -1,6 +1,8 @@
 //! This module defines the error of the [`Advisor`](crate::Advisor)'s operations.
 //!
-//! The advisor adds rules to a running policy in two ways. Under `--ask`, a denied request waits as a *question* until the operator (the person who runs weir) answers it. The AI agent in the sandbox can also submit a *proposal*, which the operator approves or rejects.
+//! The advisor adds rules to a running policy in two ways. Under `--ask`, a denied request waits as
+//! a *question* until the operator (the person who runs weir) answers it. The AI agent in the
+//! sandbox can also submit a *proposal*, which the operator approves or rejects.
 
 use weir_limits::Exceeded;
 use weir_text::escape_to_ascii;
@@ -10,7 +12,8 @@ use crate::proposal::ProposalStatus;
 use crate::store::PolicyStoreError;
 use crate::submission::ProposalError;
 
-/// Explains why a question could not be answered, a proposal could not be handled, or a rule could not be added.
+/// Explains why a question could not be answered, a proposal could not be handled, or a rule could
+/// not be added.
 #[derive(Debug, thiserror::Error)]
 pub enum AdvisorError {
     /// The advisor has not been given a policy store.
@@ -22,13 +25,15 @@ pub enum AdvisorError {
     /// No waiting question has this id.
     #[error("no question with the id {} is waiting", escape_to_ascii(.0))]
     UnknownQuestion(String),
-    /// The operator answered `always`, which adds a rule to the policy, but the request cannot be expressed as a rule.
+    /// The operator answered `always`, which adds a rule to the policy, but the request cannot be
+    /// expressed as a rule.
     #[error("this request cannot be expressed as a rule")]
     NoRuleForRequest,
     /// No stored proposal has this id.
     #[error("there is no proposal {}", escape_to_ascii(.0))]
     UnknownProposal(String),
-    /// The proposal was evicted from the bounded list of decided proposals while it was being handled.
+    /// The proposal was evicted from the bounded list of decided proposals while it was being
+    /// handled.
     #[error("the proposal is no longer stored")]
     ProposalEvicted,
     /// The proposal is no longer pending.
@@ -39,7 +44,8 @@ pub enum AdvisorError {
         /// Gives the earlier decision.
         status: ProposalStatus,
     },
-    /// The proposal with this id would now have another effect than the one that the operator was shown.
+    /// The proposal with this id would now have another effect than the one that the operator was
+    /// shown.
     #[error(
         "the policy has changed, so this proposal now has a different effect: \
          see `weir proposals show {0}`"

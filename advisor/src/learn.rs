@@ -1,4 +1,6 @@
-//! This module implements `--learn`, under which traffic that has no rule is allowed and recorded. When the run ends, the [`Learner`] produces the smallest policy entries that allow all of that traffic.
+//! This module implements `--learn`, under which traffic that has no rule is allowed and recorded.
+//! When the run ends, the [`Learner`] produces the smallest policy entries that allow all of that
+//! traffic.
 
 mod destination;
 pub(crate) mod path_patterns;
@@ -31,7 +33,8 @@ const NEW_POLICY: &str = "# Learnt from one run. It allows whatever that run did
 pub(crate) struct Learner {
     /// Holds the traffic by host and port.
     destinations: BTreeMap<(String, u16), DestinationTraffic>,
-    /// Counts the distinct pairs of a program and a destination, which `advisor.learnt_destinations` limits.
+    /// Counts the distinct pairs of a program and a destination, which
+    /// `advisor.learnt_destinations` limits.
     requester_count: usize,
     /// Counts the stored patterns and names, which `advisor.learnt_rules` limits.
     rule_count: usize,
@@ -56,11 +59,19 @@ impl Learner {
     /// Records one request or connection, unless that would exceed a limit.
     pub(crate) fn record(&mut self, missing: &MissingRule, limits: &Limits) {
         self.requests_allowed += 1;
-        let key = (missing.destination.host.to_string(), missing.destination.port);
-        let is_known =
-            self.destinations.get(&key).is_some_and(|known| known.by_requester.contains_key(&missing.requester));
+        let key = (
+            missing.destination.host.to_string(),
+            missing.destination.port,
+        );
+        let is_known = self
+            .destinations
+            .get(&key)
+            .is_some_and(|known| known.by_requester.contains_key(&missing.requester));
         if !is_known {
-            if limits.check(LEARNT_DESTINATIONS, self.requester_count + 1).is_err() {
+            if limits
+                .check(LEARNT_DESTINATIONS, self.requester_count + 1)
+                .is_err()
+            {
                 self.requests_skipped += 1;
                 return;
             }
@@ -68,7 +79,10 @@ impl Learner {
         }
 
         let destination = self.destinations.entry(key).or_default();
-        let traffic = destination.by_requester.entry(missing.requester.clone()).or_default();
+        let traffic = destination
+            .by_requester
+            .entry(missing.requester.clone())
+            .or_default();
         let Some(request) = &missing.request else {
             traffic.used_tunnel = true;
             return;
@@ -78,7 +92,12 @@ impl Learner {
         let growth = traffic.max_growth(request, &pattern);
         // In a rule, the method `*` would match every method.
         let is_valid_method = request.method.len() <= MAX_METHOD_BYTES && request.method != "*";
-        if !is_valid_method || (growth > 0 && limits.check(LEARNT_RULES, self.rule_count + growth).is_err()) {
+        if !is_valid_method
+            || (growth > 0
+                && limits
+                    .check(LEARNT_RULES, self.rule_count + growth)
+                    .is_err())
+        {
             self.requests_skipped += 1;
             return;
         }
@@ -90,20 +109,38 @@ impl Learner {
         destination.record_shared_settings(request, pattern);
     }
 
-    /// Returns the entries that allow the recorded traffic. Programs that need the same endpoints share an entry.
+    /// Returns the entries that allow the recorded traffic. Programs that need the same endpoints
+    /// share an entry.
     pub(crate) fn entries(&self) -> Vec<EntryDraft> {
         let mut endpoints_by_requester: BTreeMap<&Requester, Vec<EndpointDraft>> = BTreeMap::new();
         for ((host, port), destination) in &self.destinations {
-            let base = EndpointDraft { host: host.clone(), ports: vec![*port], ..EndpointDraft::default() };
+            let base = EndpointDraft {
+                host: host.clone(),
+                ports: vec![*port],
+                ..EndpointDraft::default()
+            };
             for (requester, traffic) in &destination.by_requester {
-                endpoints_by_requester.entry(requester).or_default().extend(destination.endpoints(traffic, &base));
+                endpoints_by_requester
+                    .entry(requester)
+                    .or_default()
+                    .extend(destination.endpoints(traffic, &base));
             }
         }
         endpoints_by_requester.retain(|_, endpoints| !endpoints.is_empty());
 
         let mut entries: Vec<EntryDraft> = Vec::new();
-        for (Requester { program, entry: extends }, endpoints) in endpoints_by_requester {
-            match entries.iter_mut().find(|entry| entry.endpoints == endpoints && entry.extends == *extends) {
+        for (
+            Requester {
+                program,
+                entry: extends,
+            },
+            endpoints,
+        ) in endpoints_by_requester
+        {
+            match entries
+                .iter_mut()
+                .find(|entry| entry.endpoints == endpoints && entry.extends == *extends)
+            {
                 Some(entry) => entry.binaries.push(program.clone()),
                 None => entries.push(EntryDraft {
                     name: entry_key(short_name(program)),
@@ -116,11 +153,17 @@ impl Learner {
         entries
     }
 
-    /// Returns the policy in `store` with rules added for the recorded traffic. The store itself is not changed.
+    /// Returns the policy in `store` with rules added for the recorded traffic. The store itself is
+    /// not changed.
     pub(crate) fn build_policy(&self, store: &dyn PolicyStore) -> LearnedPolicy {
         let current = store.text();
         let mut learned = LearnedPolicy {
-            text: if current.trim().is_empty() { NEW_POLICY } else { &current }.to_owned(),
+            text: if current.trim().is_empty() {
+                NEW_POLICY
+            } else {
+                &current
+            }
+            .to_owned(),
             requests_allowed: self.requests_allowed,
             rules_added: 0,
             warnings: Vec::new(),
@@ -130,10 +173,16 @@ impl Learner {
             if learned.try_add(&entry, store).is_ok() {
                 continue;
             }
-            // Retry one endpoint at a time, so that one that cannot be added does not lose the others.
+            // Retry one endpoint at a time, so that one that cannot be added does not lose the
+            // others.
             for endpoint in &entry.endpoints {
-                if let Err(error) = learned.try_add(&entry.with_endpoints(vec![endpoint.clone()]), store) {
-                    learned.warnings.push(format!("the rules for {} are left out: {error}", endpoint.host));
+                if let Err(error) =
+                    learned.try_add(&entry.with_endpoints(vec![endpoint.clone()]), store)
+                {
+                    learned.warnings.push(format!(
+                        "the rules for {} are left out: {error}",
+                        endpoint.host
+                    ));
                 }
             }
         }
@@ -160,7 +209,11 @@ impl Learner {
 
 /// Returns the file name of a program, for use as the key of its entry.
 fn short_name(program: &str) -> &str {
-    if program == ANY_PROGRAM { "any" } else { program.rsplit('/').next().unwrap_or_default() }
+    if program == ANY_PROGRAM {
+        "any"
+    } else {
+        program.rsplit('/').next().unwrap_or_default()
+    }
 }
 
 impl LearnedPolicy {
@@ -170,9 +223,15 @@ impl LearnedPolicy {
         store.validate(&amended.text).map_err(AdvisorError::Store)?;
 
         // Each rule is one `- allow:` line of the added text.
-        let endpoints_without_rules = amended.entry.endpoints.iter().filter(|endpoint| endpoint.rules.is_empty());
-        self.rules_added += amended.added.matches("- allow:").count() + endpoints_without_rules.count();
-        self.warnings.extend(review::warnings(&amended, &store.operator_context()));
+        let endpoints_without_rules = amended
+            .entry
+            .endpoints
+            .iter()
+            .filter(|endpoint| endpoint.rules.is_empty());
+        self.rules_added +=
+            amended.added.matches("- allow:").count() + endpoints_without_rules.count();
+        self.warnings
+            .extend(review::warnings(&amended, &store.operator_context()));
         self.text = amended.text;
         Ok(())
     }

@@ -1,8 +1,13 @@
 //! The advisor turns denials into policy rules.
 //!
-//! The supervisor reduces a denied request to a [`MissingRule`]. Under `--learn` the [`Advisor`] collects these, and under `--ask` it makes each request wait for the operator's [`Answer`]. An agent in the sandbox may also submit a [`Proposal`] through `http://policy.local`. All three paths produce an [`EntryDraft`], which [`add_entry`] writes into the policy's text and [`ChangeReview`] explains in plain words.
+//! The supervisor reduces a denied request to a [`MissingRule`]. Under `--learn` the [`Advisor`]
+//! collects these, and under `--ask` it makes each request wait for the operator's [`Answer`]. An
+//! agent in the sandbox may also submit a [`Proposal`] through `http://policy.local`. All three
+//! paths produce an [`EntryDraft`], which [`add_entry`] writes into the policy's text and
+//! [`ChangeReview`] explains in plain words.
 //!
-//! The advisor also keeps the recent traffic that `weir top` shows. Nothing in this crate opens a file or a socket.
+//! The advisor also keeps the recent traffic that `weir top` shows. Nothing in this crate opens a
+//! file or a socket.
 
 mod draft;
 mod edit;

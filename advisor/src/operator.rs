@@ -1,6 +1,8 @@
-//! These are the messages that `weir top`, `weir answer` and `weir proposals` exchange with a running supervisor.
+//! These are the messages that `weir top`, `weir answer` and `weir proposals` exchange with a
+//! running supervisor.
 //!
-//! They are sent as JSON over the supervisor's Unix socket. The two ends may be different versions of weir, so variants and fields can be added, but their serialized names must never change.
+//! They are sent as JSON over the supervisor's Unix socket. The two ends may be different versions
+//! of weir, so variants and fields can be added, but their serialized names must never change.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +13,10 @@ use crate::traffic::{RecentDenial, TrafficCounts};
 /// A request from an operator's command to a supervisor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[expect(missing_docs, reason = "the comment on each variant describes its fields")]
+#[expect(
+    missing_docs,
+    reason = "the comment on each variant describes its fields"
+)]
 pub enum OperatorRequest {
     /// Asks for a [`StatusSnapshot`].
     Status,
@@ -66,7 +71,8 @@ pub struct StatusSnapshot {
     pub questions: Vec<Question>,
     /// Counts the pending proposals.
     pub proposals: usize,
-    /// Has a gauge for every budget and pool, and for any other limit that is in use or has been hit.
+    /// Has a gauge for every budget and pool, and for any other limit that is in use or has been
+    /// hit.
     pub gauges: Vec<LimitGauge>,
 }
 

@@ -1,6 +1,8 @@
-//! A proposal is a policy entry that the AI agent in a sandbox has asked for, and that a person approves or rejects.
+//! A proposal is a policy entry that the AI agent in a sandbox has asked for, and that a person
+//! approves or rejects.
 //!
-//! Proposals are sent to `weir proposals` as JSON, and are stored by the gateway (the optional server for a fleet of sandboxes), so their serialized field names must not change.
+//! Proposals are sent to `weir proposals` as JSON, and are stored by the gateway (the optional
+//! server for a fleet of sandboxes), so their serialized field names must not change.
 
 use std::fmt;
 
@@ -25,7 +27,8 @@ pub struct Proposal {
     pub review: ChangeReview,
     /// Holds the reason that the operator gave for a rejection, which the agent can read.
     pub rejection_reason: String,
-    /// Holds the SHA-256 of the policy that the review was made against, and then that of the policy with the entry added.
+    /// Holds the SHA-256 of the policy that the review was made against, and then that of the
+    /// policy with the entry added.
     pub hashes: [String; 2],
 }
 
@@ -44,7 +47,12 @@ pub enum ProposalStatus {
 impl Proposal {
     /// Returns the destinations of the proposed entry, as one line of printable ASCII.
     pub fn destinations(&self) -> String {
-        let destinations: Vec<_> = self.entry.endpoints.iter().map(EndpointDraft::destination).collect();
+        let destinations: Vec<_> = self
+            .entry
+            .endpoints
+            .iter()
+            .map(EndpointDraft::destination)
+            .collect();
         escape_to_ascii(&destinations.join(" "))
     }
 
@@ -67,26 +75,47 @@ impl fmt::Display for ProposalStatus {
 /// Formats the proposal for `weir proposals show`. The output is safe to print on a terminal.
 impl fmt::Display for Proposal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ChangeReview { changes, warnings: flags, added, problem } = &self.review;
+        let ChangeReview {
+            changes,
+            warnings: flags,
+            added,
+            problem,
+        } = &self.review;
         let id = escape_to_ascii(&self.id);
         let name = escape_to_ascii(&self.entry.name);
         writeln!(f, "Proposal {id} ({name}): {}", self.status)?;
 
-        write_section(f, "The agent says, and weir has not checked:", [&self.intent])?;
+        write_section(
+            f,
+            "The agent says, and weir has not checked:",
+            [&self.intent],
+        )?;
         write_section(f, "The policy gains:", added.lines())?;
         write_section(f, "With it:", changes)?;
         write_section(f, "Take care:", flags)?;
-        write_section(f, "It cannot be approved as the policy is now:", problem.as_deref().unwrap_or("").lines())?;
+        write_section(
+            f,
+            "It cannot be approved as the policy is now:",
+            problem.as_deref().unwrap_or("").lines(),
+        )?;
         write_section(f, "Rejected because:", [&self.rejection_reason])
     }
 }
 
-/// Writes a title followed by escaped, indented lines. It writes nothing if all the lines are blank.
+/// Writes a title followed by escaped, indented lines. It writes nothing if all the lines are
+/// blank.
 fn write_section(
     f: &mut fmt::Formatter<'_>,
     title: &str,
     lines: impl IntoIterator<Item = impl AsRef<str>>,
 ) -> fmt::Result {
-    let body: String = lines.into_iter().map(|line| format!("  {}\n", escape_to_ascii(line.as_ref()))).collect();
-    if body.trim().is_empty() { Ok(()) } else { write!(f, "\n{title}\n{body}") }
+    let body: String = lines
+        .into_iter()
+        .map(|line| format!("  {}\n", escape_to_ascii(line.as_ref())))
+        .collect();
+    if body.trim().is_empty() {
+        Ok(())
+    } else {
+        write!(f, "\n{title}\n{body}")
+    }
 }

@@ -1,6 +1,8 @@
-//! Under `--ask`, a request that has no rule becomes a question for the operator, who is the person that runs weir. This module defines questions and their answers.
+//! Under `--ask`, a request that has no rule becomes a question for the operator, who is the person
+//! that runs weir. This module defines questions and their answers.
 //!
-//! Both are sent as JSON between a supervisor and `weir answer`, so their serialized field names must not change.
+//! Both are sent as JSON between a supervisor and `weir answer`, so their serialized field names
+//! must not change.
 
 use serde::{Deserialize, Serialize};
 use weir_text::escape_to_ascii;
@@ -41,10 +43,18 @@ pub enum Answer {
 }
 
 impl Question {
-    /// Returns the lines to show below the description of the request, so that the operator can decide.
+    /// Returns the lines to show below the description of the request, so that the operator can
+    /// decide.
     pub fn details(&self) -> Vec<String> {
-        let mut lines = vec![format!("from {}", self.program), format!("held because {}", self.reason)];
-        lines.extend(self.warnings.iter().map(|flag| format!("take care: {flag}")));
+        let mut lines = vec![
+            format!("from {}", self.program),
+            format!("held because {}", self.reason),
+        ];
+        lines.extend(
+            self.warnings
+                .iter()
+                .map(|flag| format!("take care: {flag}")),
+        );
         if !self.added_lines.is_empty() {
             lines.push("`always` adds:".into());
             lines.extend(self.added_lines.lines().map(|line| format!("  {line}")));

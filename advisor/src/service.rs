@@ -1,6 +1,7 @@
 //! These modules implement the [`Advisor`] that runs inside each supervisor.
 //!
-//! `advisor` defines its state. Each of `questions`, `proposals`, `policy_local` and `status` adds the methods of one feature.
+//! `advisor` defines its state. Each of `questions`, `proposals`, `policy_local` and `status` adds
+//! the methods of one feature.
 
 mod advisor;
 mod local_response;

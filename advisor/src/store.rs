@@ -1,4 +1,5 @@
-//! This module defines how the advisor reads and changes the running policy. The daemon implements it.
+//! This module defines how the advisor reads and changes the running policy. The daemon implements
+//! it.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -25,14 +26,19 @@ pub trait PolicyStore: Send + Sync + 'static {
     fn validate(&self, text: &str) -> Result<(), PolicyStoreError>;
 
     /// Makes an approved `text` the running policy, and writes it to the policy file.
-    fn apply(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), PolicyStoreError>> + Send + '_>>;
+    fn apply(
+        &self,
+        text: String,
+    ) -> Pin<Box<dyn Future<Output = Result<(), PolicyStoreError>> + Send + '_>>;
 }
 
 /// The settings outside the policy that affect what a new rule would allow.
 #[derive(Clone, Debug, Default)]
 pub struct OperatorContext {
-    /// Pairs the name of each credential provider (a service whose secrets weir injects) with a pattern of the hosts that receive its secrets.
+    /// Pairs the name of each credential provider (a service whose secrets weir injects) with a
+    /// pattern of the hosts that receive its secrets.
     pub credentials: Vec<(String, String)>,
-    /// Lists the names to which `[network.hosts]` in the operator file gives a fixed address, in place of a DNS lookup.
+    /// Lists the names to which `[network.hosts]` in the operator file gives a fixed address, in
+    /// place of a DNS lookup.
     pub pins: Vec<(Host, IpAddr)>,
 }

@@ -1,4 +1,5 @@
-//! This module parses the rules that an agent proposes through `POST /v1/proposals`, and rejects those that nobody may approve.
+//! This module parses the rules that an agent proposes through `POST /v1/proposals`, and rejects
+//! those that nobody may approve.
 
 mod error;
 mod parse;

@@ -1,4 +1,5 @@
-//! These tests run an advisor against a real policy, without a supervisor. This file has their shared helpers.
+//! These tests run an advisor against a real policy, without a supervisor. This file has their
+//! shared helpers.
 
 mod asking;
 mod editing;
@@ -33,7 +34,10 @@ impl PolicyStore for MockPolicyStore {
     fn operator_context(&self) -> OperatorContext {
         OperatorContext {
             credentials: vec![("work".into(), "*.vault.test".into())],
-            pins: vec![(weir_l7::Host::parse("pinned.test").unwrap(), [10, 0, 0, 1].into())],
+            pins: vec![(
+                weir_l7::Host::parse("pinned.test").unwrap(),
+                [10, 0, 0, 1].into(),
+            )],
         }
     }
 
@@ -41,7 +45,10 @@ impl PolicyStore for MockPolicyStore {
         load(text).map(drop)
     }
 
-    fn apply(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), PolicyStoreError>> + Send + '_>> {
+    fn apply(
+        &self,
+        text: String,
+    ) -> Pin<Box<dyn Future<Output = Result<(), PolicyStoreError>> + Send + '_>> {
         Box::pin(async move {
             self.validate(&text)?;
             *self.0.lock().unwrap() = text.into();
@@ -53,7 +60,13 @@ impl PolicyStore for MockPolicyStore {
 /// Loads a policy. The error holds all of its diagnostics.
 fn load(text: &str) -> Result<Policy, PolicyStoreError> {
     let parsed = Policy::parse("policy.yaml", text.as_bytes(), &Settings::default());
-    parsed.map_err(|errors| errors.iter().map(|error| format!("{error}\n")).collect::<String>().into())
+    parsed.map_err(|errors| {
+        errors
+            .iter()
+            .map(|error| format!("{error}\n"))
+            .collect::<String>()
+            .into()
+    })
 }
 
 /// Creates an advisor for `policy`, with the given limit ids set to the given values.
@@ -68,7 +81,8 @@ fn new_advisor(policy: &str, limits: &[(&str, &str)]) -> (Advisor, MockPolicySto
     (advisor, store)
 }
 
-/// Builds a request to port 443 from a `line` such as `GET a.test/path`. One header may follow on a second line.
+/// Builds a request to port 443 from a `line` such as `GET a.test/path`. One header may follow on a
+/// second line.
 fn request(line: &str, body: &str) -> (Authority, Request) {
     let mut lines = line.lines();
     let (method, url) = lines.next().unwrap().split_once(' ').unwrap();
@@ -77,12 +91,21 @@ fn request(line: &str, body: &str) -> (Authority, Request) {
     let mut head = format!("{method} {path} HTTP/1.1\r\nHost: {host}\r\n");
     head.extend(lines.map(|header| format!("{header}\r\n")));
     if !body.is_empty() {
-        head += &format!("Content-Type: application/json\r\nContent-Length: {}\r\n", body.len());
+        head += &format!(
+            "Content-Type: application/json\r\nContent-Length: {}\r\n",
+            body.len()
+        );
     }
     head += "\r\n";
 
-    match RequestHead::parse(&mut HeadScanner::default(), head.as_bytes(), &Limits::default()) {
-        Ok(Some((RequestHead::Request(request), _))) => (Authority::parse(host, Some(443)).unwrap(), request),
+    match RequestHead::parse(
+        &mut HeadScanner::default(),
+        head.as_bytes(),
+        &Limits::default(),
+    ) {
+        Ok(Some((RequestHead::Request(request), _))) => {
+            (Authority::parse(host, Some(443)).unwrap(), request)
+        }
         _ => panic!("{head}"),
     }
 }
@@ -100,23 +123,34 @@ fn missing_rule(line: &str, body: &str) -> MissingRule {
     missing_rule_for("/bin/agent", None, line, body)
 }
 
-/// Returns whether `policy` allows the connection, the head and the body of a request from `/bin/agent`.
+/// Returns whether `policy` allows the connection, the head and the body of a request from
+/// `/bin/agent`.
 fn allows(policy: &str, line: &str, body: &str) -> bool {
     let policy = load(policy).unwrap_or_else(|errors| panic!("{errors}{policy}"));
     let (destination, request) = request(line, body);
-    let Ok(grant) = policy.evaluate_connection(&destination, Caller::Programs(&["/bin/agent".into()])) else {
+    let Ok(grant) =
+        policy.evaluate_connection(&destination, Caller::Programs(&["/bin/agent".into()]))
+    else {
         return false;
     };
 
     let is_websocket_upgrade = false;
-    let decision = grant.evaluate_request(request.method.as_str(), &request.target, is_websocket_upgrade);
+    let decision = grant.evaluate_request(
+        request.method.as_str(),
+        &request.target,
+        is_websocket_upgrade,
+    );
     let allows_body = decision.inspection.is_none_or(|inspection| {
-        grant.evaluate_body(&inspection, &request, body.as_bytes(), &Limits::default()).verdict == Verdict::Allow
+        grant
+            .evaluate_body(&inspection, &request, body.as_bytes(), &Limits::default())
+            .verdict
+            == Verdict::Allow
     });
     decision.verdict == Verdict::Allow && allows_body
 }
 
-/// Returns a JSON-RPC call. Its argument `hush` stands for a secret that must not end up in a policy.
+/// Returns a JSON-RPC call. Its argument `hush` stands for a secret that must not end up in a
+/// policy.
 fn mcp_call(method: &str, tool: &str) -> String {
     let params = format!(r#"{{"name":"{tool}","arguments":{{"text":"hush"}}}}"#);
     format!(r#"{{"jsonrpc":"2.0","id":1,"method":"{method}","params":{params}}}"#)

@@ -4,7 +4,8 @@ use weir_text::escape_to_ascii;
 
 const ELLIPSIS: &str = "...";
 
-/// Escapes untrusted text to printable ASCII, and cuts it to at most `width` columns, ending in `...` if it was cut.
+/// Escapes untrusted text to printable ASCII, and cuts it to at most `width` columns, ending in
+/// `...` if it was cut.
 pub fn clipped(text: &str, width: usize) -> String {
     let mut escaped = escape_to_ascii(text);
     if escaped.len() > width {

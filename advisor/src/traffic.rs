@@ -1,4 +1,5 @@
-//! This module keeps the proxy's recent decisions in memory. `weir top` shows them to the operator, and `http://policy.local/v1/denials` shows the denials to the sandbox.
+//! This module keeps the proxy's recent decisions in memory. `weir top` shows them to the operator,
+//! and `http://policy.local/v1/denials` shows the denials to the sandbox.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -70,7 +71,11 @@ pub struct RecentDenial {
 impl RecentTraffic {
     pub(crate) fn new(limits: &Limits) -> Self {
         // `record` bounds the cache, so that an eviction is counted as a hit on the limit.
-        Self { limits: limits.clone(), destinations: Mutex::new(LruCache::unbounded()), denials: Mutex::default() }
+        Self {
+            limits: limits.clone(),
+            destinations: Mutex::new(LruCache::unbounded()),
+            denials: Mutex::default(),
+        }
     }
 
     /// Counts a decision, and stores it if it is a denial.
@@ -84,7 +89,11 @@ impl RecentTraffic {
                 (_, Activity::Request(_)) => counts.allowed += 1,
                 _ => counts.connections += 1,
             }
-            if self.limits.check(WATCHED_DESTINATIONS, destinations.len()).is_err() {
+            if self
+                .limits
+                .check(WATCHED_DESTINATIONS, destinations.len())
+                .is_err()
+            {
                 destinations.pop_lru();
             }
         }
@@ -96,16 +105,25 @@ impl RecentTraffic {
     fn store_denial(&self, record: &Record<'_>) {
         let mut audit_line = weir_audit::format_line(record);
         if self.limits.check(DENIAL_BYTES, audit_line.len()).is_err() {
-            let kept_bytes = audit_line.floor_char_boundary(self.limits.size(DENIAL_BYTES) - TRUNCATION_MARK.len());
+            let kept_bytes = audit_line
+                .floor_char_boundary(self.limits.size(DENIAL_BYTES) - TRUNCATION_MARK.len());
             audit_line = [&audit_line[..kept_bytes], TRUNCATION_MARK].concat();
         }
 
-        let destination = record.destination.map_or_else(|| "a connection".into(), ToString::to_string);
+        let destination = record
+            .destination
+            .map_or_else(|| "a connection".into(), ToString::to_string);
         let attempt = match record.activity {
-            Activity::Request(request) => format!("{} {destination}{}", request.method, request.target.path()),
+            Activity::Request(request) => {
+                format!("{} {destination}{}", request.method, request.target.path())
+            }
             _ => destination,
         };
-        let program = record.programs.first().map(|program| program.path.to_string_lossy()).unwrap_or_default();
+        let program = record
+            .programs
+            .first()
+            .map(|program| program.path.to_string_lossy())
+            .unwrap_or_default();
         let reason = record.cause.map(ToString::to_string).unwrap_or_default();
         let summary = RecentDenial {
             age_seconds: 0,
@@ -116,12 +134,20 @@ impl RecentTraffic {
 
         let mut denials = lock(&self.denials);
         denials.truncate(self.limits.size(DENIALS) - 1);
-        denials.push_front(StoredDenial { time: Instant::now(), summary, audit_line });
+        denials.push_front(StoredDenial {
+            time: Instant::now(),
+            summary,
+            audit_line,
+        });
     }
 
     /// Returns the audit lines of the latest `count` denials, the newest first.
     pub(crate) fn denial_lines(&self, count: usize) -> Vec<String> {
-        lock(&self.denials).iter().take(count).map(|denial| denial.audit_line.clone()).collect()
+        lock(&self.denials)
+            .iter()
+            .take(count)
+            .map(|denial| denial.audit_line.clone())
+            .collect()
     }
 
     /// Returns the stored denials with their current ages, the newest first.
@@ -135,9 +161,12 @@ impl RecentTraffic {
 
     /// Returns the counts for each `host:port`, the busiest first.
     pub(crate) fn destinations(&self) -> Vec<(String, TrafficCounts)> {
-        let mut destinations: Vec<_> =
-            lock(&self.destinations).iter().map(|(destination, counts)| (destination.to_string(), *counts)).collect();
-        destinations.sort_by(|(name_a, a), (name_b, b)| b.total().cmp(&a.total()).then(name_a.cmp(name_b)));
+        let mut destinations: Vec<_> = lock(&self.destinations)
+            .iter()
+            .map(|(destination, counts)| (destination.to_string(), *counts))
+            .collect();
+        destinations
+            .sort_by(|(name_a, a), (name_b, b)| b.total().cmp(&a.total()).then(name_a.cmp(name_b)));
         destinations
     }
 }

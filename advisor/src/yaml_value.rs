@@ -1,12 +1,14 @@
 //! This module writes the YAML that the advisor adds to a policy.
 //!
-//! Strings may come from the sandbox, so each is written as one scalar on one line, whatever it contains.
+//! Strings may come from the sandbox, so each is written as one scalar on one line, whatever it
+//! contains.
 
 use std::fmt::Write;
 
 /// Some YAML readers take these words for something other than a string unless they are quoted.
-const RESERVED_WORDS: [&str; 12] =
-    ["null", "true", "false", "yes", "no", "on", "off", "y", "n", "nan", "inf", "infinity"];
+const RESERVED_WORDS: [&str; 12] = [
+    "null", "true", "false", "yes", "no", "on", "off", "y", "n", "nan", "inf", "infinity",
+];
 
 /// A YAML value that is to be written.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,18 +59,23 @@ impl YamlValue {
         }
     }
 
-    /// Writes the value in flow style without its outer brackets, for insertion into an existing list or map.
+    /// Writes the value in flow style without its outer brackets, for insertion into an existing
+    /// list or map.
     pub(crate) fn to_flow_members(&self, quoting: Quoting) -> String {
         let members: Vec<String> = match self {
             Self::String(text) => return format_string(text, quoting),
             Self::Literal(text) => return text.clone(),
             Self::List(items) => items.iter().map(|item| item.to_flow(quoting)).collect(),
-            Self::Map(pairs) => pairs.iter().map(|(key, value)| format_flow_pair(key, value, quoting)).collect(),
+            Self::Map(pairs) => pairs
+                .iter()
+                .map(|(key, value)| format_flow_pair(key, value, quoting))
+                .collect(),
         };
         members.join(", ")
     }
 
-    /// Writes the value as lines in block style. A nested value stays on one line unless it contains a list of maps.
+    /// Writes the value as lines in block style. A nested value stays on one line unless it
+    /// contains a list of maps.
     pub(crate) fn to_block(&self) -> Vec<String> {
         let mut lines = Vec::new();
         match self {
@@ -92,7 +99,8 @@ impl YamlValue {
         lines
     }
 
-    /// Writes the value in block style, with `first_prefix` before the first line and two spaces before the others.
+    /// Writes the value in block style, with `first_prefix` before the first line and two spaces
+    /// before the others.
     fn to_indented_block(&self, first_prefix: &str) -> Vec<String> {
         let mut lines = self.to_block();
         for (index, line) in lines.iter_mut().enumerate() {
@@ -111,14 +119,22 @@ impl YamlValue {
 }
 
 fn format_flow_pair(key: &str, value: &YamlValue, quoting: Quoting) -> String {
-    format!("{}: {}", format_string(key, quoting), value.to_flow(quoting))
+    format!(
+        "{}: {}",
+        format_string(key, quoting),
+        value.to_flow(quoting)
+    )
 }
 
 /// Writes a string as a scalar of printable ASCII.
 fn format_string(text: &str, quoting: Quoting) -> String {
     let is_safe_unquoted = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_./-".contains(c))
-        && !RESERVED_WORDS.iter().any(|word| word.eq_ignore_ascii_case(text));
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_./-".contains(c))
+        && !RESERVED_WORDS
+            .iter()
+            .any(|word| word.eq_ignore_ascii_case(text));
     if is_safe_unquoted && quoting == Quoting::Minimal {
         return text.into();
     }

@@ -1,5 +1,9 @@
-//! This module opens the destination of an audit log. A regular file is rotated, while a pipe or a device is simply written to.
-#![expect(clippy::disallowed_methods, reason = "these waits block a thread, and no runtime's clock governs them")]
+//! This module opens the destination of an audit log. A regular file is rotated, while a pipe or a
+//! device is simply written to.
+#![expect(
+    clippy::disallowed_methods,
+    reason = "these waits block a thread, and no runtime's clock governs them"
+)]
 
 mod append;
 pub(crate) mod directory;
@@ -24,10 +28,12 @@ use crate::ocsf::loss::Loss;
 /// This is the pause between two attempts to open a pipe that has no reader yet.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-/// A path under one of these refers to a file that belongs to whoever redirected it, so it is never rotated.
+/// A path under one of these refers to a file that belongs to whoever redirected it, so it is never
+/// rotated.
 const DESCRIPTOR_PATHS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"];
 
-/// Appends complete lines to the log `NAME`. When that file is full it becomes `NAME.1`, which later becomes `NAME.2`, and so on.
+/// Appends complete lines to the log `NAME`. When that file is full it becomes `NAME.1`, which
+/// later becomes `NAME.2`, and so on.
 pub struct LogFile(Destination);
 
 enum Destination {
@@ -44,26 +50,37 @@ impl LogFile {
     /// Opens or creates the log at `path`. Several processes may share one log.
     pub fn open(path: &Path, limits: &Limits) -> io::Result<Self> {
         let file = open_for_appending(path, limits)?;
-        let is_redirected = DESCRIPTOR_PATHS.iter().any(|prefix| path.starts_with(prefix));
+        let is_redirected = DESCRIPTOR_PATHS
+            .iter()
+            .any(|prefix| path.starts_with(prefix));
         if is_redirected || !file.metadata()?.is_file() {
             return Ok(Self::stream(file));
         }
-        Ok(Self(Destination::Rotating(Box::new(RotatingFile::new(file, path, limits)?))))
+        Ok(Self(Destination::Rotating(Box::new(RotatingFile::new(
+            file, path, limits,
+        )?))))
     }
 
     /// Wraps an open file that is never rotated.
     pub(crate) fn stream(file: File) -> Self {
-        Self(Destination::Stream { file, has_partial_line: false })
+        Self(Destination::Stream {
+            file,
+            has_partial_line: false,
+        })
     }
 
-    /// Appends lines until a write fails, and returns the length of those that were written completely.
+    /// Appends lines until a write fails, and returns the length of those that were written
+    /// completely.
     pub(crate) fn append(&mut self, lines: &[u8]) -> usize {
         if lines.is_empty() {
             return 0;
         }
         match &mut self.0 {
             Destination::Rotating(log) => log.append(lines),
-            Destination::Stream { file, has_partial_line } => {
+            Destination::Stream {
+                file,
+                has_partial_line,
+            } => {
                 if *has_partial_line && file.write_all(b"\n").is_err() {
                     return 0;
                 }
@@ -75,7 +92,8 @@ impl LogFile {
         }
     }
 
-    /// Does a slice of the work of deleting the oldest file, and returns what has been deleted since the last call.
+    /// Does a slice of the work of deleting the oldest file, and returns what has been deleted
+    /// since the last call.
     pub(crate) fn expire(&mut self) -> Loss {
         match &mut self.0 {
             Destination::Rotating(log) => log.expire(),
@@ -89,11 +107,16 @@ impl LogFile {
     }
 }
 
-/// Opens `path` for appending. A blocking open of a pipe could wait for a reader forever, so this polls for at most `audit.pipe_reader`.
+/// Opens `path` for appending. A blocking open of a pipe could wait for a reader forever, so this
+/// polls for at most `audit.pipe_reader`.
 fn open_for_appending(path: &Path, limits: &Limits) -> io::Result<File> {
     let started = Instant::now();
     let mut options = OpenOptions::new();
-    options.create(true).append(true).mode(0o600).custom_flags(OFlags::NONBLOCK.bits().cast_signed());
+    options
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .custom_flags(OFlags::NONBLOCK.bits().cast_signed());
     loop {
         match options.open(path) {
             Ok(file) => {
@@ -104,8 +127,15 @@ fn open_for_appending(path: &Path, limits: &Limits) -> io::Result<File> {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::NXIO) => return Err(error),
             Err(error) if !path.metadata()?.file_type().is_fifo() => return Err(error),
             // `ENXIO` from a pipe means that it has no reader yet.
-            Err(_) if started.elapsed() < limits.time(AUDIT_PIPE_READER) => std::thread::sleep(POLL_INTERVAL),
-            Err(_) => return Err(io::Error::new(ErrorKind::TimedOut, "it is a pipe that nothing reads")),
+            Err(_) if started.elapsed() < limits.time(AUDIT_PIPE_READER) => {
+                std::thread::sleep(POLL_INTERVAL)
+            }
+            Err(_) => {
+                return Err(io::Error::new(
+                    ErrorKind::TimedOut,
+                    "it is a pipe that nothing reads",
+                ));
+            }
         }
     }
 }

@@ -1,7 +1,12 @@
 //! This module defines the bounded queue between traffic and the thread that writes the audit log.
 //!
-//! Traffic never waits for the log. When the queue is full, a record is dropped and counted. Part of the queue is reserved for *changes*, the records of traffic that may have had a side effect, such as a POST.
-#![expect(clippy::disallowed_methods, reason = "these waits block a thread, and no runtime's clock governs them")]
+//! Traffic never waits for the log. When the queue is full, a record is dropped and counted. Part
+//! of the queue is reserved for *changes*, the records of traffic that may have had a side effect,
+//! such as a POST.
+#![expect(
+    clippy::disallowed_methods,
+    reason = "these waits block a thread, and no runtime's clock governs them"
+)]
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -19,7 +24,8 @@ use crate::ocsf::traffic::{Progress, write_record};
 use crate::record::{ChangeId, Record};
 use crate::writer::{AuditSinks, BatchWriter};
 
-/// The writer pauses this long after a write, so that under load one system call carries many records.
+/// The writer pauses this long after a write, so that under load one system call carries many
+/// records.
 const BATCH_INTERVAL: Duration = Duration::from_millis(5);
 
 /// An idle writer that has unfinished work tries again at this interval.
@@ -47,7 +53,8 @@ struct QueueState {
     queued: Vec<u8>,
     /// Counts repeated denials, which are written as one event for each window of time.
     folds: DenialFolder,
-    /// Counts the bytes that the writer has taken but not yet written. They still count against the limit.
+    /// Counts the bytes that the writer has taken but not yet written. They still count against the
+    /// limit.
     writing: usize,
     /// Counts all records that have been lost.
     dropped: u64,
@@ -65,9 +72,19 @@ struct QueueState {
 
 impl AuditLog {
     /// Starts the thread that writes the records of the sandbox `sandbox` to `sinks`.
-    pub fn start(sinks: impl Into<AuditSinks>, sandbox: &str, hostname: &str, limits: &Limits) -> io::Result<Self> {
-        // A new hasher has a random key from the kernel, so its output makes a random prefix for event ids.
-        let encoder = Encoder::new(sandbox, hostname, RandomState::new().hash_one(std::process::id()));
+    pub fn start(
+        sinks: impl Into<AuditSinks>,
+        sandbox: &str,
+        hostname: &str,
+        limits: &Limits,
+    ) -> io::Result<Self> {
+        // A new hasher has a random key from the kernel, so its output makes a random prefix for
+        // event ids.
+        let encoder = Encoder::new(
+            sandbox,
+            hostname,
+            RandomState::new().hash_one(std::process::id()),
+        );
         let log = Self(Arc::new(LogInner {
             limits: limits.clone(),
             encoder,
@@ -76,38 +93,58 @@ impl AuditLog {
         }));
         let inner = Arc::clone(&log.0);
         let sinks = sinks.into();
-        std::thread::Builder::new().name("audit".into()).spawn(move || inner.write_until_closed(sinks))?;
+        std::thread::Builder::new()
+            .name("audit".into())
+            .spawn(move || inner.write_until_closed(sinks))?;
         Ok(log)
     }
 
-    /// Returns the id for traffic that is about to be sent and may have a side effect at its destination.
+    /// Returns the id for traffic that is about to be sent and may have a side effect at its
+    /// destination.
     pub fn new_change(&self) -> ChangeId {
         ChangeId(self.0.encoder.new_id())
     }
 
-    /// Queues a record, or drops and counts it if the queue is full. `change` identifies the change that it is about, if any.
+    /// Queues a record, or drops and counts it if the queue is full. `change` identifies the change
+    /// that it is about, if any.
     pub fn record(&self, record: &Record<'_>, change: Option<ChangeId>) {
         let inner = &*self.0;
         let time = now_millis();
         let mut state = lock(&inner.state);
         let available_bytes = inner.capacity(None).saturating_sub(state.used_bytes());
-        if change.is_none() && state.folds.try_fold(record, time, available_bytes, &inner.limits) {
+        if change.is_none()
+            && state
+                .folds
+                .try_fold(record, time, available_bytes, &inner.limits)
+        {
             return;
         }
-        inner.enqueue(state, time, change, |out| write_record(record, Progress::Decided, out));
-    }
-
-    /// Records a change that has not ended: a request that is waiting for its response, or a connection that became a tunnel.
-    pub fn record_in_progress(&self, record: &Record<'_>, change: ChangeId) {
-        self.0.enqueue(lock(&self.0.state), now_millis(), Some(change), |out| {
-            write_record(record, Progress::InProgress, out)
+        inner.enqueue(state, time, change, |out| {
+            write_record(record, Progress::Decided, out)
         });
     }
 
-    /// Records a reload. `generation` numbers the configuration that is now in force, and `failure` says why the new one was rejected, if it was.
+    /// Records a change that has not ended: a request that is waiting for its response, or a
+    /// connection that became a tunnel.
+    pub fn record_in_progress(&self, record: &Record<'_>, change: ChangeId) {
+        self.0
+            .enqueue(lock(&self.0.state), now_millis(), Some(change), |out| {
+                write_record(record, Progress::InProgress, out)
+            });
+    }
+
+    /// Records a reload. `generation` numbers the configuration that is now in force, and `failure`
+    /// says why the new one was rejected, if it was.
     pub fn record_reload(&self, generation: u64, failure: Option<&str>) {
-        let change = if failure.is_none() { Some(self.new_change()) } else { None };
-        self.0.enqueue(lock(&self.0.state), now_millis(), change, |out| write_reload(generation, failure, out));
+        let change = if failure.is_none() {
+            Some(self.new_change())
+        } else {
+            None
+        };
+        self.0
+            .enqueue(lock(&self.0.state), now_millis(), change, |out| {
+                write_reload(generation, failure, out)
+            });
     }
 
     /// Returns how many records have been lost, to a full queue or to a failed write.
@@ -120,13 +157,20 @@ impl AuditLog {
         lock(&self.0.state).write_failed
     }
 
-    /// Waits up to `audit.final_flush` for the queue to be written. It returns whether the log is complete.
+    /// Waits up to `audit.final_flush` for the queue to be written. It returns whether the log is
+    /// complete.
     pub fn close(&self) -> bool {
-        let LogInner { limits, changed, state, .. } = &*self.0;
+        let LogInner {
+            limits,
+            changed,
+            state,
+            ..
+        } = &*self.0;
         let mut state = lock(state);
         state.closing = true;
         changed.notify_all();
-        let waited = changed.wait_timeout_while(state, limits.time(AUDIT_FLUSH), |state| !state.closed);
+        let waited =
+            changed.wait_timeout_while(state, limits.time(AUDIT_FLUSH), |state| !state.closed);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if !state.closed {
             limits.hit(AUDIT_FLUSH);
@@ -139,7 +183,11 @@ impl LogInner {
     /// Returns how much of the queue a record may fill. The last quarter is reserved for changes.
     fn capacity(&self, change: Option<ChangeId>) -> usize {
         let queue_bytes = self.limits.size(AUDIT_QUEUE);
-        if change.is_some() { queue_bytes } else { queue_bytes - queue_bytes / 4 }
+        if change.is_some() {
+            queue_bytes
+        } else {
+            queue_bytes - queue_bytes / 4
+        }
     }
 
     /// Encodes one event directly into the queue, and removes it again if it does not fit.
@@ -157,7 +205,10 @@ impl LogInner {
             self.limits.hit(AUDIT_QUEUE);
             state.queued.truncate(previous_len);
             state.dropped += 1;
-            state.unreported.add(Loss { records: 1, changes: change.is_some().into() });
+            state.unreported.add(Loss {
+                records: 1,
+                changes: change.is_some().into(),
+            });
         }
         self.limits.level(AUDIT_QUEUE, state.used_bytes());
         if std::mem::take(&mut state.writer_idle) {
@@ -165,7 +216,8 @@ impl LogInner {
         }
     }
 
-    /// Runs the writer thread, which swaps the queue for an empty buffer and writes it without holding the lock.
+    /// Runs the writer thread, which swaps the queue for an empty buffer and writes it without
+    /// holding the lock.
     fn write_until_closed(&self, sinks: AuditSinks) {
         let mut writer = BatchWriter::new(sinks, &self.encoder);
         let mut batch = Vec::new();
@@ -184,7 +236,10 @@ impl LogInner {
 
             let is_closing = state.closing;
             let QueueState { queued, folds, .. } = &mut *state;
-            if is_closing || folds.is_empty() || fold_window_start.elapsed() >= self.limits.time(AUDIT_FOLD_WINDOW) {
+            if is_closing
+                || folds.is_empty()
+                || fold_window_start.elapsed() >= self.limits.time(AUDIT_FOLD_WINDOW)
+            {
                 folds.flush(&self.encoder, queued);
                 fold_window_start = Instant::now();
             }
@@ -194,7 +249,11 @@ impl LogInner {
             drop(state);
 
             // After a failed write, changes are kept for a retry, in at most half of the queue.
-            let max_retry_bytes = if is_closing { 0 } else { self.limits.size(AUDIT_QUEUE) / 2 };
+            let max_retry_bytes = if is_closing {
+                0
+            } else {
+                self.limits.size(AUDIT_QUEUE) / 2
+            };
             let lost = writer.write(&batch, dropped, max_retry_bytes);
             batch.clear();
 
@@ -209,14 +268,17 @@ impl LogInner {
             if is_closing && state.used_bytes() == 0 {
                 break;
             }
-            let paused = self.changed.wait_timeout_while(state, BATCH_INTERVAL, |state| !state.closing);
+            let paused = self
+                .changed
+                .wait_timeout_while(state, BATCH_INTERVAL, |state| !state.closing);
             (state, _) = paused.unwrap_or_else(PoisonError::into_inner);
         }
         state.closed = true;
         self.changed.notify_all();
     }
 
-    /// Sleeps until a record is queued or the log is closed. With unfinished work, it also wakes after [`RETRY_INTERVAL`].
+    /// Sleeps until a record is queued or the log is closed. With unfinished work, it also wakes
+    /// after [`RETRY_INTERVAL`].
     fn wait_for_records<'a>(
         &self,
         mut state: MutexGuard<'a, QueueState>,
@@ -225,11 +287,15 @@ impl LogInner {
         state.writer_idle = true;
         let is_idle = |state: &mut QueueState| state.writer_idle && !state.closing;
         if has_unfinished_work {
-            let waited = self.changed.wait_timeout_while(state, RETRY_INTERVAL, is_idle);
+            let waited = self
+                .changed
+                .wait_timeout_while(state, RETRY_INTERVAL, is_idle);
             let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
             state
         } else {
-            self.changed.wait_while(state, is_idle).unwrap_or_else(PoisonError::into_inner)
+            self.changed
+                .wait_while(state, is_idle)
+                .unwrap_or_else(PoisonError::into_inner)
         }
     }
 }

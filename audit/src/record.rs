@@ -1,6 +1,7 @@
 //! A record describes one decision or event for the audit log.
 //!
-//! It has no field for a body, a header, a query or a peer's error text, so none of those can reach the log.
+//! It has no field for a body, a header, a query or a peer's error text, so none of those can reach
+//! the log.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
@@ -10,7 +11,8 @@ use std::sync::Arc;
 use weir_l7::{Authority, Host, Target};
 use weir_limits::Limit;
 
-/// Describes one decision or event. It borrows from the connection that it is about, so creating one does not allocate.
+/// Describes one decision or event. It borrows from the connection that it is about, so creating
+/// one does not allocate.
 #[derive(Clone, Copy)]
 pub struct Record<'a> {
     /// Says what happened.
@@ -25,7 +27,8 @@ pub struct Record<'a> {
     pub programs: &'a [CallerProcess],
     /// Identifies the part of the policy that decided.
     pub rule: RuleInfo<'a>,
-    /// Gives the reason for a denial, a violation or a failure. It must not contain text that a peer wrote.
+    /// Gives the reason for a denial, a violation or a failure. It must not contain text that a
+    /// peer wrote.
     pub cause: Option<&'a dyn Display>,
     /// Names the limit that was exceeded, if any.
     pub limit: Option<Limit>,
@@ -41,9 +44,11 @@ impl<'a> Record<'a> {
     }
 }
 
-/// Identifies a change, which is traffic that may have had a side effect at its destination, such as a POST.
+/// Identifies a change, which is traffic that may have had a side effect at its destination, such
+/// as a POST.
 ///
-/// The log keeps the records of changes longest, and gives all records of one change the same `metadata.correlation_uid`.
+/// The log keeps the records of changes longest, and gives all records of one change the same
+/// `metadata.correlation_uid`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChangeId(pub(crate) u64);
 
@@ -56,7 +61,8 @@ pub enum Activity<'a> {
     Reset,
     /// A client sent an HTTP request.
     Request(RequestInfo<'a>),
-    /// Middleware found something, or could not inspect something, in the given request if there is one. A finding is not a decision.
+    /// Middleware found something, or could not inspect something, in the given request if there is
+    /// one. A finding is not a decision.
     Finding(&'a Finding, Option<RequestInfo<'a>>),
     /// A client sent a DNS query for something other than an address.
     DnsQuery {
@@ -67,7 +73,8 @@ pub enum Activity<'a> {
     },
 }
 
-/// Describes something that middleware found. Its text comes from weir or the operator, and never from traffic.
+/// Describes something that middleware found. Its text comes from weir or the operator, and never
+/// from traffic.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
     /// Names the type of finding, such as `regex.openai` or `openshell.middleware.failure`.
@@ -99,7 +106,15 @@ pub enum Severity {
 impl Finding {
     /// Creates a finding without any of the optional fields.
     pub fn new(kind: String, title: &'static str, count: u32, severity: Severity) -> Self {
-        Self { kind, title, count, severity, confidence: None, detail: None, sequence: None }
+        Self {
+            kind,
+            title,
+            count,
+            severity,
+            confidence: None,
+            detail: None,
+            sequence: None,
+        }
     }
 }
 

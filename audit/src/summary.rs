@@ -1,4 +1,5 @@
-//! This module collects the denials of a run, which `weir run` prints at exit with a hint on how to allow each.
+//! This module collects the denials of a run, which `weir run` prints at exit with a hint on how to
+//! allow each.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,7 +10,8 @@ use weir_limits::lock;
 use weir_limits::process::DENIALS;
 use weir_text::Escaped;
 
-/// Each text is cut to this length. A path may be kilobytes long, and its start is enough to recognize it.
+/// Each text is cut to this length. A path may be kilobytes long, and its start is enough to
+/// recognize it.
 const MAX_TEXT_CHARS: usize = 400;
 
 /// Describes one distinct denial.
@@ -34,7 +36,8 @@ struct SummaryState {
     denials: Vec<(SummaryEntry, u64)>,
     /// Counts the denials that came after `audit.summary_entries` was reached.
     unlisted: u64,
-    /// Counts the denials that the sandboxed AI agent is known to cause and to work without, such as its telemetry. The key is `HOST` or `HOST/PATH-PREFIX`.
+    /// Counts the denials that the sandboxed AI agent is known to cause and to work without, such
+    /// as its telemetry. The key is `HOST` or `HOST/PATH-PREFIX`.
     expected: BTreeMap<String, u64>,
 }
 
@@ -51,22 +54,33 @@ impl SummaryEntry {
 impl DenialSummary {
     /// Creates an empty summary.
     pub fn new(limits: &Limits) -> Self {
-        Self { limits: limits.clone(), state: Mutex::default() }
+        Self {
+            limits: limits.clone(),
+            state: Mutex::default(),
+        }
     }
 
-    /// Registers destinations whose denials are expected, and are listed together on one line. Each is a host, optionally followed by a path prefix.
+    /// Registers destinations whose denials are expected, and are listed together on one line. Each
+    /// is a host, optionally followed by a path prefix.
     pub fn add_expected(&self, destinations: impl Iterator<Item = String>) {
-        lock(&self.state).expected.extend(destinations.map(|destination| (destination, 0)));
+        lock(&self.state)
+            .expected
+            .extend(destinations.map(|destination| (destination, 0)));
     }
 
-    /// Counts a denial if it is expected, and returns whether it was. `path` is empty for a whole connection.
+    /// Counts a denial if it is expected, and returns whether it was. `path` is empty for a whole
+    /// connection.
     pub fn count_if_expected(&self, host: &str, path: &str) -> bool {
         let mut state = lock(&self.state);
         let matches = |destination: &str| match destination.strip_prefix(host) {
             Some(prefix) => prefix.is_empty() || path.starts_with(prefix),
             None => false,
         };
-        let Some((_, count)) = state.expected.iter_mut().find(|(destination, _)| matches(destination)) else {
+        let Some((_, count)) = state
+            .expected
+            .iter_mut()
+            .find(|(destination, _)| matches(destination))
+        else {
             return false;
         };
         *count += 1;
@@ -101,20 +115,45 @@ impl DenialSummary {
 impl fmt::Display for DenialSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let state = lock(&self.state);
-        let expected: Vec<_> =
-            state.expected.iter().filter(|(_, count)| **count > 0).map(|(host, _)| &**host).collect();
+        let expected: Vec<_> = state
+            .expected
+            .iter()
+            .filter(|(_, count)| **count > 0)
+            .map(|(host, _)| &**host)
+            .collect();
         if !expected.is_empty() {
-            writeln!(f, "weir: denied as expected, since the agent works without them: {}", expected.join(", "))?;
+            writeln!(
+                f,
+                "weir: denied as expected, since the agent works without them: {}",
+                expected.join(", ")
+            )?;
         }
-        for (SummaryEntry { attempt, reason, hint }, count) in &state.denials {
-            let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
+        for (
+            SummaryEntry {
+                attempt,
+                reason,
+                hint,
+            },
+            count,
+        ) in &state.denials
+        {
+            let times = if *count > 1 {
+                format!(" ({count} times)")
+            } else {
+                String::new()
+            };
             writeln!(f, "weir: {attempt}{times}\n      {reason}")?;
             if let Some(hint) = hint {
                 writeln!(f, "      to allow it: {hint}")?;
             }
         }
         if state.unlisted > 0 {
-            writeln!(f, "weir: {} more denials are not listed ({}); see --audit-log", state.unlisted, DENIALS.id())?;
+            writeln!(
+                f,
+                "weir: {} more denials are not listed ({}); see --audit-log",
+                state.unlisted,
+                DENIALS.id()
+            )?;
         }
         Ok(())
     }
@@ -133,7 +172,11 @@ mod tests {
     use super::*;
 
     fn denial(attempt: &str) -> SummaryEntry {
-        SummaryEntry { attempt: format!("denied {attempt}"), reason: "no".into(), hint: Some("--allow a".into()) }
+        SummaryEntry {
+            attempt: format!("denied {attempt}"),
+            reason: "no".into(),
+            hint: Some("--allow a".into()),
+        }
     }
 
     #[test]
@@ -156,6 +199,10 @@ mod tests {
         assert!(!summary.to_string().contains("not listed"));
         summary.add(&denial("64"));
         assert_eq!(summary.to_string().matches("weir: denied").count(), 64);
-        assert!(summary.to_string().contains("1 more denials are not listed (audit.summary_entries)"));
+        assert!(
+            summary
+                .to_string()
+                .contains("1 more denials are not listed (audit.summary_entries)")
+        );
     }
 }

@@ -1,6 +1,7 @@
 //! This module writes batches of encoded records to their sinks.
 //!
-//! If the file does not accept a batch, the *changes* in it (the records of traffic that may have had a side effect) are kept for a retry. The other records are counted as lost.
+//! If the file does not accept a batch, the *changes* in it (the records of traffic that may have
+//! had a side effect) are kept for a retry. The other records are counted as lost.
 
 use std::fs::File;
 
@@ -21,7 +22,10 @@ type LineConsumer = Box<dyn FnMut(&[u8]) + Send>;
 
 impl From<LogFile> for AuditSinks {
     fn from(file: LogFile) -> Self {
-        Self { file: Some(file), copy: None }
+        Self {
+            file: Some(file),
+            copy: None,
+        }
     }
 }
 
@@ -38,7 +42,8 @@ pub(crate) struct BatchWriter<'a> {
     encoder: &'a Encoder,
     /// Holds the records of changes that a failed write left over, for a retry.
     retry_lines: Vec<u8>,
-    /// Counts the records that were dropped or could not be written, and for which the file has no loss marker yet.
+    /// Counts the records that were dropped or could not be written, and for which the file has no
+    /// loss marker yet.
     unwritten: Loss,
     /// Counts the records that rotation deleted, and for which the file has no loss marker yet.
     rotated: Loss,
@@ -46,10 +51,17 @@ pub(crate) struct BatchWriter<'a> {
 
 impl<'a> BatchWriter<'a> {
     pub(crate) fn new(sinks: AuditSinks, encoder: &'a Encoder) -> Self {
-        Self { sinks, encoder, retry_lines: Vec::new(), unwritten: Loss::default(), rotated: Loss::default() }
+        Self {
+            sinks,
+            encoder,
+            retry_lines: Vec::new(),
+            unwritten: Loss::default(),
+            rotated: Loss::default(),
+        }
     }
 
-    /// Writes `batch`, and a marker for the records that the queue `dropped`. It returns how many records a failed write has lost.
+    /// Writes `batch`, and a marker for the records that the queue `dropped`. It returns how many
+    /// records a failed write has lost.
     ///
     /// Up to `max_retry_bytes` of changes are not lost, but kept for the next call.
     pub(crate) fn write(&mut self, batch: &[u8], dropped: Loss, max_retry_bytes: usize) -> u64 {
@@ -57,12 +69,18 @@ impl<'a> BatchWriter<'a> {
             copy(batch);
             copy(&loss_marker(self.encoder, dropped, LossCause::Unwritten));
         }
-        let Some(file) = &mut self.sinks.file else { return 0 };
+        let Some(file) = &mut self.sinks.file else {
+            return 0;
+        };
 
         // The batch is written only if the retried records were, which keeps the log in order.
         let retried = std::mem::take(&mut self.retry_lines);
         let unwritten_retries = &retried[file.append(&retried)..];
-        let unwritten_batch = if unwritten_retries.is_empty() { &batch[file.append(batch)..] } else { batch };
+        let unwritten_batch = if unwritten_retries.is_empty() {
+            &batch[file.append(batch)..]
+        } else {
+            batch
+        };
 
         let mut lost = Loss::default();
         for line in [unwritten_retries, unwritten_batch]
@@ -79,7 +97,10 @@ impl<'a> BatchWriter<'a> {
         self.unwritten.add(dropped);
         self.unwritten.add(lost);
         self.rotated.add(file.expire());
-        for (loss, cause) in [(&mut self.unwritten, LossCause::Unwritten), (&mut self.rotated, LossCause::Rotated)] {
+        for (loss, cause) in [
+            (&mut self.unwritten, LossCause::Unwritten),
+            (&mut self.rotated, LossCause::Rotated),
+        ] {
             if file.append(&loss_marker(self.encoder, *loss, cause)) > 0 {
                 *loss = Loss::default();
             }

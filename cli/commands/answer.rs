@@ -1,6 +1,8 @@
-//! This module implements `weir answer`, which answers the questions of `weir run --ask` from another terminal or a script.
+//! This module implements `weir answer`, which answers the questions of `weir run --ask` from
+//! another terminal or a script.
 //!
-//! With `--ask`, a supervisor pauses each request that no rule allows. A *question* asks the user whether to allow it.
+//! With `--ask`, a supervisor pauses each request that no rule allows. A *question* asks the user
+//! whether to allow it.
 
 use std::io;
 use std::process::ExitCode;
@@ -46,12 +48,16 @@ enum AnswerArg {
 }
 
 impl Args {
-    /// Sends the answer to the supervisor that has the question, or lists the questions if no answer was given.
+    /// Sends the answer to the supervisor that has the question, or lists the questions if no
+    /// answer was given.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let snapshots = self.supervisors.snapshots(ALL_SUPERVISORS)?;
-        let mut pending = snapshots
-            .iter()
-            .flat_map(|(client, snapshot)| snapshot.questions.iter().map(move |question| (client, question)));
+        let mut pending = snapshots.iter().flat_map(|(client, snapshot)| {
+            snapshot
+                .questions
+                .iter()
+                .map(move |question| (client, question))
+        });
         let (Some(id), Some(choice)) = (self.id, self.answer) else {
             let questions: Vec<_> = pending.map(|(_, question)| question).collect();
             print_questions(&questions, self.json);
@@ -66,11 +72,16 @@ impl Args {
         };
         let Some((client, question)) = pending.find(|(_, question)| question.id == id) else {
             let id = escape_to_ascii(&id);
-            return Err(CliError::new(format!("no question {id} waits; `weir answer` lists those that do")));
+            return Err(CliError::new(format!(
+                "no question {id} waits; `weir answer` lists those that do"
+            )));
         };
 
         let message = client.execute(&OperatorRequest::Answer { id, answer })?;
-        print(io::stdout(), &format!("{}\n  {message}\n", escape_to_ascii(&question.request)));
+        print(
+            io::stdout(),
+            &format!("{}\n  {message}\n", escape_to_ascii(&question.request)),
+        );
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -86,7 +97,17 @@ fn print_questions(questions: &[&Question], as_json: bool) {
     for question in questions {
         let id = escape_to_ascii(&question.id);
         let request = escape_to_ascii(&question.request);
-        let details: String = question.details().iter().map(|line| format!("  {line}\n")).collect();
-        print(io::stdout(), &format!("{id}  {request} ({} s left)\n{details}", question.seconds_left));
+        let details: String = question
+            .details()
+            .iter()
+            .map(|line| format!("  {line}\n"))
+            .collect();
+        print(
+            io::stdout(),
+            &format!(
+                "{id}  {request} ({} s left)\n{details}",
+                question.seconds_left
+            ),
+        );
     }
 }

@@ -1,6 +1,8 @@
-//! This module implements `weir thread`, which lists and deletes conversations, and `weir reap`, which deletes the idle ones.
+//! This module implements `weir thread`, which lists and deletes conversations, and `weir reap`,
+//! which deletes the idle ones.
 //!
-//! A *conversation* is the sandbox and the memory that `weir delegate` and `weir mcp` keep between calls. The command line calls it a thread. Neither command here needs a model or a tool server.
+//! A *conversation* is the sandbox and the memory that `weir delegate` and `weir mcp` keep between
+//! calls. The command line calls it a thread. Neither command here needs a model or a tool server.
 
 use std::collections::HashMap;
 use std::io;
@@ -25,7 +27,8 @@ use crate::sandboxes::local_sandboxes;
 
 /// The owner of a conversation when `--owner` is not given.
 ///
-/// It does not come from an environment variable such as `USER`, because MCP hosts pass few variables to their servers.
+/// It does not come from an environment variable such as `USER`, because MCP hosts pass few
+/// variables to their servers.
 pub(crate) const DEFAULT_OWNER: &str = "default";
 
 /// The subcommands of `weir thread`.
@@ -68,7 +71,8 @@ pub(crate) struct ReapArgs {
     /// List what would be removed, even if the reaper is not enabled, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Keep running, and do this host's part of each sweep that the Temporal server in [temporal] schedules
+    /// Keep running, and do this host's part of each sweep that the Temporal server in [temporal]
+    /// schedules
     #[arg(long, conflicts_with = "dry_run")]
     worker: bool,
     #[command(flatten)]
@@ -89,12 +93,15 @@ impl Command {
     /// Runs the subcommand.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         match self {
-            Self::Ls { json, operator } => {
-                operator.with_conversations(async |conversations, _| list(conversations, json).await)
-            }
-            Self::Rm { ids, owner, operator } => {
-                operator.with_conversations(async |conversations, _| Ok(remove(conversations, &owner, &ids).await))
-            }
+            Self::Ls { json, operator } => operator
+                .with_conversations(async |conversations, _| list(conversations, json).await),
+            Self::Rm {
+                ids,
+                owner,
+                operator,
+            } => operator.with_conversations(async |conversations, _| {
+                Ok(remove(conversations, &owner, &ids).await)
+            }),
         }
     }
 }
@@ -105,7 +112,9 @@ async fn remove(conversations: &ConversationManager, owner: &str, ids: &[String]
     for id in ids {
         match conversations.remove(owner, id).await {
             Ok(true) => continue,
-            Ok(false) => note(format_args!("no conversation of {owner:?} has the id {id:?}")),
+            Ok(false) => note(format_args!(
+                "no conversation of {owner:?} has the id {id:?}"
+            )),
             Err(error) => CliError::from(error).report(),
         }
         status = ExitCode::FAILURE;
@@ -113,12 +122,20 @@ async fn remove(conversations: &ConversationManager, owner: &str, ids: &[String]
     status
 }
 
-/// Prints every conversation. It prints each page as it is read, so memory use does not grow with their number.
+/// Prints every conversation. It prints each page as it is read, so memory use does not grow with
+/// their number.
 async fn list(conversations: &ConversationManager, as_json: bool) -> Result<ExitCode, CliError> {
     let sandboxes = local_sandboxes()?.list().await.map_err(CliError::new)?;
-    let states: HashMap<_, _> = sandboxes.into_iter().map(|sandbox| (sandbox.id, sandbox.state.to_string())).collect();
+    let states: HashMap<_, _> = sandboxes
+        .into_iter()
+        .map(|sandbox| (sandbox.id, sandbox.state.to_string()))
+        .collect();
 
-    let header = if as_json { "[".into() } else { format_row("ID", "OWNER", "IDLE", "SANDBOX", "STATE") };
+    let header = if as_json {
+        "[".into()
+    } else {
+        format_row("ID", "OWNER", "IDLE", "SANDBOX", "STATE")
+    };
     print(io::stdout(), &header);
     let mut last_key = None;
     loop {
@@ -128,7 +145,10 @@ async fn list(conversations: &ConversationManager, as_json: bool) -> Result<Exit
         }
         for conversation in &page {
             let key = &conversation.key;
-            let sandbox_id = conversation.sandbox.as_ref().map(|sandbox| sandbox.id.as_str());
+            let sandbox_id = conversation
+                .sandbox
+                .as_ref()
+                .map(|sandbox| sandbox.id.as_str());
             let state = match &conversation.sandbox {
                 _ if conversation.retiring => "retiring",
                 None => "none",
@@ -136,7 +156,11 @@ async fn list(conversations: &ConversationManager, as_json: bool) -> Result<Exit
                 Some(sandbox) => states.get(&sandbox.id).map_or("gone", String::as_str),
             };
             let text = if as_json {
-                let updated = conversation.updated_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+                let updated = conversation
+                    .updated_at
+                    .duration_since(UNIX_EPOCH)
+                    .unwrap_or_default()
+                    .as_secs();
                 let object = json!({
                     "id": key.id,
                     "owner": key.owner,
@@ -170,27 +194,38 @@ impl ReapArgs {
         if self.worker {
             return self.run_worker();
         }
-        self.operator.with_conversations(async |conversations, config| {
-            match conversations.reap(config, self.dry_run, SystemTime::now()).await? {
-                Pass::Off if config.enabled || self.dry_run => note("the reaper is off, since reaper.idle is 0"),
-                Pass::Off => note(
-                    "the reaper is off; see what --dry-run lists, then set `enabled = true` \
+        self.operator
+            .with_conversations(async |conversations, config| {
+                match conversations
+                    .reap(config, self.dry_run, SystemTime::now())
+                    .await?
+                {
+                    Pass::Off if config.enabled || self.dry_run => {
+                        note("the reaper is off, since reaper.idle is 0")
+                    }
+                    Pass::Off => note(
+                        "the reaper is off; see what --dry-run lists, then set `enabled = true` \
                      under [reaper]",
-                ),
-                Pass::Overlapping => note("another pass is under way, so this one is skipped"),
-                Pass::Done(results) if results.is_empty() => note("nothing is idle or orphaned"),
-                Pass::Done(results) => return Ok(self.print_results(results)),
-            }
-            Ok(ExitCode::SUCCESS)
-        })
+                    ),
+                    Pass::Overlapping => note("another pass is under way, so this one is skipped"),
+                    Pass::Done(results) if results.is_empty() => {
+                        note("nothing is idle or orphaned")
+                    }
+                    Pass::Done(results) => return Ok(self.print_results(results)),
+                }
+                Ok(ExitCode::SUCCESS)
+            })
     }
 
-    /// Runs as a Temporal worker. Every step of a sweep is idempotent, so a signal may stop the worker at any point.
+    /// Runs as a Temporal worker. Every step of a sweep is idempotent, so a signal may stop the
+    /// worker at any point.
     fn run_worker(&self) -> Result<ExitCode, CliError> {
         let config = OperatorConfig::load(self.operator.config.as_deref())?;
         let state_dir = state_dir()?;
         let Some(temporal) = &config.temporal else {
-            return Err(CliError::new("--worker needs `address` under [temporal] in the operator file"));
+            return Err(CliError::new(
+                "--worker needs `address` under [temporal] in the operator file",
+            ));
         };
 
         new_runtime()?.block_on(async {
@@ -207,7 +242,11 @@ impl ReapArgs {
     }
 
     fn print_results(&self, results: Vec<(Reaped, Result<(), weir_delegate::Error>)>) -> ExitCode {
-        let verb = if self.dry_run { "would remove" } else { "removed" };
+        let verb = if self.dry_run {
+            "would remove"
+        } else {
+            "removed"
+        };
         let mut status = ExitCode::SUCCESS;
         for (item, result) in results {
             match result {
@@ -232,7 +271,9 @@ impl ConfigArg {
         new_runtime()?.block_on(async {
             let limits = Limits::new(&config.settings);
             let sandboxes = Arc::new(local_sandboxes()?);
-            let conversations = ConversationManager::open(&config.delegate, &limits, &state_dir()?, sandboxes).await?;
+            let conversations =
+                ConversationManager::open(&config.delegate, &limits, &state_dir()?, sandboxes)
+                    .await?;
             let result = work(&conversations, config.reaper).await;
             conversations.close().await;
             result

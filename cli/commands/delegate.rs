@@ -1,8 +1,10 @@
 //! This module implements the two commands that run a conversation with a sub-agent.
 //!
-//! `weir delegate` runs one task from the command line, and `weir mcp` serves the conversation to an MCP host.
+//! `weir delegate` runs one task from the command line, and `weir mcp` serves the conversation to
+//! an MCP host.
 //!
-//! A *conversation*, which the flags call a thread, keeps one sandbox between calls. A *turn* is one period of its use.
+//! A *conversation*, which the flags call a thread, keeps one sandbox between calls. A *turn* is
+//! one period of its use.
 
 use std::io;
 use std::path::PathBuf;
@@ -33,7 +35,8 @@ The model is set by [delegate.model] in the operator file.
 Example:
   weir delegate --thread triage --tool 'github__*' 'Which labels do the open issues of acme/app have most?'")]
 pub(crate) struct DelegateArgs {
-    /// The id of a conversation, whose sandbox and memory are kept for later calls. Without one, nothing is kept
+    /// The id of a conversation, whose sandbox and memory are kept for later calls. Without one,
+    /// nothing is kept
     #[arg(long, value_name = "ID")]
     thread: Option<String>,
     /// Give the sub-agent a tool, or every tool that matches a glob, in addition to the core tools
@@ -73,7 +76,8 @@ pub(crate) struct McpArgs {
 /// The flags that `weir delegate` and `weir mcp` share.
 #[derive(clap::Args)]
 struct ConversationArgs {
-    /// Use the sandbox that another process has open, and never create, resume, suspend or remove one
+    /// Use the sandbox that another process has open, and never create, resume, suspend or remove
+    /// one
     #[arg(long, requires = "thread")]
     attach: bool,
     /// The owner of the conversation. Different owners may use the same id
@@ -100,18 +104,32 @@ impl DelegateArgs {
             );
         }
 
-        let conversation_id = self.thread.clone().unwrap_or_else(|| format!("once-{:016x}", fastrand::u64(..)));
-        let task = Task { task: self.task, context: self.context, tools: self.tools };
-        self.conversation.with_conversation(config, &conversation_id, async |delegator, conversation| {
-            let result = run_turn(&conversation, &task).await;
-            if self.thread.is_none() {
-                delegator.threads().remove(&self.conversation.owner, &conversation_id).await?;
-                if result.is_err() {
-                    note("without --thread, no file is kept for another try");
+        let conversation_id = self
+            .thread
+            .clone()
+            .unwrap_or_else(|| format!("once-{:016x}", fastrand::u64(..)));
+        let task = Task {
+            task: self.task,
+            context: self.context,
+            tools: self.tools,
+        };
+        self.conversation.with_conversation(
+            config,
+            &conversation_id,
+            async |delegator, conversation| {
+                let result = run_turn(&conversation, &task).await;
+                if self.thread.is_none() {
+                    delegator
+                        .threads()
+                        .remove(&self.conversation.owner, &conversation_id)
+                        .await?;
+                    if result.is_err() {
+                        note("without --thread, no file is kept for another try");
+                    }
                 }
-            }
-            result
-        })
+                result
+            },
+        )
     }
 }
 
@@ -134,7 +152,8 @@ async fn run_turn(conversation: &Conversation, task: &Task) -> Result<ExitCode, 
     }
 
     let ended = match result {
-        // An unfinished task's error lists the files that it saved. Failing the turn could destroy them with the sandbox.
+        // An unfinished task's error lists the files that it saved. Failing the turn could destroy
+        // them with the sandbox.
         Some(Ok(_) | Err(Error::Unfinished { .. })) => turn.end().await,
         Some(Err(_)) | None => turn.fail().await,
     };
@@ -154,17 +173,24 @@ impl McpArgs {
     /// Serves MCP on standard input and output until the host disconnects or a signal arrives.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let config = OperatorConfig::load(self.conversation.config.as_deref())?;
-        self.conversation.with_conversation(config, &self.thread, async |_, conversation| {
-            let conversation = if self.no_sandbox { conversation.without_sandbox() } else { conversation };
-            let output = CheckedWriter(tokio::io::stdout());
-            weir_delegate::serve(conversation, tokio::io::stdin(), output, shutdown_signal()?).await?;
-            Ok(ExitCode::SUCCESS)
-        })
+        self.conversation
+            .with_conversation(config, &self.thread, async |_, conversation| {
+                let conversation = if self.no_sandbox {
+                    conversation.without_sandbox()
+                } else {
+                    conversation
+                };
+                let output = CheckedWriter(tokio::io::stdout());
+                weir_delegate::serve(conversation, tokio::io::stdin(), output, shutdown_signal()?)
+                    .await?;
+                Ok(ExitCode::SUCCESS)
+            })
     }
 }
 
 impl ConversationArgs {
-    /// Opens the delegator and one conversation, runs `work` while serving the admin port, and closes them.
+    /// Opens the delegator and one conversation, runs `work` while serving the admin port, and
+    /// closes them.
     fn with_conversation(
         &self,
         mut config: OperatorConfig,
@@ -175,13 +201,24 @@ impl ConversationArgs {
         let limits = Limits::new(&config.settings);
         let result = runtime.block_on(async {
             let admin_server = self.admin.bind(&limits)?;
-            // The sandbox must not join a fleet: a gateway's policy could give it network access that its own does not.
+            // The sandbox must not join a fleet: a gateway's policy could give it network access
+            // that its own does not.
             let sandboxes = Arc::new(local_sandboxes()?.with_gateway(None));
             let network = config.take_network(Vec::new());
-            let delegator =
-                Delegator::open_with_network(config.delegate, network, &limits, &state_dir()?, sandboxes).await?;
+            let delegator = Delegator::open_with_network(
+                config.delegate,
+                network,
+                &limits,
+                &state_dir()?,
+                sandboxes,
+            )
+            .await?;
             let conversation = delegator.conversation(&self.owner, conversation_id)?;
-            let conversation = if self.attach { conversation.attached() } else { conversation };
+            let conversation = if self.attach {
+                conversation.attached()
+            } else {
+                conversation
+            };
             let result = tokio::select! {
                 biased;
                 error = admin_server => Err(error),
@@ -190,13 +227,15 @@ impl ConversationArgs {
             delegator.close().await;
             result
         });
-        // A blocking read of standard input cannot be interrupted, so the runtime must not wait for it.
+        // A blocking read of standard input cannot be interrupted, so the runtime must not wait for
+        // it.
         runtime.shutdown_background();
         result
     }
 }
 
-/// Returns a future that completes at the first SIGTERM, SIGINT or SIGHUP, so that the turn can be ended cleanly.
+/// Returns a future that completes at the first SIGTERM, SIGINT or SIGHUP, so that the turn can be
+/// ended cleanly.
 fn shutdown_signal() -> Result<impl Future<Output = ()>, CliError> {
     let mut terminate = catch_signal(SignalKind::terminate())?;
     let mut interrupt = catch_signal(SignalKind::interrupt())?;

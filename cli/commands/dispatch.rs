@@ -1,4 +1,5 @@
-//! This module defines the top level of the command line, parses it, and runs the chosen subcommand.
+//! This module defines the top level of the command line, parses it, and runs the chosen
+//! subcommand.
 
 #[cfg(test)]
 mod tests;
@@ -9,8 +10,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches};
 
 use super::{
-    WEIR_FAILED, answer, conversations, delegate, demo, doctor, fleet, gateway, image, limits, logs, middleware,
-    policy, proposals, proxy, recover, reference, run, sandbox, schema, top,
+    WEIR_FAILED, answer, conversations, delegate, demo, doctor, fleet, gateway, image, limits,
+    logs, middleware, policy, proposals, proxy, recover, reference, run, sandbox, schema, top,
 };
 use crate::error::CliError;
 use crate::{diagnostics, help, output};
@@ -88,7 +89,9 @@ enum Command {
 
 /// Parses the process's arguments, runs the subcommand, and returns the exit status.
 pub(crate) fn run() -> ExitCode {
-    let parsed = definition().try_get_matches().and_then(|mut matches| Command::from_arg_matches_mut(&mut matches));
+    let parsed = definition()
+        .try_get_matches()
+        .and_then(|mut matches| Command::from_arg_matches_mut(&mut matches));
     let command = match parsed {
         Ok(command) => command,
         Err(error) => return print_usage(&error),
@@ -107,9 +110,11 @@ fn definition() -> clap::Command {
     help::group_commands(Command::command())
 }
 
-/// Prints a usage error, or the text of `--help` or `--version`, which clap also returns as an error.
+/// Prints a usage error, or the text of `--help` or `--version`, which clap also returns as an
+/// error.
 fn print_usage(error: &clap::Error) -> ExitCode {
-    // For `weir run`, clap's usual status 2 could be mistaken for the status of the sandboxed command.
+    // For `weir run`, clap's usual status 2 could be mistaken for the status of the sandboxed
+    // command.
     if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|name| name == "run") {
         let _ = error.print();
         return ExitCode::from(WEIR_FAILED);
@@ -124,7 +129,8 @@ fn print_usage(error: &clap::Error) -> ExitCode {
 
 impl Command {
     fn run(self) -> Result<ExitCode, CliError> {
-        self.disable_core_dumps().map_err(CliError::cannot("turn off core dumps"))?;
+        self.disable_core_dumps()
+            .map_err(CliError::cannot("turn off core dumps"))?;
         diagnostics::init()?;
 
         match self {
@@ -159,10 +165,12 @@ impl Command {
         }
     }
 
-    /// Returns the exit status for a failure of weir itself. It is not 1 for commands that give 1 another meaning.
+    /// Returns the exit status for a failure of weir itself. It is not 1 for commands that give 1
+    /// another meaning.
     fn failure_status(&self) -> ExitCode {
         match self {
-            Self::Run(_) | Self::Sandbox(sandbox::Command::Exec { .. } | sandbox::Command::Bash(_)) => {
+            Self::Run(_)
+            | Self::Sandbox(sandbox::Command::Exec { .. } | sandbox::Command::Bash(_)) => {
                 WEIR_FAILED.into()
             }
             Self::Policy(policy::Command::Explain(_)) => policy::BAD_INPUT.into(),
@@ -173,7 +181,10 @@ impl Command {
     /// Keeps the secrets in a long-running command's memory out of core dumps.
     fn disable_core_dumps(&self) -> io::Result<()> {
         match self {
-            Self::Run(_) | Self::Proxy(_) | Self::Gateway(_) | Self::Sandbox(sandbox::Command::Supervise { .. }) => {
+            Self::Run(_)
+            | Self::Proxy(_)
+            | Self::Gateway(_)
+            | Self::Sandbox(sandbox::Command::Supervise { .. }) => {
                 weir_sys::crash::protect_memory()
             }
             Self::Mcp(_) | Self::Delegate(_) | Self::Reap(_) => weir_sys::crash::limit_core_dumps(),

@@ -1,4 +1,5 @@
-//! This module implements `weir doctor`, which reports what this machine supports and how to fix what it does not.
+//! This module implements `weir doctor`, which reports what this machine supports and how to fix
+//! what it does not.
 
 use std::io;
 use std::process::ExitCode;
@@ -9,7 +10,8 @@ use weir_vm::{self as vm, ImageStore};
 
 use crate::output::print;
 
-/// Runs every check and prints one line for each. The exit status is a failure if `weir run` cannot work.
+/// Runs every check and prints one line for each. The exit status is a failure if `weir run` cannot
+/// work.
 pub(crate) fn run() -> ExitCode {
     let mut checks = weir_native::doctor();
     // VM images are kept in the state directory, so without one there is no VM support to check.
@@ -20,7 +22,11 @@ pub(crate) fn run() -> ExitCode {
     if option_env!("AWS_LC_SYS_NO_JITTER_ENTROPY").is_none() {
         let detail = "each start spends time on measuring CPU jitter. \
                       Build with AWS_LC_SYS_NO_JITTER_ENTROPY=1";
-        checks.push(DoctorCheck { name: "build", status: CheckStatus::Limited, detail: detail.into() });
+        checks.push(DoctorCheck {
+            name: "build",
+            status: CheckStatus::Limited,
+            detail: detail.into(),
+        });
     }
 
     for check in &checks {
@@ -29,7 +35,17 @@ pub(crate) fn run() -> ExitCode {
             CheckStatus::Limited => "limited",
             CheckStatus::Failed => "broken",
         };
-        print(io::stdout(), &format!("{status:<8}{}: {}\n", check.name, check.detail));
+        print(
+            io::stdout(),
+            &format!("{status:<8}{}: {}\n", check.name, check.detail),
+        );
     }
-    if checks.iter().any(|check| check.status == CheckStatus::Failed) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    if checks
+        .iter()
+        .any(|check| check.status == CheckStatus::Failed)
+    {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    }
 }

@@ -1,4 +1,5 @@
-//! These modules implement the commands that call a gateway, which is the control plane of a fleet of supervisors.
+//! These modules implement the commands that call a gateway, which is the control plane of a fleet
+//! of supervisors.
 
 pub(crate) mod accounts;
 mod connection;

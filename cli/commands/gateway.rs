@@ -1,6 +1,7 @@
 //! This module implements `weir gateway`, which runs one replica of a fleet's control plane.
 //!
-//! At start-up it writes `admin.toml`, which gives a client the gateway's address, its CA and an admin's token.
+//! At start-up it writes `admin.toml`, which gives a client the gateway's address, its CA and an
+//! admin's token.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -33,13 +34,16 @@ pub(crate) struct Args {
     /// The directory in which to write admin.toml and keep the SQLite store
     #[arg(long, value_name = "DIR")]
     state_dir: PathBuf,
-    /// The postgres:// URL of a store that replicas share. PGPASSWORD can supply its password [default: SQLite]
+    /// The postgres:// URL of a store that replicas share. PGPASSWORD can supply its password
+    /// [default: SQLite]
     #[arg(long, value_name = "URL")]
     store: Option<String>,
-    /// The operator file, for its limits and the reaper [default: weir/config.toml in the XDG config directory, if it exists]
+    /// The operator file, for its limits and the reaper [default: weir/config.toml in the XDG
+    /// config directory, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The address to put in admin.toml, or several separated by commas [default: the listening address]
+    /// The address to put in admin.toml, or several separated by commas [default: the listening
+    /// address]
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
     #[command(flatten)]
@@ -59,7 +63,8 @@ impl Args {
     /// Opens the store, writes `admin.toml`, and serves the fleet until SIGTERM or SIGINT.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let mut config = OperatorConfig::load(self.config.as_deref())?;
-        // The reaper, which deletes idle conversations, uses the gateway's PostgreSQL database unless the operator file names another store.
+        // The reaper, which deletes idle conversations, uses the gateway's PostgreSQL database
+        // unless the operator file names another store.
         let shared_store = self.store.clone().filter(|url| url.starts_with("postgres"));
         config.delegate.store = config.delegate.store.or(shared_store);
         let limits = Limits::new(&descriptors::fit_gateway(&config.settings, &reporter())?);
@@ -104,10 +109,15 @@ impl Args {
         })
     }
 
-    /// Returns the address for `admin.toml`. Clients cannot connect to a wildcard address, so loopback replaces it.
+    /// Returns the address for `admin.toml`. Clients cannot connect to a wildcard address, so
+    /// loopback replaces it.
     fn advertised_address(&self, mut bound: SocketAddr) -> String {
         if bound.ip().is_unspecified() {
-            bound.set_ip(if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+            bound.set_ip(if bound.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
         }
         self.advertise.clone().unwrap_or_else(|| bound.to_string())
     }

@@ -10,7 +10,8 @@ use weir_vm::{ImageSource, ImageStore};
 use crate::error::CliError;
 use crate::output::{note, print};
 
-// The subcommands of `weir image`. This is not a doc comment, because clap would show one as help text.
+// The subcommands of `weir image`. This is not a doc comment, because clap would show one as help
+// text.
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  weir image build\n  weir run --backend vm -- uname -r")]
 pub(crate) enum Command {
@@ -27,8 +28,10 @@ pub(crate) enum Command {
         mirror: MirrorArg,
     },
     /// Build an image from a tarball of a root file system
-    #[command(after_help = "Example:\n  docker export \"$(docker create node:22)\" | \
-                            weir image import node -")]
+    #[command(
+        after_help = "Example:\n  docker export \"$(docker create node:22)\" | \
+                            weir image import node -"
+    )]
     Import {
         /// The name of the image to create or replace
         name: String,
@@ -61,8 +64,16 @@ impl Command {
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let images = ImageStore::new(&state_dir()?);
         match self {
-            Self::Build { name, include, mirror } => build(&images, &name, &ImageSource::Debian(include), &mirror)?,
-            Self::Import { name, tarball, mirror } => build(&images, &name, &ImageSource::Tarball(tarball), &mirror)?,
+            Self::Build {
+                name,
+                include,
+                mirror,
+            } => build(&images, &name, &ImageSource::Debian(include), &mirror)?,
+            Self::Import {
+                name,
+                tarball,
+                mirror,
+            } => build(&images, &name, &ImageSource::Tarball(tarball), &mirror)?,
             Self::Ls => list(&images),
             Self::Rm { name } => images.remove(&name).map_err(CliError::new)?,
         }
@@ -70,10 +81,23 @@ impl Command {
     }
 }
 
-fn build(images: &ImageStore, name: &str, source: &ImageSource, mirror: &MirrorArg) -> Result<(), CliError> {
-    images.build(name, source, mirror.url.as_deref(), |step| note(step)).map_err(CliError::new)?;
-    let image_flag = if name == ImageStore::DEFAULT { String::new() } else { format!(" --image {name}") };
-    note(format_args!("the image {name} is ready; try `weir run --backend vm{image_flag} -- sh`"));
+fn build(
+    images: &ImageStore,
+    name: &str,
+    source: &ImageSource,
+    mirror: &MirrorArg,
+) -> Result<(), CliError> {
+    images
+        .build(name, source, mirror.url.as_deref(), |step| note(step))
+        .map_err(CliError::new)?;
+    let image_flag = if name == ImageStore::DEFAULT {
+        String::new()
+    } else {
+        format!(" --image {name}")
+    };
+    note(format_args!(
+        "the image {name} is ready; try `weir run --backend vm{image_flag} -- sh`"
+    ));
     Ok(())
 }
 
@@ -81,7 +105,10 @@ fn list(images: &ImageStore) {
     let mut table = format!("{:<24} {:>10}  DIGEST\n", "NAME", "SIZE");
     for image in images.list() {
         let mebibytes = image.bytes >> 20;
-        table += &format!("{:<24} {mebibytes:>6} MiB  {:.12}\n", image.name, image.digest);
+        table += &format!(
+            "{:<24} {mebibytes:>6} MiB  {:.12}\n",
+            image.name, image.digest
+        );
     }
     print(io::stdout(), &table);
 }

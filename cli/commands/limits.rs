@@ -1,6 +1,8 @@
-//! This module implements `weir limits`, which shows each limit's value under a policy and an operator file.
+//! This module implements `weir limits`, which shows each limit's value under a policy and an
+//! operator file.
 //!
-//! A *limit* is a named bound on a resource. The operator file may set it anywhere between its floor and its ceiling, and a policy may only lower it.
+//! A *limit* is a named bound on a resource. The operator file may set it anywhere between its
+//! floor and its ceiling, and a policy may only lower it.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,7 +14,9 @@ use weir_daemon::config::policy;
 use weir_daemon::descriptors::fit_supervisor;
 use weir_limits::bodies::BODIES;
 use weir_limits::egress::SOCKET_BUFFER;
-use weir_limits::{Layer, Limit, MemoryTerm, SetBy, SettingError, Settings, TcpBuffers, Unit, nearest_limit_id};
+use weir_limits::{
+    Layer, Limit, MemoryTerm, SetBy, SettingError, Settings, TcpBuffers, Unit, nearest_limit_id,
+};
 
 use crate::error::CliError;
 use crate::output::{print, reporter};
@@ -22,7 +26,9 @@ const TCP_SETTINGS: &str = "/proc/sys/net/ipv4";
 
 /// The arguments of `weir limits`.
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  weir limits --policy policy.yaml\n  weir limits egress.connections")]
+#[command(
+    after_help = "Examples:\n  weir limits --policy policy.yaml\n  weir limits egress.connections"
+)]
 pub(crate) struct Args {
     /// Explain the limit with this id, and show how to change it
     id: Option<String>,
@@ -50,7 +56,8 @@ impl Args {
 
         let config = OperatorConfig::load(self.config.as_deref())?;
         let policy = policy::load(self.policy.as_deref(), &config.settings, &reporter())?;
-        // A supervisor lowers some limits to fit the process's file descriptors, so the values shown are lowered too.
+        // A supervisor lowers some limits to fit the process's file descriptors, so the values
+        // shown are lowered too.
         let settings = fit_supervisor(policy.settings())?;
         let without_policy = fit_supervisor(&config.settings)?;
         let selected = self.id.as_deref().map(find_limit).transpose()?;
@@ -70,7 +77,14 @@ impl Args {
 }
 
 fn find_limit(id: &str) -> Result<Limit, CliError> {
-    let unknown = || CliError::new(format_args!("{id:?}: {}", SettingError::Unknown { nearest: nearest_limit_id(id) }));
+    let unknown = || {
+        CliError::new(format_args!(
+            "{id:?}: {}",
+            SettingError::Unknown {
+                nearest: nearest_limit_id(id)
+            }
+        ))
+    };
     Limit::find(id).ok_or_else(unknown)
 }
 
@@ -83,19 +97,27 @@ fn explain_limit(limit: Limit, settings: &Settings) -> String {
 
     let mut text = format!("{id}\n  {}.\n\n", row.resource);
     let value = limit.quantity(current);
-    text += &format!("  In force  {value} for each {}, set by the {}\n", row.scope.name(), layer.name());
+    text += &format!(
+        "  In force  {value} for each {}, set by the {}\n",
+        row.scope.name(),
+        layer.name()
+    );
     text += &format!("  Past it   {}\n", row.on_exceeded);
     text += &format!("  Metric    weir_limit_hits_total{{limit=\"{id}\"}}\n");
     if row.set_by == SetBy::Platform {
         return text + "\nIt is fixed, and no file can change it.\n";
     }
-    let [floor, default, ceiling] = [row.floor, row.default, row.ceiling].map(|value| limit.quantity(value));
+    let [floor, default, ceiling] =
+        [row.floor, row.default, row.ceiling].map(|value| limit.quantity(value));
     text += &format!("  Range     {floor} to {ceiling}; {default} by default\n");
 
     if current >= row.ceiling {
         text += "\nIt is at its ceiling, so no file can raise it.\n";
     } else if settings.follows_bodies_pool(limit) {
-        text += &format!("\nIt is at most half of {0}, so to raise it see `weir limits {0}`.\n", BODIES.id());
+        text += &format!(
+            "\nIt is at most half of {0}, so to raise it see `weir limits {0}`.\n",
+            BODIES.id()
+        );
     } else if layer == Layer::Policy {
         text += &format!(
             "\nThe policy lowered it. To raise it, change or remove `{id}` under `limits` \
@@ -107,7 +129,10 @@ fn explain_limit(limit: Limit, settings: &Settings) -> String {
 
     let lower = (current / 2).max(row.floor);
     if row.set_by == SetBy::Policy && lower < current {
-        text += &format!("\nTo lower it, in a policy:\n\n  limits:\n    {id}: {}\n", limit.quantity(lower));
+        text += &format!(
+            "\nTo lower it, in a policy:\n\n  limits:\n    {id}: {}\n",
+            limit.quantity(lower)
+        );
     }
     if let Some(key) = limit.endpoint_key() {
         text += &format!("\nAn endpoint asks for more than the default with `{key}`.\n");
@@ -115,7 +140,8 @@ fn explain_limit(limit: Limit, settings: &Settings) -> String {
     text
 }
 
-/// Returns the lines of the operator file that would double a limit, with their effect on worst-case memory.
+/// Returns the lines of the operator file that would double a limit, with their effect on
+/// worst-case memory.
 fn how_to_raise(limit: Limit, settings: &Settings) -> String {
     let row = limit.row();
     let doubled = settings.get(limit).saturating_mul(2).clamp(1, row.ceiling);
@@ -130,22 +156,41 @@ fn how_to_raise(limit: Limit, settings: &Settings) -> String {
         format!("    # worst-case memory: {old_mib} MiB -> {new_mib} MiB")
     };
     let quantity = limit.quantity(doubled);
-    let value = if row.kind.unit() == Unit::Count { quantity.to_string() } else { format!("\"{quantity}\"") };
-    format!("\nTo raise it, in the operator file:\n\n  [limits]\n  \"{}\" = {value}{comment}\n", row.id)
+    let value = if row.kind.unit() == Unit::Count {
+        quantity.to_string()
+    } else {
+        format!("\"{quantity}\"")
+    };
+    format!(
+        "\nTo raise it, in the operator file:\n\n  [limits]\n  \"{}\" = {value}{comment}\n",
+        row.id
+    )
 }
 
 /// Describes how a policy changes each term of the worst-case memory.
 fn describe_memory_change(without_policy: &Settings, with_policy: &Settings) -> String {
     let mut lines = String::new();
-    for (old, new) in without_policy.memory().into_iter().zip(with_policy.memory()) {
+    for (old, new) in without_policy
+        .memory()
+        .into_iter()
+        .zip(with_policy.memory())
+    {
         if old != new {
-            lines += &format!("  {}: {} MiB -> {} MiB\n", old.name, to_mib(old.bytes), to_mib(new.bytes));
+            lines += &format!(
+                "  {}: {} MiB -> {} MiB\n",
+                old.name,
+                to_mib(old.bytes),
+                to_mib(new.bytes)
+            );
         }
     }
     if lines.is_empty() {
         return "The policy does not change it.\n".into();
     }
-    format!("Without the policy it is {} MiB:\n{lines}", to_mib(without_policy.worst_case_memory_bytes()))
+    format!(
+        "Without the policy it is {} MiB:\n{lines}",
+        to_mib(without_policy.worst_case_memory_bytes())
+    )
 }
 
 /// Returns the `--json` output, for every limit or for `only` one.
@@ -168,8 +213,16 @@ fn to_json(settings: &Settings, without_policy: &Settings, only: Option<Limit>) 
             "terminal": row.on_exceeded,
         })
     };
-    let limits: Value = Limit::all().filter(|limit| only.is_none_or(|only| only == *limit)).map(describe).collect();
-    let by_name = |terms: &[MemoryTerm]| terms.iter().map(|term| (term.name, term.bytes)).collect::<Value>();
+    let limits: Value = Limit::all()
+        .filter(|limit| only.is_none_or(|only| only == *limit))
+        .map(describe)
+        .collect();
+    let by_name = |terms: &[MemoryTerm]| {
+        terms
+            .iter()
+            .map(|term| (term.name, term.bytes))
+            .collect::<Value>()
+    };
     let kernel = kernel_memory(settings);
     json!({
         "limits": limits,
@@ -185,28 +238,47 @@ fn to_json(settings: &Settings, without_policy: &Settings, only: Option<Limit>) 
 fn format_table(settings: &Settings) -> String {
     let mut limits: Vec<_> = Limit::all().collect();
     limits.sort_by_key(|limit| limit.id());
-    let width = limits.iter().map(|limit| limit.id().len()).max().unwrap_or(0);
-    let mut text = format!("{:width$} {:>9} {:>9}  {:8}  PAST IT\n", "LIMIT", "IN FORCE", "CEILING", "SET BY");
+    let width = limits
+        .iter()
+        .map(|limit| limit.id().len())
+        .max()
+        .unwrap_or(0);
+    let mut text = format!(
+        "{:width$} {:>9} {:>9}  {:8}  PAST IT\n",
+        "LIMIT", "IN FORCE", "CEILING", "SET BY"
+    );
     for limit in limits {
         let id = limit.id();
         let value = limit.quantity(settings.get(limit));
         let ceiling = limit.quantity(limit.row().ceiling);
         let layer = settings.layer(limit).name();
-        text += &format!("{id:width$} {value:>9} {ceiling:>9}  {layer:8}  {}\n", limit.row().on_exceeded);
+        text += &format!(
+            "{id:width$} {value:>9} {ceiling:>9}  {layer:8}  {}\n",
+            limit.row().on_exceeded
+        );
     }
 
     let id = SOCKET_BUFFER.id();
     let kernel = match kernel_memory(settings) {
         Some(terms) if settings.get(SOCKET_BUFFER) > 0 => format_total(&terms),
-        Some(terms) => format!("{}, by this machine's TCP settings; {id} lowers it", format_total(&terms)),
+        Some(terms) => format!(
+            "{}, by this machine's TCP settings; {id} lowers it",
+            format_total(&terms)
+        ),
         None => format!("unknown, since {TCP_SETTINGS} can't be read; {id} caps them"),
     };
-    text + &format!("\nKernel buffers, on top: {kernel}\nWorst-case memory: {}\n", format_total(&settings.memory()))
+    text + &format!(
+        "\nKernel buffers, on top: {kernel}\nWorst-case memory: {}\n",
+        format_total(&settings.memory())
+    )
 }
 
 /// Formats a sum of memory terms, such as `48 MiB (streams 40 + bodies 8)`.
 fn format_total(terms: &[MemoryTerm]) -> String {
-    let parts: Vec<_> = terms.iter().map(|term| format!("{} {}", term.name, to_mib(term.bytes))).collect();
+    let parts: Vec<_> = terms
+        .iter()
+        .map(|term| format!("{} {}", term.name, to_mib(term.bytes)))
+        .collect();
     format!("{} MiB ({})", to_mib(total_bytes(terms)), parts.join(" + "))
 }
 
@@ -218,14 +290,20 @@ fn to_mib(bytes: u64) -> u64 {
     bytes.div_ceil(MIB)
 }
 
-/// Returns the worst-case memory of the kernel's buffers, or `None` if that depends on TCP settings that are unreadable.
+/// Returns the worst-case memory of the kernel's buffers, or `None` if that depends on TCP settings
+/// that are unreadable.
 fn kernel_memory(settings: &Settings) -> Option<[MemoryTerm; 2]> {
     // Each of these sysctls has three values, of which the last is the maximum.
     let last_value = |name: &str| {
         let values = fs::read_to_string(Path::new(TCP_SETTINGS).join(name)).ok()?;
         values.split_whitespace().last()?.parse::<u64>().ok()
     };
-    let socket = if settings.get(SOCKET_BUFFER) > 0 { 0 } else { last_value("tcp_rmem")? + last_value("tcp_wmem")? };
-    let machine = last_value("tcp_mem").map(|pages| pages.saturating_mul(weir_sys::heap::page_size()));
+    let socket = if settings.get(SOCKET_BUFFER) > 0 {
+        0
+    } else {
+        last_value("tcp_rmem")? + last_value("tcp_wmem")?
+    };
+    let machine =
+        last_value("tcp_mem").map(|pages| pages.saturating_mul(weir_sys::heap::page_size()));
     Some(settings.kernel_memory(TcpBuffers { socket, machine }))
 }

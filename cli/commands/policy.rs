@@ -1,4 +1,5 @@
-//! This module defines the subcommands of `weir policy`. Those that need a gateway are implemented in `fleet::revisions`.
+//! This module defines the subcommands of `weir policy`. Those that need a gateway are implemented
+//! in `fleet::revisions`.
 
 mod check;
 mod confirm;
@@ -12,7 +13,8 @@ use self::explain::ExplainArgs;
 use super::fleet;
 use crate::error::CliError;
 
-/// The exit status with which `weir policy explain` fails, since its status 1 means that the request is denied.
+/// The exit status with which `weir policy explain` fails, since its status 1 means that the
+/// request is denied.
 pub(super) const BAD_INPUT: u8 = 2;
 
 /// The subcommands of `weir policy`.
@@ -49,6 +51,10 @@ impl Command {
             Self::Confirm(args) => args.run()?,
             Self::Fleet(command) => return fleet::run(async |gateway| command.run(gateway).await),
         };
-        Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(if succeeded {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        })
     }
 }

@@ -1,7 +1,9 @@
-//! This module implements `weir proposals`, with which a person reviews the rules that agents have proposed.
+//! This module implements `weir proposals`, with which a person reviews the rules that agents have
+//! proposed.
 //!
-//! An AI agent proposes a rule by calling `policy.local`, a host that its supervisor serves. The command asks this machine's supervisors for their proposals,
-//! or the gateway if `WEIR_GATEWAY` is set.
+//! An AI agent proposes a rule by calling `policy.local`, a host that its supervisor serves. The
+//! command asks this machine's supervisors for their proposals, or the gateway if `WEIR_GATEWAY` is
+//! set.
 
 use std::io;
 use std::process::ExitCode;
@@ -64,7 +66,12 @@ enum Command {
         /// The id of the proposal, as `ls` shows it
         id: String,
         /// The reason to give the agent
-        #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+        #[arg(
+            long,
+            value_name = "TEXT",
+            default_value = "",
+            hide_default_value = true
+        )]
         reason: String,
     },
 }
@@ -76,17 +83,23 @@ struct LocalProposal<'a> {
 }
 
 impl Args {
-    /// Runs the subcommand against the gateway if there is one, and otherwise against this machine's supervisors.
+    /// Runs the subcommand against the gateway if there is one, and otherwise against this
+    /// machine's supervisors.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         if !self.local && !self.supervisors.is_explicit() && gateway_file().is_some() {
             return fleet::run(async |gateway| self.command.run_at_gateway(gateway).await);
         }
 
-        let responses = self.supervisors.call_each(ALL_SUPERVISORS, &OperatorRequest::Proposals)?;
+        let responses = self
+            .supervisors
+            .call_each(ALL_SUPERVISORS, &OperatorRequest::Proposals)?;
         let mut proposals = Vec::new();
         for (client, response) in &responses {
             if let OperatorResponse::Proposals(list) = response {
-                proposals.extend(list.iter().map(|proposal| LocalProposal { client, proposal }));
+                proposals.extend(
+                    list.iter()
+                        .map(|proposal| LocalProposal { client, proposal }),
+                );
             }
         }
         print(io::stdout(), &self.command.run_locally(proposals)?);
@@ -97,9 +110,9 @@ impl Args {
 impl Command {
     async fn run_at_gateway(self, gateway: &GatewayConnection) -> Result<(), CliError> {
         match self {
-            Self::Ls { all: true, .. } => {
-                Err(CliError::new("a gateway keeps only the proposals that wait; add --local for --all"))
-            }
+            Self::Ls { all: true, .. } => Err(CliError::new(
+                "a gateway keeps only the proposals that wait; add --local for --all",
+            )),
             Self::Ls { json, .. } => fleet::proposals::list(gateway, json).await,
             Self::Show { id } => fleet::proposals::describe(gateway, id).await,
             Self::Approve { id } => fleet::proposals::approve(gateway, id).await,
@@ -112,12 +125,18 @@ impl Command {
         match self {
             Self::Ls { all, json } => {
                 proposals.retain(|local| all || local.proposal.status == ProposalStatus::Pending);
-                Ok(if json { format_json(&proposals) } else { format_table(&proposals) })
+                Ok(if json {
+                    format_json(&proposals)
+                } else {
+                    format_table(&proposals)
+                })
             }
             Self::Show { id } => {
                 let client = find(&proposals, &id)?.client;
                 match client.call_checked(&OperatorRequest::Show { id })? {
-                    OperatorResponse::Proposals(shown) => Ok(shown.iter().map(ToString::to_string).collect()),
+                    OperatorResponse::Proposals(shown) => {
+                        Ok(shown.iter().map(ToString::to_string).collect())
+                    }
                     _ => Ok(String::new()),
                 }
             }
@@ -135,16 +154,27 @@ impl Command {
             }
             Self::Reject { id, reason } => {
                 let client = find(&proposals, &id)?.client;
-                let message = client.execute(&OperatorRequest::Reject { id: id.clone(), reason })?;
+                let message = client.execute(&OperatorRequest::Reject {
+                    id: id.clone(),
+                    reason,
+                })?;
                 Ok(format!("rejected {id}: {message}\n"))
             }
         }
     }
 }
 
-fn find<'a>(proposals: &'a [LocalProposal<'a>], id: &str) -> Result<&'a LocalProposal<'a>, CliError> {
+fn find<'a>(
+    proposals: &'a [LocalProposal<'a>],
+    id: &str,
+) -> Result<&'a LocalProposal<'a>, CliError> {
     let found = proposals.iter().find(|local| local.proposal.id == id);
-    found.ok_or_else(|| CliError::new(format!("no running supervisor has a proposal {}", escape_to_ascii(id))))
+    found.ok_or_else(|| {
+        CliError::new(format!(
+            "no running supervisor has a proposal {}",
+            escape_to_ascii(id)
+        ))
+    })
 }
 
 fn format_json(proposals: &[LocalProposal<'_>]) -> String {
@@ -153,7 +183,10 @@ fn format_json(proposals: &[LocalProposal<'_>]) -> String {
         object["supervisor"] = local.client.id.as_str().into();
         object
     };
-    format!("{}\n", proposals.iter().map(to_json).collect::<serde_json::Value>())
+    format!(
+        "{}\n",
+        proposals.iter().map(to_json).collect::<serde_json::Value>()
+    )
 }
 
 fn format_table(proposals: &[LocalProposal<'_>]) -> String {
@@ -165,8 +198,18 @@ fn format_table(proposals: &[LocalProposal<'_>]) -> String {
     for LocalProposal { client, proposal } in proposals {
         let id = escape_to_ascii(&proposal.id);
         let flag_count = proposal.review.warnings.len().to_string();
-        let summary = format!("{}: {}", escape_to_ascii(&proposal.entry.name), proposal.destinations());
-        table += &format_row(&id, &proposal.status.to_string(), &client.id, &flag_count, &summary);
+        let summary = format!(
+            "{}: {}",
+            escape_to_ascii(&proposal.entry.name),
+            proposal.destinations()
+        );
+        table += &format_row(
+            &id,
+            &proposal.status.to_string(),
+            &client.id,
+            &flag_count,
+            &summary,
+        );
     }
     table
 }

@@ -1,6 +1,7 @@
 //! `weir recover` copies back the changes of a VM run that was interrupted, or discards them.
 //!
-//! A VM works on a copy of the project, on its own disk. The changes are applied under the *git guard*, which watches for edits that could make the host's git or shell run the sandbox's code.
+//! A VM works on a copy of the project, on its own disk. The changes are applied under the *git
+//! guard*, which watches for edits that could make the host's git or shell run the sandbox's code.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -31,11 +32,15 @@ impl Args {
     /// Lists, recovers or discards, as the arguments ask.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         // The path must be absolute, because a recovery changes the working directory.
-        let state_dir = std::path::absolute(state_dir()?).map_err(CliError::cannot("find the state directory"))?;
+        let state_dir = std::path::absolute(state_dir()?)
+            .map_err(CliError::cannot("find the state directory"))?;
         let runs = RunStore::new(&state_dir);
         let Some(id) = self.id else {
-            let rows: String =
-                runs.unfinished().iter().map(|run| format!("{:14}{}\n", run.id, display_workdir(run))).collect();
+            let rows: String = runs
+                .unfinished()
+                .iter()
+                .map(|run| format!("{:14}{}\n", run.id, display_workdir(run)))
+                .collect();
             print(io::stdout(), &format!("{:14}DIRECTORY\n{rows}", "ID"));
             return Ok(ExitCode::SUCCESS);
         };
@@ -51,7 +56,8 @@ impl Args {
     }
 }
 
-/// Copies the run's changes back under a git guard, which reports changes to files such as `.envrc` as it does after a run.
+/// Copies the run's changes back under a git guard, which reports changes to files such as `.envrc`
+/// as it does after a run.
 fn recover(run: &VmRun, state_dir: PathBuf) -> Result<(), CliError> {
     let workdir = run.workdir().map_err(CliError::new)?;
     let mut git_guard = enter_and_guard(&workdir, state_dir);
@@ -65,7 +71,9 @@ fn recover(run: &VmRun, state_dir: PathBuf) -> Result<(), CliError> {
     };
     // The guard reports even after an error, because some changes may have been applied.
     let has_command_failed = false;
-    let guarded = git_guard.map_or(Ok(()), |guard| guard.finish(has_command_failed, io::stderr()));
+    let guarded = git_guard.map_or(Ok(()), |guard| {
+        guard.finish(has_command_failed, io::stderr())
+    });
     recovered?;
     guarded.map_err(CliError::new)
 }
@@ -76,7 +84,11 @@ fn recover(run: &VmRun, state_dir: PathBuf) -> Result<(), CliError> {
 fn enter_and_guard(workdir: &Path, state_dir: PathBuf) -> Option<GitGuard> {
     std::env::set_current_dir(workdir).ok()?;
     // A plan needs a command, but this one is never run.
-    let options = PlanOptions { command: vec!["true".into()], state_dir, ..PlanOptions::default() };
+    let options = PlanOptions {
+        command: vec!["true".into()],
+        state_dir,
+        ..PlanOptions::default()
+    };
     let (_plan, git_guard) = CopyPlan::new(options, &Limits::default()).ok()?;
     git_guard
 }
@@ -85,7 +97,11 @@ fn enter_and_guard(workdir: &Path, state_dir: PathBuf) -> Option<GitGuard> {
 pub(super) fn remind() {
     let Ok(state_dir) = state_dir() else { return };
     for run in RunStore::new(&state_dir).unfinished() {
-        note(format_args!("a VM run in {} was cut short. {}", display_workdir(&run), recovery_hint(&run.id)));
+        note(format_args!(
+            "a VM run in {} was cut short. {}",
+            display_workdir(&run),
+            recovery_hint(&run.id)
+        ));
     }
 }
 

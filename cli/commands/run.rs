@@ -1,6 +1,8 @@
 //! `weir run` runs one command in a new sandbox, with its own supervisor.
 //!
-//! The *supervisor* is the policy proxy that is the sandbox's only way out. The *git guard* keeps the command from planting hooks or settings that the host's git would later run, and reports what it changed.
+//! The *supervisor* is the policy proxy that is the sandbox's only way out. The *git guard* keeps
+//! the command from planting hooks or settings that the host's git would later run, and reports
+//! what it changed.
 
 mod agents;
 mod ask;
@@ -16,7 +18,8 @@ use std::process::ExitCode;
 use weir_backend::BackendKind;
 use weir_credentials::INFERENCE_HOST;
 use weir_daemon::backend::{
-    self, HostOptions, HostStorage, LaunchSpec, PlannedSandbox, PublishedPorts, ReadySandbox, SharedPaths,
+    self, HostOptions, HostStorage, LaunchSpec, PlannedSandbox, PublishedPorts, ReadySandbox,
+    SharedPaths,
 };
 use weir_daemon::fleet::{self, JoinOptions};
 use weir_daemon::{ConfigInputs, Daemon, InputOptions, LoadedConfig, environment};
@@ -46,17 +49,20 @@ pub(crate) struct Args {
     /// The policy file. Without one, only the hosts given with --allow can be reached
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Allow every program and method on ports 443 and 80 of a host, or on the given port. Deny rules still apply
+    /// Allow every program and method on ports 443 and 80 of a host, or on the given port. Deny
+    /// rules still apply
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<AllowFlag>,
     #[arg(long, value_name = "PROFILE", help = crate::args::PROVIDER_HELP)]
     provider: Vec<String>,
     #[command(flatten)]
     ports: PortArgs,
-    /// Allow traffic that no rule allows, and then write the smallest policy that covers the run to this file
+    /// Allow traffic that no rule allows, and then write the smallest policy that covers the run to
+    /// this file
     #[arg(long, value_name = "OUT", conflicts_with = "ask")]
     learn: Option<PathBuf>,
-    /// Pause each request that no rule allows until you answer, on this terminal or with `weir top` or `weir answer`
+    /// Pause each request that no rule allows until you answer, on this terminal or with `weir top`
+    /// or `weir answer`
     #[arg(long)]
     ask: bool,
     /// Pass an environment variable into the sandbox, or set one there
@@ -123,8 +129,15 @@ impl Args {
             guard.begin().map_err(CliError::new)?;
         }
 
-        let hooks = RunHooks { unmatched, agents, agent_hint, git_guard };
-        backend::launch(plan, daemon, async |supervisor, sandbox| hooks.run(supervisor, sandbox, published).await)
+        let hooks = RunHooks {
+            unmatched,
+            agents,
+            agent_hint,
+            git_guard,
+        };
+        backend::launch(plan, daemon, async |supervisor, sandbox| {
+            hooks.run(supervisor, sandbox, published).await
+        })
     }
 
     /// Joins the gateway, if one is configured, and loads the policy and the operator file.
@@ -132,12 +145,23 @@ impl Args {
         let options = InputOptions {
             policy: self.policy.as_ref().into(),
             config: self.supervisor.config.clone(),
-            allow: self.allow.iter().cloned().chain(self.ports.allow_flags()).collect(),
+            allow: self
+                .allow
+                .iter()
+                .cloned()
+                .chain(self.ports.allow_flags())
+                .collect(),
             providers: self.provider.clone(),
             ..InputOptions::default()
         };
         let mut inputs = ConfigInputs::new(options, reporter());
-        fleet::join(&JoinOptions { backend: Some(self.backend), ..self.fleet.join_options() }, &mut inputs)?;
+        fleet::join(
+            &JoinOptions {
+                backend: Some(self.backend),
+                ..self.fleet.join_options()
+            },
+            &mut inputs,
+        )?;
         Ok(inputs.load()?)
     }
 
@@ -158,7 +182,11 @@ impl Args {
         }
     }
 
-    fn launch_spec(&self, loaded: &LoadedConfig, agents: &AgentProfiles) -> Result<LaunchSpec, CliError> {
+    fn launch_spec(
+        &self,
+        loaded: &LoadedConfig,
+        agents: &AgentProfiles,
+    ) -> Result<LaunchSpec, CliError> {
         Ok(LaunchSpec {
             command: self.command.clone(),
             image: self.image.clone(),
@@ -169,11 +197,17 @@ impl Args {
         })
     }
 
-    /// Returns advice on `--provider`, if the command is a known coding agent that seems to have no way to reach its model.
+    /// Returns advice on `--provider`, if the command is a known coding agent that seems to have no
+    /// way to reach its model.
     fn agent_hint(&self, agents: &AgentProfiles) -> Option<String> {
         // A policy that the user wrote may have its own route to a model.
-        let is_configured = self.policy.is_some() || (!agents.is_empty() && !self.provider.is_empty());
-        if is_configured { None } else { agents::hint(&self.command) }
+        let is_configured =
+            self.policy.is_some() || (!agents.is_empty() && !self.provider.is_empty());
+        if is_configured {
+            None
+        } else {
+            agents::hint(&self.command)
+        }
     }
 }
 
@@ -186,14 +220,20 @@ struct RunHooks {
 }
 
 impl RunHooks {
-    /// Runs the sandbox's command under the git guard, and then prints the guard's report and the summary of denials.
+    /// Runs the sandbox's command under the git guard, and then prints the guard's report and the
+    /// summary of denials.
     async fn run(
         self,
         supervisor: &Supervisor,
         sandbox: Box<dyn ReadySandbox>,
         published: PublishedPorts,
     ) -> Result<ExitCode, CliError> {
-        let Self { unmatched, agents, agent_hint, mut git_guard } = self;
+        let Self {
+            unmatched,
+            agents,
+            agent_hint,
+            mut git_guard,
+        } = self;
         if let Some(guard) = &mut git_guard {
             sandbox.attach_git_guard(guard)?;
         }
@@ -201,10 +241,13 @@ impl RunHooks {
 
         let guarded_command = async {
             let command = sandbox.run(supervisor, published);
-            let Some(guard) = &git_guard else { return Ok(command.await?) };
+            let Some(guard) = &git_guard else {
+                return Ok(command.await?);
+            };
             tokio::select! {
                 status = command => Ok(status?),
-                // The guard's monitor process has died, so the command is killed by dropping it. The guard's report explains why.
+                // The guard's monitor process has died, so the command is killed by dropping it.
+                // The guard's report explains why.
                 () = guard.monitor_died() => Err(CliError::new("the command was stopped")),
             }
         };

@@ -1,6 +1,7 @@
 //! `weir sandbox` manages long-lived sandboxes, and runs code in them.
 //!
-//! Most subcommands are clients of a sandbox's control socket. The hidden `supervise` subcommand is the process at the other end.
+//! Most subcommands are clients of a sandbox's control socket. The hidden `supervise` subcommand is
+//! the process at the other end.
 
 mod args;
 mod show;
@@ -34,13 +35,24 @@ const EXIT_SUSPENDED: u8 = 5;
 impl Command {
     /// Runs the subcommand, prints any error, and returns the exit status.
     pub(crate) fn run(self) -> ExitCode {
-        // `exec` and `bash` exit with their command's status, so all of weir's own failures must share one other status.
+        // `exec` and `bash` exit with their command's status, so all of weir's own failures must
+        // share one other status.
         let passes_status_on = matches!(self, Self::Exec { .. } | Self::Bash(_));
-        let failure = |status| ExitCode::from(if passes_status_on { WEIR_FAILED } else { status });
+        let failure = |status| {
+            ExitCode::from(if passes_status_on {
+                WEIR_FAILED
+            } else {
+                status
+            })
+        };
 
         let outcome = match self {
             Self::Supervise { id, new } => supervise::run(&id, new),
-            Self::Ls { local: false, scope, json } if scope.workspace.is_some() || gateway_file().is_some() => {
+            Self::Ls {
+                local: false,
+                scope,
+                json,
+            } if scope.workspace.is_some() || gateway_file().is_some() => {
                 fleet::run(async |gateway| fleet::sandboxes::list(gateway, &scope, json).await)
             }
             Self::Forget { id, scope } => {
@@ -57,7 +69,8 @@ impl Command {
         })
     }
 
-    /// Runs a subcommand on this machine's sandboxes. The outer error means that the subcommand could not begin.
+    /// Runs a subcommand on this machine's sandboxes. The outer error means that the subcommand
+    /// could not begin.
     fn block_on_local(self) -> Result<Result<u8, SandboxError>, CliError> {
         let sandboxes = local_sandboxes()?;
         let runtime = new_runtime()?;
@@ -71,7 +84,15 @@ impl Command {
             Self::Create(args) => return create(sandboxes, *args).await,
             Self::Ls { json, .. } => show::sandboxes(&sandboxes.list().await?, json),
             Self::Exec { id, command } => {
-                return exec(sandboxes, &id, ExecCommand { command, ..ExecCommand::default() }).await;
+                return exec(
+                    sandboxes,
+                    &id,
+                    ExecCommand {
+                        command,
+                        ..ExecCommand::default()
+                    },
+                )
+                .await;
             }
             Self::Python(CodeArgs { id, timeout, json }) => {
                 let sandbox = connect(sandboxes, &id).await?;
@@ -92,16 +113,27 @@ impl Command {
             }
             Self::Write(FileArgs { id, path }) => {
                 let sandbox = connect(sandboxes, &id).await?;
-                sandbox.write_file(&path, &read_stdin()?).await.map_err(with_subject(&path))?;
+                sandbox
+                    .write_file(&path, &read_stdin()?)
+                    .await
+                    .map_err(with_subject(&path))?;
             }
             Self::Files { id, path, json } => {
                 let sandbox = connect(sandboxes, &id).await?;
-                show::listing(&sandbox.list_files(&path).await.map_err(with_subject(&path))?, json);
+                show::listing(
+                    &sandbox
+                        .list_files(&path)
+                        .await
+                        .map_err(with_subject(&path))?,
+                    json,
+                );
             }
             Self::Suspend { id } => sandboxes.suspend(&id).await?,
             Self::Resume { id } => note_cold_start(&sandboxes.connect(&id).await?),
             Self::Rm { ids } => return Ok(remove_all(sandboxes, &ids).await),
-            Self::Supervise { .. } | Self::Forget { .. } => unreachable!("`run` handles these subcommands itself"),
+            Self::Supervise { .. } | Self::Forget { .. } => {
+                unreachable!("`run` handles these subcommands itself")
+            }
         }
         Ok(0)
     }
@@ -132,17 +164,27 @@ async fn remove_all(sandboxes: &LocalSandboxes, ids: &[String]) -> u8 {
     status
 }
 
-async fn exec(sandboxes: &LocalSandboxes, id: &str, command: ExecCommand) -> Result<u8, SandboxError> {
+async fn exec(
+    sandboxes: &LocalSandboxes,
+    id: &str,
+    command: ExecCommand,
+) -> Result<u8, SandboxError> {
     // This starts the sandbox if it is stopped.
     connect(sandboxes, id).await?;
     let stream = sandboxes.exec(id, command.request()).await?;
-    command.relay(stream).await.map_err(|error| match error.kind() {
-        io::ErrorKind::InvalidData => SandboxError::Malformed,
-        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
-            SandboxError::Unreachable { id: id.into(), cause: "it was suspended or ended while the command ran".into() }
-        }
-        _ => io_failure("the command's output", &error),
-    })
+    command
+        .relay(stream)
+        .await
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => SandboxError::Malformed,
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+                SandboxError::Unreachable {
+                    id: id.into(),
+                    cause: "it was suspended or ended while the command ran".into(),
+                }
+            }
+            _ => io_failure("the command's output", &error),
+        })
 }
 
 /// Copies a file to standard output, in as many reads as its size requires.
@@ -150,8 +192,12 @@ async fn print_file(sandbox: &dyn Sandbox, path: &str) -> Result<(), SandboxErro
     let mut offset = 0;
     let mut end = u64::MAX;
     while offset < end {
-        let content = sandbox.read_file(path, offset, end - offset).await.map_err(with_subject(path))?;
-        // The end only ever moves back, so that a file that keeps growing cannot keep this loop going.
+        let content = sandbox
+            .read_file(path, offset, end - offset)
+            .await
+            .map_err(with_subject(path))?;
+        // The end only ever moves back, so that a file that keeps growing cannot keep this loop
+        // going.
         end = end.min(content.size);
         offset += content.bytes.len() as u64;
         if content.bytes.is_empty() || write_untrusted(io::stdout(), &content.bytes).is_err() {
@@ -191,14 +237,17 @@ fn report_error(error: &SandboxError) -> u8 {
 }
 
 fn read_stdin() -> Result<Vec<u8>, SandboxError> {
-    read_bounded(io::stdin(), FILE_BYTES.row().ceiling).map_err(|error| io_failure("standard input", &error))
+    read_bounded(io::stdin(), FILE_BYTES.row().ceiling)
+        .map_err(|error| io_failure("standard input", &error))
 }
 
 fn read_stdin_text() -> Result<String, SandboxError> {
-    String::from_utf8(read_stdin()?).map_err(|error| io_failure("standard input", &io::Error::other(error)))
+    String::from_utf8(read_stdin()?)
+        .map_err(|error| io_failure("standard input", &io::Error::other(error)))
 }
 
-/// Returns a function for `map_err` that names what an operation failed on. Errors about the sandbox itself pass unchanged.
+/// Returns a function for `map_err` that names what an operation failed on. Errors about the
+/// sandbox itself pass unchanged.
 fn with_subject(subject: &str) -> impl Fn(SandboxError) -> SandboxError {
     move |error| match error {
         SandboxError::Failed(cause) => io_failure(subject, &cause),
@@ -207,5 +256,8 @@ fn with_subject(subject: &str) -> impl Fn(SandboxError) -> SandboxError {
 }
 
 fn io_failure(subject: &str, cause: &io::Error) -> SandboxError {
-    SandboxError::Failed(io::Error::new(cause.kind(), format!("{}: {cause}", subject.escape_debug())))
+    SandboxError::Failed(io::Error::new(
+        cause.kind(),
+        format!("{}: {cause}", subject.escape_debug()),
+    ))
 }

@@ -1,4 +1,5 @@
-//! This module implements `weir schema`, which prints the JSON Schemas with which editors check weir's files.
+//! This module implements `weir schema`, which prints the JSON Schemas with which editors check
+//! weir's files.
 
 use std::io;
 use std::process::ExitCode;

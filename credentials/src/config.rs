@@ -1,6 +1,9 @@
-//! The inputs that credentials are loaded from: the operator file's tables, the command line and the environment.
+//! The inputs that credentials are loaded from: the operator file's tables, the command line and
+//! the environment.
 //!
-//! The operator file is the TOML configuration of whoever runs weir. A profile describes a service's endpoints and credentials, and a provider is a profile together with the sources of its secrets.
+//! The operator file is the TOML configuration of whoever runs weir. A profile describes a
+//! service's endpoints and credentials, and a provider is a profile together with the sources of
+//! its secrets.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -12,15 +15,16 @@ use serde::Deserialize;
 use weir_limits::Limits;
 use weir_secrets::SecretSource;
 
-/// A callback that decides whether a file may be used, before it is read or run. An error says why it may not.
+/// A callback that decides whether a file may be used, before it is read or run. An error says why
+/// it may not.
 pub type FileCheck<'a> = &'a dyn Fn(&Path) -> io::Result<()>;
 
 /// Everything that [`Credentials`](crate::Credentials) are loaded from, apart from the policy.
 pub struct CredentialInputs<'a> {
     /// The operator file's `[[provider]]` tables. A table opens no endpoint by itself.
     pub providers: &'a [ProviderConfig],
-    /// The values of `--provider`, whose endpoints are added to the policy. Each is the name or the profile of one of
-    /// `providers`, or else the name of a profile.
+    /// The values of `--provider`, whose endpoints are added to the policy. Each is the name or the
+    /// profile of one of `providers`, or else the name of a profile.
     pub provider_args: &'a [String],
     /// The operator file's `[inference]` table.
     pub inference: &'a InferenceConfig,
@@ -72,7 +76,8 @@ impl InferenceConfig {
     }
 }
 
-/// One `[[inference.route]]` of the operator file: a model server, and the protocols that it serves.
+/// One `[[inference.route]]` of the operator file: a model server, and the protocols that it
+/// serves.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RouteConfig {

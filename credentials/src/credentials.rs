@@ -1,6 +1,9 @@
-//! [`Credentials`]: the providers and inference routes of one loaded configuration, and how they are loaded and reloaded.
+//! [`Credentials`]: the providers and inference routes of one loaded configuration, and how they
+//! are loaded and reloaded.
 //!
-//! A provider is a service's profile (its endpoints and credentials) together with the secrets. The sandbox sees only placeholders, and each secret is bound to the hosts that it may be sent to. An inference route is a model server that the sandbox reaches as `inference.local`.
+//! A provider is a service's profile (its endpoints and credentials) together with the secrets. The
+//! sandbox sees only placeholders, and each secret is bound to the hosts that it may be sent to. An
+//! inference route is a model server that the sandbox reaches as `inference.local`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -21,7 +24,8 @@ use crate::provider::{Provider, format_warning};
 use crate::secret::MIN_REDACTED_BYTES;
 use crate::source::{CommandOutputs, SourceReader, UsedSources};
 
-/// An immutable snapshot of the providers, their secrets and the routes of inference.local. The default is empty.
+/// An immutable snapshot of the providers, their secrets and the routes of inference.local. The
+/// default is empty.
 #[derive(Default)]
 pub struct Credentials {
     pub(crate) providers: Vec<Provider>,
@@ -50,20 +54,25 @@ pub struct CredentialReload<'a> {
     pub current: &'a Credentials,
     /// The latest outputs of the commands that print secrets. A reload runs no command itself.
     pub command_outputs: &'a CommandOutputs,
-    /// Earlier credentials whose profiles are to be used, instead of reading the profiles' files again.
+    /// Earlier credentials whose profiles are to be used, instead of reading the profiles' files
+    /// again.
     pub reuse_profiles_of: Option<&'a Credentials>,
     /// The check that each file must pass before it is used.
     pub check_file: FileCheck<'a>,
 }
 
 impl Credentials {
-    /// Reads every profile and secret, adds the endpoints that `--provider` opens to `policy`, and checks that the
-    /// providers and the policy agree.
-    pub async fn load(inputs: &CredentialInputs<'_>, policy: &mut Policy) -> Result<Self, SetupError> {
+    /// Reads every profile and secret, adds the endpoints that `--provider` opens to `policy`, and
+    /// checks that the providers and the policy agree.
+    pub async fn load(
+        inputs: &CredentialInputs<'_>,
+        policy: &mut Policy,
+    ) -> Result<Self, SetupError> {
         Self::load_checked(inputs, policy, &|_| Ok(())).await
     }
 
-    /// Loads like [`Credentials::load`], but reads no file and runs no command until `check_file` has accepted its files.
+    /// Loads like [`Credentials::load`], but reads no file and runs no command until `check_file`
+    /// has accepted its files.
     pub async fn load_checked(
         inputs: &CredentialInputs<'_>,
         policy: &mut Policy,
@@ -73,7 +82,8 @@ impl Credentials {
         let mut outputs = CommandOutputs::default();
 
         // The first pass finds the commands, and any error that would make running them pointless.
-        let first_pass = Self::read_secrets(inputs, &selection, &outputs, check_file)?.require_no_failures()?;
+        let first_pass =
+            Self::read_secrets(inputs, &selection, &outputs, check_file)?.require_no_failures()?;
         if first_pass.commands().is_empty() {
             return Ok(first_pass);
         }
@@ -84,25 +94,42 @@ impl Credentials {
         Self::read_secrets(inputs, &selection, &outputs, check_file)?.require_no_failures()
     }
 
-    /// Loads new credentials for a running supervisor. A secret that cannot be read is left out and listed in
-    /// [`Credentials::failures`], and everything else loads. This blocks on files, but never on a command.
+    /// Loads new credentials for a running supervisor. A secret that cannot be read is left out and
+    /// listed in [`Credentials::failures`], and everything else loads. This blocks on files, but
+    /// never on a command.
     pub fn reload(
         inputs: &CredentialInputs<'_>,
         policy: &mut Policy,
         reload: &CredentialReload<'_>,
     ) -> Result<Self, SetupError> {
-        let file_profiles = reload.reuse_profiles_of.map(|earlier| earlier.file_profiles.clone()).unwrap_or_default();
+        let file_profiles = reload
+            .reuse_profiles_of
+            .map(|earlier| earlier.file_profiles.clone())
+            .unwrap_or_default();
         let matched_args = reload.current.matched_args.clone();
-        let selection = ProviderSelection::new(inputs, policy, file_profiles, matched_args, reload.check_file)?;
+        let selection = ProviderSelection::new(
+            inputs,
+            policy,
+            file_profiles,
+            matched_args,
+            reload.check_file,
+        )?;
 
-        let mut loaded = Self::read_secrets(inputs, &selection, reload.command_outputs, reload.check_file)?;
+        let mut loaded = Self::read_secrets(
+            inputs,
+            &selection,
+            reload.command_outputs,
+            reload.check_file,
+        )?;
         loaded.failures.extend(selection.unattached_bindings);
         Ok(loaded)
     }
 
-    /// Does the part of [`Credentials::load`] that needs no secret, including the changes to `policy`.
+    /// Does the part of [`Credentials::load`] that needs no secret, including the changes to
+    /// `policy`.
     pub fn validate(inputs: &CredentialInputs<'_>, policy: &mut Policy) -> Result<(), SetupError> {
-        // Selecting the providers is what checks them and changes the policy, so the selection itself is not needed.
+        // Selecting the providers is what checks them and changes the policy, so the selection
+        // itself is not needed.
         let _selection = ProviderSelection::at_startup(inputs, policy, &|_| Ok(()))?;
         Ok(())
     }
@@ -121,16 +148,35 @@ impl Credentials {
             ..Self::default()
         };
         let trusted_files = selection.file_profiles.keys().cloned().collect();
-        let used = UsedSources { trusted_files, ..UsedSources::default() };
-        let mut sources = SourceReader { inputs, command_outputs, check_file, used, failures: Vec::new() };
+        let used = UsedSources {
+            trusted_files,
+            ..UsedSources::default()
+        };
+        let mut sources = SourceReader {
+            inputs,
+            command_outputs,
+            check_file,
+            used,
+            failures: Vec::new(),
+        };
 
-        for SelectedProvider { config, profile, is_requested } in &selection.providers {
+        for SelectedProvider {
+            config,
+            profile,
+            is_requested,
+        } in &selection.providers
+        {
             if let Some(spec) = &profile.agent {
-                loaded.agents.push(ProviderAgent { spec: spec.clone(), is_requested: *is_requested });
+                loaded.agents.push(ProviderAgent {
+                    spec: spec.clone(),
+                    is_requested: *is_requested,
+                });
             }
             let with_name = |error: SetupError| error.for_provider(&config.name);
             let provider = load_provider(config, profile, &mut sources).map_err(with_name)?;
-            loaded.failures.extend(sources.failures.drain(..).map(with_name));
+            loaded
+                .failures
+                .extend(sources.failures.drain(..).map(with_name));
             loaded.attach(provider).map_err(with_name)?;
         }
 
@@ -140,7 +186,11 @@ impl Credentials {
     }
 
     fn require_no_failures(mut self) -> Result<Self, SetupError> {
-        if self.failures.is_empty() { Ok(self) } else { Err(self.failures.swap_remove(0)) }
+        if self.failures.is_empty() {
+            Ok(self)
+        } else {
+            Err(self.failures.swap_remove(0))
+        }
     }
 
     /// Adds `provider`, unless it shares its name or a variable with another.
@@ -151,7 +201,10 @@ impl Credentials {
             }
             for (variable, _) in provider.variables() {
                 if other.variables().any(|(name, _)| name == variable) {
-                    return Err(SetupError::DuplicateVariable { variable, other_provider: other.name.clone() });
+                    return Err(SetupError::DuplicateVariable {
+                        variable,
+                        other_provider: other.name.clone(),
+                    });
                 }
             }
         }
@@ -163,25 +216,34 @@ impl Credentials {
             let warning = "its profile has no endpoints and no `credential_binding` names it, so it is not used";
             self.warnings.push(format_warning(&provider.name, warning));
         }
-        if provider.static_secrets().any(|secret| secret.expose().len() < MIN_REDACTED_BYTES) {
-            let warning = format!("a secret of fewer than {MIN_REDACTED_BYTES} bytes is not redacted from responses");
+        if provider
+            .static_secrets()
+            .any(|secret| secret.expose().len() < MIN_REDACTED_BYTES)
+        {
+            let warning = format!(
+                "a secret of fewer than {MIN_REDACTED_BYTES} bytes is not redacted from responses"
+            );
             self.warnings.push(format_warning(&provider.name, &warning));
         }
         self.providers.push(provider);
         Ok(())
     }
 
-    /// Returns whether there is any provider or route, so that a client could have a secret used on its behalf.
+    /// Returns whether there is any provider or route, so that a client could have a secret used on
+    /// its behalf.
     pub fn can_inject(&self) -> bool {
         !self.providers.is_empty() || !self.routes.is_empty()
     }
 
     /// Returns whether a secret is bound to any path on this host and port.
     pub fn is_bound_to(&self, destination: &Authority) -> bool {
-        self.providers.iter().any(|provider| provider.bindings_for(destination).next().is_some())
+        self.providers
+            .iter()
+            .any(|provider| provider.bindings_for(destination).next().is_some())
     }
 
-    /// Returns whether a secret is bound to `destination`, or the head of `request` contains a placeholder.
+    /// Returns whether a secret is bound to `destination`, or the head of `request` contains a
+    /// placeholder.
     pub fn applies_to(&self, destination: &Authority, request: &Request) -> bool {
         self.is_bound_to(destination) || placeholder::is_in_head(request)
     }
@@ -207,16 +269,19 @@ impl Credentials {
         InferenceCall::new(&self.routes, request)
     }
 
-    /// Returns the names and values of the variables to set in the sandbox: the placeholders, and the profiles' own
-    /// variables. They are the same in every run.
+    /// Returns the names and values of the variables to set in the sandbox: the placeholders, and
+    /// the profiles' own variables. They are the same in every run.
     pub fn variables(&self) -> impl Iterator<Item = (String, String)> {
         self.providers.iter().flat_map(Provider::variables)
     }
 
-    /// Returns the coding agents to set up: those of the providers that `--provider` names, and any other whose command
-    /// is `command`.
+    /// Returns the coding agents to set up: those of the providers that `--provider` names, and any
+    /// other whose command is `command`.
     pub fn agents(&self, command: &str) -> impl Iterator<Item = &AgentSpec> {
-        let wanted = self.agents.iter().filter(move |agent| agent.is_requested || agent.spec.command == command);
+        let wanted = self
+            .agents
+            .iter()
+            .filter(move |agent| agent.is_requested || agent.spec.command == command);
         wanted.map(|agent| &agent.spec)
     }
 
@@ -224,7 +289,9 @@ impl Credentials {
     pub fn is_revealed_by(&self, text: &[u8]) -> bool {
         let provider_secrets = self.providers.iter().flat_map(Provider::configured_secrets);
         let route_keys = self.routes.iter().filter_map(InferenceRoute::api_key);
-        provider_secrets.chain(route_keys).any(|secret| secret.occurs_in(text))
+        provider_secrets
+            .chain(route_keys)
+            .any(|secret| secret.occurs_in(text))
     }
 
     /// Returns the files and sockets that secrets come from, which the sandbox must not see.
@@ -232,7 +299,8 @@ impl Credentials {
         &self.used.secret_files
     }
 
-    /// Returns the profiles' files and the files that commands name, which the sandbox must not change.
+    /// Returns the profiles' files and the files that commands name, which the sandbox must not
+    /// change.
     pub fn trusted_files(&self) -> &[PathBuf] {
         &self.used.trusted_files
     }
@@ -242,7 +310,8 @@ impl Credentials {
         self.file_profiles.keys()
     }
 
-    /// Returns the commands that print secrets, leaving out any whose files failed the [`FileCheck`].
+    /// Returns the commands that print secrets, leaving out any whose files failed the
+    /// [`FileCheck`].
     pub fn commands(&self) -> &[HostCommand] {
         &self.used.commands
     }
@@ -257,7 +326,8 @@ impl Credentials {
         &self.failures
     }
 
-    /// Returns printable warnings about settings that loaded but probably do not do what the operator intended.
+    /// Returns printable warnings about settings that loaded but probably do not do what the
+    /// operator intended.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }

@@ -1,9 +1,10 @@
 //! The crate's errors, both for loading credentials and for using them in a request.
 //!
-//! The errors of a request are `Copy` and have no text fields, so they cannot contain a secret or anything that a peer
-//! wrote. In their messages, "it" is the request.
+//! The errors of a request are `Copy` and have no text fields, so they cannot contain a secret or
+//! anything that a peer wrote. In their messages, "it" is the request.
 //!
-//! The sandbox has a placeholder instead of each secret. A provider supplies the secrets, and binds each to the hosts, ports and paths that it may be sent to.
+//! The sandbox has a placeholder instead of each secret. A provider supplies the secrets, and binds
+//! each to the hosts, ports and paths that it may be sent to.
 
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -22,19 +23,27 @@ use weir_secrets::SecretReadError;
 pub enum CredentialError {
     #[error("it needs a secret that is not bound to this host, port and path")]
     NotBound,
-    #[error("it holds a placeholder somewhere other than where the provider's profile puts that secret")]
+    #[error(
+        "it holds a placeholder somewhere other than where the provider's profile puts that secret"
+    )]
     Misplaced,
-    #[error("AWS keys are never injected, and are used only on an endpoint with `credential_signing`")]
+    #[error(
+        "AWS keys are never injected, and are used only on an endpoint with `credential_signing`"
+    )]
     SigningKeyOnly,
     #[error("a secret is never sent without TLS to a public address or to port 443")]
     Cleartext,
-    #[error("a secret is bound here, and the endpoint has neither rules nor `allow_uninspected_credentials`")]
+    #[error(
+        "a secret is bound here, and the endpoint has neither rules nor `allow_uninspected_credentials`"
+    )]
     UninspectedEndpoint,
     #[error("a secret is bound here, so a binary message needs `allow_uninspected_credentials`")]
     BinaryMessage,
     #[error("it holds a placeholder that no attached provider gave out")]
     UnknownPlaceholder,
-    #[error("it needs a secret that weir can no longer read; the reason is on weir's standard error")]
+    #[error(
+        "it needs a secret that weir can no longer read; the reason is on weir's standard error"
+    )]
     UnreadableSecret,
     #[error(
         "it holds a placeholder where no secret is injected: \
@@ -113,9 +122,13 @@ pub enum SigningError {
          set `signing_region` on the endpoint"
     )]
     NoRegion,
-    #[error("each chunk of its body has a signature of its own; have the client send an unsigned payload")]
+    #[error(
+        "each chunk of its body has a signature of its own; have the client send an unsigned payload"
+    )]
     SignedChunks,
-    #[error("`sigv4:body` hashes the body, which must have a Content-Length and not be `aws-chunked`")]
+    #[error(
+        "`sigv4:body` hashes the body, which must have a Content-Length and not be `aws-chunked`"
+    )]
     Chunked,
     #[error("its target or one of its fields has no form that can be signed")]
     Malformed,
@@ -135,15 +148,21 @@ pub enum InferenceError {
     InvalidBody,
 }
 
-/// The reason why providers or inference routes cannot be loaded. It may contain names that the operator wrote, but
-/// never a secret.
+/// The reason why providers or inference routes cannot be loaded. It may contain names that the
+/// operator wrote, but never a secret.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum SetupError {
     #[error("provider `{name}`: {source}")]
-    Provider { name: String, source: Box<SetupError> },
+    Provider {
+        name: String,
+        source: Box<SetupError>,
+    },
     #[error("inference route `{name}`: {source}")]
-    Route { name: String, source: Box<SetupError> },
+    Route {
+        name: String,
+        source: Box<SetupError>,
+    },
     #[error("{}", one_per_line(.0))]
     InvalidProfile(Vec<Diagnostic>),
     #[error("there is no profile `{name}`; name a profile's file, or one of {built_in}")]
@@ -156,26 +175,46 @@ pub enum SetupError {
     DuplicateName,
     #[error("more than one [[provider]] has this profile; name one of them")]
     AmbiguousProfile,
-    #[error("the variable {variable} is also set by the provider `{other_provider}`; attach only one of them")]
-    DuplicateVariable { variable: String, other_provider: String },
+    #[error(
+        "the variable {variable} is also set by the provider `{other_provider}`; attach only one of them"
+    )]
+    DuplicateVariable {
+        variable: String,
+        other_provider: String,
+    },
     #[error("`{name}` is not in the profile, or is given twice; the profile has {known}")]
     UnknownCredential { name: String, known: String },
     #[error("cannot read {description}: {source}")]
-    UnreadableSecret { description: String, source: SourceError },
+    UnreadableSecret {
+        description: String,
+        source: SourceError,
+    },
     #[error("there is no secret: set {variables}, or give its source under `credentials`")]
     MissingSecret { variables: String },
     #[error(
         "weir does not run the strategy `{strategy}`: set {variables}, \
          or give it a source, such as a `command`"
     )]
-    UnsupportedStrategy { strategy: &'static str, variables: String },
+    UnsupportedStrategy {
+        strategy: &'static str,
+        variables: String,
+    },
     #[error("`{strategy}` needs `material.{name}`")]
-    MissingMaterial { strategy: &'static str, name: String },
-    #[error("`material.{0}` is not used; the strategies take client_id, client_secret and refresh_token")]
+    MissingMaterial {
+        strategy: &'static str,
+        name: String,
+    },
+    #[error(
+        "`material.{0}` is not used; the strategies take client_id, client_secret and refresh_token"
+    )]
     UnknownMaterial(String),
-    #[error("a token endpoint is an https:// URL, or http:// to loopback or to a cluster's `.svc` name")]
+    #[error(
+        "a token endpoint is an https:// URL, or http:// to loopback or to a cluster's `.svc` name"
+    )]
     InvalidTokenUrl,
-    #[error("a token grant needs `workload_api = \"unix:///PATH\"`, or SPIFFE_ENDPOINT_SOCKET in that form")]
+    #[error(
+        "a token grant needs `workload_api = \"unix:///PATH\"`, or SPIFFE_ENDPOINT_SOCKET in that form"
+    )]
     MissingWorkloadApi,
     #[error("a refresh token needs a state directory: set WEIR_STATE_DIR or HOME")]
     NoStateDir,
@@ -213,17 +252,26 @@ pub enum SetupError {
 impl SetupError {
     /// Wraps this error with the name of the provider that it is about.
     pub(crate) fn for_provider(self, name: &str) -> Self {
-        Self::Provider { name: name.into(), source: Box::new(self) }
+        Self::Provider {
+            name: name.into(),
+            source: Box::new(self),
+        }
     }
 
     /// Wraps this error with the name of the inference route that it is about.
     pub(crate) fn for_route(self, name: &str) -> Self {
-        Self::Route { name: name.into(), source: Box::new(self) }
+        Self::Route {
+            name: name.into(),
+            source: Box::new(self),
+        }
     }
 }
 
 fn one_per_line(diagnostics: &[Diagnostic]) -> String {
-    diagnostics.iter().map(|diagnostic| format!("\n{diagnostic}")).collect()
+    diagnostics
+        .iter()
+        .map(|diagnostic| format!("\n{diagnostic}"))
+        .collect()
 }
 
 /// The reason why a secret could not be read from its source.
@@ -232,7 +280,8 @@ pub enum SourceError {
     /// The variable or the file could not be read.
     #[error(transparent)]
     Read(#[from] SecretReadError),
-    /// The command failed when it last ran. The error is shared by every load that uses that run's outcome.
+    /// The command failed when it last ran. The error is shared by every load that uses that run's
+    /// outcome.
     #[error(transparent)]
     Command(Arc<SecretReadError>),
     /// The [`FileCheck`](crate::FileCheck) rejected the secret's file.

@@ -1,7 +1,9 @@
-//! Inference routing: `https://inference.local` stands for the operator's models, so the sandbox needs no API key.
+//! Inference routing: `https://inference.local` stands for the operator's models, so the sandbox
+//! needs no API key.
 //!
-//! A request's method and path select a [`protocol`], and the first [`route`] that has that protocol serves it.
-//! [`InferenceCall`] then rewrites the request with the route's host, path, [`model`] and key.
+//! A request's method and path select a [`protocol`], and the first [`route`] that has that
+//! protocol serves it. [`InferenceCall`] then rewrites the request with the route's host, path,
+//! [`model`] and key.
 
 mod model;
 mod protocol;
@@ -45,17 +47,27 @@ pub struct InferenceCall<'a> {
 
 impl<'a> InferenceCall<'a> {
     /// Selects the first of `routes` that has the protocol of `request`.
-    pub(crate) fn new(routes: &'a [InferenceRoute], request: &Request) -> Result<Self, InferenceError> {
+    pub(crate) fn new(
+        routes: &'a [InferenceRoute],
+        request: &Request,
+    ) -> Result<Self, InferenceError> {
         if routes.is_empty() {
             return Err(InferenceError::NoRoutes);
         }
-        let path = request.target.canonical().map_err(|_| InferenceError::UnsupportedPath)?;
-        let endpoint =
-            ApiEndpoint::find(request.method.as_str(), path.as_str()).ok_or(InferenceError::UnsupportedPath)?;
+        let path = request
+            .target
+            .canonical()
+            .map_err(|_| InferenceError::UnsupportedPath)?;
+        let endpoint = ApiEndpoint::find(request.method.as_str(), path.as_str())
+            .ok_or(InferenceError::UnsupportedPath)?;
         let Some(route) = routes.iter().find(|route| route.serves(endpoint.protocol)) else {
             return Err(InferenceError::UnsupportedProtocol(endpoint.protocol));
         };
-        Ok(Self { route, endpoint, upstream_path: upstream_path(route, endpoint.protocol, path.as_str()) })
+        Ok(Self {
+            route,
+            endpoint,
+            upstream_path: upstream_path(route, endpoint.protocol, path.as_str()),
+        })
     }
 
     /// Returns the model server's host and port, and whether it is reached over TLS.
@@ -63,20 +75,28 @@ impl<'a> InferenceCall<'a> {
         (&self.route.url.authority, self.route.url.tls)
     }
 
-    /// Returns whether the model generates text, so that the response may stream for as long as it makes progress.
+    /// Returns whether the model generates text, so that the response may stream for as long as it
+    /// makes progress.
     pub fn may_stream(&self) -> bool {
         self.endpoint.may_stream
     }
 
-    /// Returns the head to send to the model server. `is_protected` says that the connection has TLS or stays on a
-    /// private network.
+    /// Returns the head to send to the model server. `is_protected` says that the connection has
+    /// TLS or stays on a private network.
     ///
     /// The client's credentials are never forwarded: the route's key is sent instead.
-    pub fn upstream_head(&self, request: &Request, is_protected: bool) -> Result<Request, CredentialError> {
+    pub fn upstream_head(
+        &self,
+        request: &Request,
+        is_protected: bool,
+    ) -> Result<Request, CredentialError> {
         let provider_type = self.provider_type();
         let mut fields = Fields::default();
-        let mut append =
-            |name: &str, value: &[u8]| fields.append(name, value).map_err(|_| CredentialError::InvalidSubstitution);
+        let mut append = |name: &str, value: &[u8]| {
+            fields
+                .append(name, value)
+                .map_err(|_| CredentialError::InvalidSubstitution)
+        };
 
         append("Host", host_header(&self.route.url).as_bytes())?;
         append("Accept-Encoding", b"identity")?;
@@ -96,30 +116,44 @@ impl<'a> InferenceCall<'a> {
             (ApiKey::Loaded(_), _) if !is_protected => return Err(CredentialError::Cleartext),
             (ApiKey::Loaded(key), "anthropic") => append("x-api-key", key.expose().as_bytes())?,
             (ApiKey::Loaded(key), _) => {
-                append("Authorization", Zeroizing::new(["Bearer ", key.expose()].concat()).as_bytes())?;
+                append(
+                    "Authorization",
+                    Zeroizing::new(["Bearer ", key.expose()].concat()).as_bytes(),
+                )?;
             }
         }
 
         let target = self.route.url.target.with_path(&self.upstream_path);
-        Ok(Request::new(request.method.clone(), target, fields, request.framing))
+        Ok(Request::new(
+            request.method.clone(),
+            target,
+            fields,
+            request.framing,
+        ))
     }
 
-    /// Returns the most memory that [`InferenceCall::rewrite_body`] allocates for a body of `body_length` bytes.
+    /// Returns the most memory that [`InferenceCall::rewrite_body`] allocates for a body of
+    /// `body_length` bytes.
     pub fn scratch_bytes(&self, body_length: usize) -> usize {
         model::max_rewritten_length(body_length, &self.route.model)
     }
 
-    /// Returns `body` with the route's model instead of the client's, or `None` if the protocol has no model in its body.
+    /// Returns `body` with the route's model instead of the client's, or `None` if the protocol has
+    /// no model in its body.
     pub fn rewrite_body(&self, body: &[u8]) -> Result<Option<Vec<u8>>, InferenceError> {
         if [BEDROCK_INVOKE, MODEL_DISCOVERY].contains(&self.endpoint.protocol) {
             return Ok(None);
         }
-        model::set_model(body, &self.route.model).map(Some).map_err(|_| InferenceError::InvalidBody)
+        model::set_model(body, &self.route.model)
+            .map(Some)
+            .map_err(|_| InferenceError::InvalidBody)
     }
 
-    /// Returns a redactor that removes the route's key from the response, or `None` if the route has no key.
+    /// Returns a redactor that removes the route's key from the response, or `None` if the route
+    /// has no key.
     pub fn redactor(&self) -> Option<Redactor> {
-        let pattern = RedactionPattern::for_variable(self.route.api_key()?.clone(), "INFERENCE_KEY");
+        let pattern =
+            RedactionPattern::for_variable(self.route.api_key()?.clone(), "INFERENCE_KEY");
         let is_object_store = false;
         Some(Redactor::new(vec![pattern], is_object_store))
     }
@@ -141,14 +175,20 @@ fn is_forwarded_header(name: &str, provider_type: &str) -> bool {
         "anthropic" => &["anthropic-version", "anthropic-beta"],
         _ => &[],
     };
-    COMMON_HEADERS.iter().chain(provider_headers).any(|forwarded| forwarded.eq_ignore_ascii_case(name))
+    COMMON_HEADERS
+        .iter()
+        .chain(provider_headers)
+        .any(|forwarded| forwarded.eq_ignore_ascii_case(name))
 }
 
 /// Joins the path of the route's URL with the path that the client requested.
 fn upstream_path(route: &InferenceRoute, protocol: &str, request_path: &str) -> String {
     let base = route.url.target.path().trim_end_matches('/');
     if protocol == BEDROCK_INVOKE {
-        return format!("{base}/model/{}/invoke", escape::percent_encode(route.model.as_bytes(), BEDROCK_MODEL_ID));
+        return format!(
+            "{base}/model/{}/invoke",
+            escape::percent_encode(route.model.as_bytes(), BEDROCK_MODEL_ID)
+        );
     }
     match request_path.strip_prefix("/v1") {
         Some(unversioned) if has_version(base, protocol) => format!("{base}{unversioned}"),
@@ -156,13 +196,15 @@ fn upstream_path(route: &InferenceRoute, protocol: &str, request_path: &str) -> 
     }
 }
 
-/// Returns whether a route's base path has a version of its own, which replaces the request's `/v1`.
+/// Returns whether a route's base path has a version of its own, which replaces the request's
+/// `/v1`.
 ///
-/// OpenAI's clients are given a base with any version, such as `/v1beta/openai` or `/api/paas/v4`. Anthropic's clients
-/// add `/v1` themselves.
+/// OpenAI's clients are given a base with any version, such as `/v1beta/openai` or `/api/paas/v4`.
+/// Anthropic's clients add `/v1` themselves.
 fn has_version(base: &str, protocol: &str) -> bool {
     if protocol == ANTHROPIC_MESSAGES {
         return base.starts_with("/v1/") || base.ends_with("/v1");
     }
-    base.split('/').any(|segment| matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]))
+    base.split('/')
+        .any(|segment| matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]))
 }

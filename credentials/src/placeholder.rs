@@ -1,6 +1,8 @@
-//! Placeholders: the text that the sandbox is given instead of a secret, and how it is found in a request.
+//! Placeholders: the text that the sandbox is given instead of a secret, and how it is found in a
+//! request.
 //!
-//! The grammar is that of OpenShell, the sandbox runtime whose formats weir supports. The placeholder for the variable `KEY` is `openshell:resolve:env:v1_KEY`.
+//! The grammar is that of OpenShell, the sandbox runtime whose formats weir supports. The
+//! placeholder for the variable `KEY` is `openshell:resolve:env:v1_KEY`.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -14,17 +16,18 @@ use crate::escape;
 
 /// The start of an ordinary placeholder.
 const MARKER: &str = "openshell:resolve:env:";
-/// The marker of an alias, which is a placeholder with any prefix, for clients that check a token's shape:
-/// `xoxb-OPENSHELL-RESOLVE-ENV-v1_KEY`.
+/// The marker of an alias, which is a placeholder with any prefix, for clients that check a token's
+/// shape: `xoxb-OPENSHELL-RESOLVE-ENV-v1_KEY`.
 const ALIAS_MARKER: &str = "OPENSHELL-RESOLVE-ENV-";
-/// The revision between the marker and the variable's name. weir issues only this one, so a placeholder survives a change of its secret, and is the same in
-/// every run.
+/// The revision between the marker and the variable's name. weir issues only this one, so a
+/// placeholder survives a change of its secret, and is the same in every run.
 const REVISION: &str = "v1_";
 /// The start of a header value that carries Basic authentication, in any case.
 const BASIC_SCHEME: &[u8] = b"basic ";
 
 /// The searchers for [`MARKER`] and [`ALIAS_MARKER`], in that order.
-static FINDERS: LazyLock<[Finder<'static>; 2]> = LazyLock::new(|| [MARKER, ALIAS_MARKER].map(Finder::new));
+static FINDERS: LazyLock<[Finder<'static>; 2]> =
+    LazyLock::new(|| [MARKER, ALIAS_MARKER].map(Finder::new));
 
 /// A placeholder that was found in some text.
 pub(crate) struct PlaceholderMatch<'a> {
@@ -51,19 +54,24 @@ pub(crate) fn for_variable(variable: &str) -> String {
 
 /// Returns whether `text` contains the start of a placeholder, either literally or percent-encoded.
 pub fn contains_placeholder(text: &[u8]) -> bool {
-    // Every request is searched, and most of a head is names and values that are too short to match.
+    // Every request is searched, and most of a head is names and values that are too short to
+    // match.
     if text.len() < MARKER.len().min(ALIAS_MARKER.len()) {
         return false;
     }
     let has_marker = |text: &[u8]| FINDERS.iter().any(|finder| finder.find(text).is_some());
-    has_marker(text) || (memchr::memchr(b'%', text).is_some() && has_marker(&escape::percent_decode(text)))
+    has_marker(text)
+        || (memchr::memchr(b'%', text).is_some() && has_marker(&escape::percent_decode(text)))
 }
 
-/// Returns whether the target or any header of `request` contains something that looks like a placeholder.
+/// Returns whether the target or any header of `request` contains something that looks like a
+/// placeholder.
 pub(crate) fn is_in_head(request: &Request) -> bool {
     contains_placeholder(request.target.as_str().as_bytes())
         || request.fields.iter().any(|(name, value)| {
-            contains_placeholder(name.as_bytes()) || contains_placeholder(value) || in_basic_auth(value).is_some()
+            contains_placeholder(name.as_bytes())
+                || contains_placeholder(value)
+                || in_basic_auth(value).is_some()
         })
 }
 
@@ -75,18 +83,29 @@ pub(crate) fn in_basic_auth(value: &[u8]) -> Option<BasicAuth<'_>> {
     }
     let encoded = rest.trim_ascii();
     let decoded = STANDARD_PAD_INDIFFERENT.decode(encoded).ok()?;
-    if contains_placeholder(&decoded) { Some(BasicAuth { scheme, encoded, decoded }) } else { None }
+    if contains_placeholder(&decoded) {
+        Some(BasicAuth {
+            scheme,
+            encoded,
+            decoded,
+        })
+    } else {
+        None
+    }
 }
 
 /// Returns every literal placeholder in `text`, in order.
 pub(crate) fn find_all(text: &[u8]) -> impl Iterator<Item = PlaceholderMatch<'_>> {
-    // The next position of each marker is remembered, so that the text is searched only once for each.
+    // The next position of each marker is remembered, so that the text is searched only once for
+    // each.
     let mut next_markers = FINDERS.each_ref().map(|finder| finder.find(text));
     let mut consumed = 0;
     std::iter::from_fn(move || {
         for (next, finder) in next_markers.iter_mut().zip(&*FINDERS) {
             if next.is_some_and(|position| position < consumed) {
-                *next = finder.find(&text[consumed..]).map(|offset| consumed + offset);
+                *next = finder
+                    .find(&text[consumed..])
+                    .map(|offset| consumed + offset);
             }
         }
         let marker_start = next_markers.into_iter().flatten().min()?;
@@ -94,16 +113,27 @@ pub(crate) fn find_all(text: &[u8]) -> impl Iterator<Item = PlaceholderMatch<'_>
 
         let (start, key_start) = if next_alias == Some(marker_start) {
             let before = text[consumed..marker_start].iter().rev();
-            let prefix_length = before.take_while(|byte| is_alias_prefix_byte(**byte)).count();
-            (marker_start - prefix_length, marker_start + ALIAS_MARKER.len())
+            let prefix_length = before
+                .take_while(|byte| is_alias_prefix_byte(**byte))
+                .count();
+            (
+                marker_start - prefix_length,
+                marker_start + ALIAS_MARKER.len(),
+            )
         } else {
             (marker_start, marker_start + MARKER.len())
         };
-        let key_length = text[key_start..].iter().take_while(|byte| is_key_byte(**byte)).count();
+        let key_length = text[key_start..]
+            .iter()
+            .take_while(|byte| is_key_byte(**byte))
+            .count();
         consumed = key_start + key_length;
 
         let key = str::from_utf8(&text[key_start..consumed]).ok();
-        Some(PlaceholderMatch { span: start..consumed, variable: key.and_then(|key| key.strip_prefix(REVISION)) })
+        Some(PlaceholderMatch {
+            span: start..consumed,
+            variable: key.and_then(|key| key.strip_prefix(REVISION)),
+        })
     })
 }
 

@@ -1,8 +1,8 @@
-//! Providers. A provider is a profile, which describes a service's endpoints and credentials, together with the secrets
-//! for those credentials.
+//! Providers. A provider is a profile, which describes a service's endpoints and credentials,
+//! together with the secrets for those credentials.
 //!
-//! This file has the types of a loaded provider. [`selection`] chooses the providers and finds their [`profiles`], and
-//! [`load`] then reads their secrets.
+//! This file has the types of a loaded provider. [`selection`] chooses the providers and finds
+//! their [`profiles`], and [`load`] then reads their secrets.
 
 pub(crate) mod aws_keys;
 mod base_url;
@@ -30,7 +30,8 @@ pub(crate) struct Provider {
     pub(crate) environment: Vec<(String, String)>,
 }
 
-/// A credential that is injected where the client puts its placeholder, the text that the sandbox has instead of the secret.
+/// A credential that is injected where the client puts its placeholder, the text that the sandbox
+/// has instead of the secret.
 pub(crate) struct Credential {
     /// The variables that carry its placeholders in the sandbox. There is at least one.
     pub(crate) variables: Vec<String>,
@@ -49,11 +50,13 @@ pub(crate) enum CredentialValue {
     Unreadable,
 }
 
-/// A credential with a `token_grant`. It has no placeholder: its token is added to every request to its endpoints.
+/// A credential with a `token_grant`. It has no placeholder: its token is added to every request to
+/// its endpoints.
 pub(crate) struct GrantCredential {
     pub(crate) name: String,
     pub(crate) auth_style: AuthStyle,
-    /// The token to use for each set of endpoints. Of two that are equally specific, the later one wins.
+    /// The token to use for each set of endpoints. Of two that are equally specific, the later one
+    /// wins.
     pub(crate) audiences: Vec<GrantAudience>,
 }
 
@@ -66,19 +69,26 @@ pub(crate) struct GrantAudience {
 impl Provider {
     /// Returns the names and values of the variables that this provider sets in the sandbox.
     pub(crate) fn variables(&self) -> impl Iterator<Item = (String, String)> {
-        let names = self.credentials.iter().flat_map(|credential| &credential.variables);
+        let names = self
+            .credentials
+            .iter()
+            .flat_map(|credential| &credential.variables);
         let placeholders = names.map(|name| (name.clone(), placeholder::for_variable(name)));
         placeholders.chain(self.environment.iter().cloned())
     }
 
     /// Returns the bindings that match the host and port of `destination`, whatever their paths.
     pub(crate) fn bindings_for(&self, destination: &Authority) -> impl Iterator<Item = &Binding> {
-        self.bindings.iter().filter(|binding| binding.matches_authority(destination))
+        self.bindings
+            .iter()
+            .filter(|binding| binding.matches_authority(destination))
     }
 
     /// Returns the credential whose placeholder is in `variable`.
     pub(crate) fn credential(&self, variable: &str) -> Option<&Credential> {
-        self.credentials.iter().find(|credential| credential.has_variable(variable))
+        self.credentials
+            .iter()
+            .find(|credential| credential.has_variable(variable))
     }
 
     /// Returns the static secret for `variable`, or `None` if it is absent, unreadable or a token.
@@ -91,16 +101,23 @@ impl Provider {
 
     /// Returns every static secret.
     pub(crate) fn static_secrets(&self) -> impl Iterator<Item = &Secret> {
-        self.credentials.iter().filter_map(|credential| self.static_secret(&credential.variables[0]))
+        self.credentials
+            .iter()
+            .filter_map(|credential| self.static_secret(&credential.variables[0]))
     }
 
-    /// Returns every secret that the operator supplied: the static ones, and those that tokens are requested with.
+    /// Returns every secret that the operator supplied: the static ones, and those that tokens are
+    /// requested with.
     pub(crate) fn configured_secrets(&self) -> impl Iterator<Item = &Secret> {
-        let token_requests = self.credentials.iter().filter_map(|credential| match &credential.value {
-            CredentialValue::Token(request) => Some(request),
-            CredentialValue::Static(_) | CredentialValue::Unreadable => None,
-        });
-        self.static_secrets().chain(token_requests.flat_map(|request| request.secrets()))
+        let token_requests =
+            self.credentials
+                .iter()
+                .filter_map(|credential| match &credential.value {
+                    CredentialValue::Token(request) => Some(request),
+                    CredentialValue::Static(_) | CredentialValue::Unreadable => None,
+                });
+        self.static_secrets()
+            .chain(token_requests.flat_map(|request| request.secrets()))
     }
 }
 
@@ -122,13 +139,19 @@ impl GrantCredential {
 
     /// Returns the value of that header for `token`.
     pub(crate) fn header_value(&self, token: &Secret) -> String {
-        let scheme = if matches!(self.auth_style, AuthStyle::Header(_)) { "" } else { "Bearer " };
+        let scheme = if matches!(self.auth_style, AuthStyle::Header(_)) {
+            ""
+        } else {
+            "Bearer "
+        };
         [scheme, token.expose()].concat()
     }
 
-    /// Returns a name in the form of a variable, for the placeholder that replaces the token in a response.
+    /// Returns a name in the form of a variable, for the placeholder that replaces the token in a
+    /// response.
     pub(crate) fn variable_name(&self) -> String {
-        self.name.replace(|character: char| !character.is_ascii_alphanumeric(), "_")
+        self.name
+            .replace(|character: char| !character.is_ascii_alphanumeric(), "_")
     }
 }
 

@@ -10,18 +10,18 @@ use zeroize::Zeroizing;
 
 use crate::escape;
 
-/// The length of the shortest secret that is redacted. Shorter text occurs by chance, and replacing it would damage
-/// responses.
+/// The length of the shortest secret that is redacted. Shorter text occurs by chance, and replacing
+/// it would damage responses.
 pub(crate) const MIN_REDACTED_BYTES: usize = 8;
 
-/// The number of leading bytes of a secret that a searcher is given. It is small because the searcher's copy cannot be
-/// wiped.
+/// The number of leading bytes of a secret that a searcher is given. It is small because the
+/// searcher's copy cannot be wiped.
 const FINDER_PREFIX_BYTES: usize = 4;
 
 /// A secret, which is text without control characters.
 ///
-/// It implements neither `Debug` nor `Display`, so it cannot reach a log. Clones share one value, which is wiped when
-/// the last clone is dropped.
+/// It implements neither `Debug` nor `Display`, so it cannot reach a log. Clones share one value,
+/// which is wiped when the last clone is dropped.
 #[derive(Clone)]
 pub(crate) struct Secret(Arc<SecretInner>);
 
@@ -48,21 +48,26 @@ impl Secret {
         self.0.text.expose_secret()
     }
 
-    /// Returns the distinct encodings to redact, including the plain text. There are none for a secret that is shorter
-    /// than [`MIN_REDACTED_BYTES`].
+    /// Returns the distinct encodings to redact, including the plain text. There are none for a
+    /// secret that is shorter than [`MIN_REDACTED_BYTES`].
     pub(crate) fn encodings(&self) -> &[EncodedSecret] {
         self.0.encodings.get_or_init(|| encodings(self.expose()))
     }
 
     /// Returns whether any encoding of the secret occurs in `text`.
     pub(crate) fn occurs_in(&self, text: &[u8]) -> bool {
-        self.encodings().iter().any(|encoding| encoding.find(text).is_some())
+        self.encodings()
+            .iter()
+            .any(|encoding| encoding.find(text).is_some())
     }
 }
 
 impl From<SecretString> for Secret {
     fn from(text: SecretString) -> Self {
-        Self(Arc::new(SecretInner { text, encodings: OnceLock::new() }))
+        Self(Arc::new(SecretInner {
+            text,
+            encodings: OnceLock::new(),
+        }))
     }
 }
 
@@ -74,8 +79,12 @@ impl PartialEq for Secret {
 
 impl EncodedSecret {
     fn new(text: SecretString) -> Self {
-        let prefix_finder = Finder::new(&text.expose_secret().as_bytes()[..FINDER_PREFIX_BYTES]).into_owned();
-        Self { text, prefix_finder }
+        let prefix_finder =
+            Finder::new(&text.expose_secret().as_bytes()[..FINDER_PREFIX_BYTES]).into_owned();
+        Self {
+            text,
+            prefix_finder,
+        }
     }
 
     /// Returns the bytes to search for.
@@ -98,10 +107,14 @@ impl EncodedSecret {
     }
 }
 
-/// Converts `text` without leaving a copy behind. The plain conversion would reallocate a string that has spare
-/// capacity, and would not wipe the old allocation.
+/// Converts `text` without leaving a copy behind. The plain conversion would reallocate a string
+/// that has spare capacity, and would not wipe the old allocation.
 fn into_secret_string(text: String) -> SecretString {
-    if text.len() == text.capacity() { text.into() } else { Zeroizing::new(text).as_str().into() }
+    if text.len() == text.capacity() {
+        text.into()
+    } else {
+        Zeroizing::new(text).as_str().into()
+    }
 }
 
 fn encodings(text: &str) -> Vec<EncodedSecret> {
@@ -116,8 +129,8 @@ fn encodings(text: &str) -> Vec<EncodedSecret> {
     for plain in [text.to_owned()].into_iter().chain(in_base64) {
         let json = escape::json(&plain);
         let variants = [
-            escape_unicode(&json, "", HexCase::Lower),       // Python's JSON
-            escape_unicode(&json, "<>&", HexCase::Lower),    // Go's JSON
+            escape_unicode(&json, "", HexCase::Lower), // Python's JSON
+            escape_unicode(&json, "<>&", HexCase::Lower), // Go's JSON
             escape_unicode(&json, "<>&'+`", HexCase::Upper), // .NET's JSON
             escape::replace_chars(&json, &[('/', "\\/")]),
             json,
@@ -132,11 +145,13 @@ fn encodings(text: &str) -> Vec<EncodedSecret> {
     encodings.into_iter().map(EncodedSecret::new).collect()
 }
 
-/// Returns the base64 characters that depend only on `text`, when it is encoded after `offset` other bytes.
+/// Returns the base64 characters that depend only on `text`, when it is encoded after `offset`
+/// other bytes.
 fn base64_at_offset(text: &str, offset: usize) -> String {
     let shifted = Zeroizing::new([&[0; 2][..offset], text.as_bytes()].concat());
     let encoded = Zeroizing::new(STANDARD_NO_PAD.encode(&*shifted));
-    // Three bytes become four characters. Those at either end that share bits with a neighbouring byte are left out.
+    // Three bytes become four characters. Those at either end that share bits with a neighbouring
+    // byte are left out.
     let start = (offset * 4).div_ceil(3);
     let end = (offset + text.len()) * 4 / 3;
     encoded[start..end].to_owned()
@@ -153,7 +168,9 @@ fn escape_unicode(text: &str, also_escaped: &str, case: HexCase) -> String {
     let mut escaped = String::with_capacity(text.len());
     for unit in text.encode_utf16() {
         match (u8::try_from(unit).map(char::from), case) {
-            (Ok(plain), _) if plain.is_ascii() && !also_escaped.contains(plain) => escaped.push(plain),
+            (Ok(plain), _) if plain.is_ascii() && !also_escaped.contains(plain) => {
+                escaped.push(plain)
+            }
             (_, HexCase::Upper) => escaped.push_str(&format!("\\u{unit:04X}")),
             (_, HexCase::Lower) => escaped.push_str(&format!("\\u{unit:04x}")),
         }
@@ -162,7 +179,15 @@ fn escape_unicode(text: &str, also_escaped: &str, case: HexCase) -> String {
 }
 
 fn escape_html(text: &str) -> String {
-    escape::replace_chars(text, &[('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;")])
+    escape::replace_chars(
+        text,
+        &[
+            ('&', "&amp;"),
+            ('<', "&lt;"),
+            ('>', "&gt;"),
+            ('"', "&quot;"),
+        ],
+    )
 }
 
 #[cfg(test)]
@@ -174,9 +199,15 @@ mod tests {
     #[test]
     fn a_secret_and_its_forms_are_wiped_when_dropped() {
         let memory = std::fs::File::open("/proc/self/mem").unwrap();
-        let secret = Secret::new("0123456789abcdefghijklmnopqrstuvwxyz+/ABCDEFGHIJKLMNOPQRSTUVWXYZ".into());
-        let copies = secret.encodings().iter().map(EncodedSecret::needle).chain([secret.expose().as_bytes()]);
-        // The allocator overwrites the start of a freed block, so only the end shows whether it was wiped.
+        let secret =
+            Secret::new("0123456789abcdefghijklmnopqrstuvwxyz+/ABCDEFGHIJKLMNOPQRSTUVWXYZ".into());
+        let copies = secret
+            .encodings()
+            .iter()
+            .map(EncodedSecret::needle)
+            .chain([secret.expose().as_bytes()]);
+        // The allocator overwrites the start of a freed block, so only the end shows whether it was
+        // wiped.
         let tails = copies.map(|text| text.last_chunk::<16>().unwrap());
         let tails: Vec<_> = tails.map(|tail| (tail.as_ptr() as u64, *tail)).collect();
         let is_in_memory = |(address, tail): &(u64, [u8; 16])| {

@@ -1,6 +1,8 @@
-//! Reads the secrets of providers and inference routes from their sources: variables, files and commands.
+//! Reads the secrets of providers and inference routes from their sources: variables, files and
+//! commands.
 //!
-//! A secret that cannot be read is recorded as a failure, and does not stop the others from being read.
+//! A secret that cannot be read is recorded as a failure, and does not stop the others from being
+//! read.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -19,7 +21,8 @@ use crate::secret::{MIN_REDACTED_BYTES, Secret};
 
 /// The outcome of the latest run of each command that prints a secret.
 ///
-/// Commands run separately from the rest of loading, so that a slow command does not delay a reload.
+/// Commands run separately from the rest of loading, so that a slow command does not delay a
+/// reload.
 #[derive(Clone, Default, PartialEq)]
 pub struct CommandOutputs(HashMap<HostCommand, CommandOutcome>);
 
@@ -72,20 +75,25 @@ impl PartialEq for CommandOutcome {
 }
 
 impl SourceReader<'_> {
-    /// Reads one secret. Returns `None` if the source fails, which is recorded in `failures`, or if the source is a
-    /// command that has not run yet.
+    /// Reads one secret. Returns `None` if the source fails, which is recorded in `failures`, or if
+    /// the source is a command that has not run yet.
     pub(crate) fn read(&mut self, source: &SecretSource) -> Option<Secret> {
         let directory = self.inputs.directory;
         let outcome = match source {
             SecretSource::Env(name) => self.read_variable(name).map(Some),
             SecretSource::File(path) => self.read_file(&directory.join(path)).map(Some),
-            SecretSource::Command(words) => self.read_command_output(HostCommand::new(words, directory)),
+            SecretSource::Command(words) => {
+                self.read_command_output(HostCommand::new(words, directory))
+            }
         };
         match outcome {
             Ok(secret) => secret,
             Err(error) => {
                 let description = source.describe(directory);
-                self.failures.push(SetupError::UnreadableSecret { description, source: error });
+                self.failures.push(SetupError::UnreadableSecret {
+                    description,
+                    source: error,
+                });
                 None
             }
         }
@@ -103,13 +111,16 @@ impl SourceReader<'_> {
         Ok(read_one_line(path, SECRET_BYTES, self.inputs.limits)?.into())
     }
 
-    /// Checks the files that `command` names, and returns what it printed when it last ran. It does not run it.
+    /// Checks the files that `command` names, and returns what it printed when it last ran. It does
+    /// not run it.
     fn read_command_output(&mut self, command: HostCommand) -> Result<Option<Secret>, SourceError> {
         let files = command.referenced_files();
         self.used.trusted_files.extend(files.iter().cloned());
         for path in &files {
-            (self.check_file)(path)
-                .map_err(|source| SourceError::RejectedCommandFile { path: path.clone(), source })?;
+            (self.check_file)(path).map_err(|source| SourceError::RejectedCommandFile {
+                path: path.clone(),
+                source,
+            })?;
         }
 
         let outcome = self.command_outputs.0.get(&command);
@@ -121,7 +132,9 @@ impl SourceReader<'_> {
             Some(CommandOutcome::Failed(error)) => Err(SourceError::Command(Arc::clone(error))),
             Some(CommandOutcome::Printed(secret)) => {
                 // The file in `cat FILE` must be hidden just like the one in `{ file = "FILE" }`.
-                self.used.secret_files.extend(files.into_iter().filter(|path| file_contains(path, secret)));
+                self.used
+                    .secret_files
+                    .extend(files.into_iter().filter(|path| file_contains(path, secret)));
                 Ok(Some(secret.clone()))
             }
         }
@@ -129,24 +142,43 @@ impl SourceReader<'_> {
 }
 
 /// Reads the single line in a regular file, without the whitespace around it.
-pub fn read_secret_file(path: &Path, limit: Limit, limits: &Limits) -> Result<String, SecretReadError> {
-    Ok(read_one_line(path, limit, limits)?.expose_secret().to_owned())
+pub fn read_secret_file(
+    path: &Path,
+    limit: Limit,
+    limits: &Limits,
+) -> Result<String, SecretReadError> {
+    Ok(read_one_line(path, limit, limits)?
+        .expose_secret()
+        .to_owned())
 }
 
-fn read_one_line(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretString, SecretReadError> {
-    // Opening rejects anything but a regular file. Every reload reads the file again, which a pipe would not allow.
+fn read_one_line(
+    path: &Path,
+    limit: Limit,
+    limits: &Limits,
+) -> Result<SecretString, SecretReadError> {
+    // Opening rejects anything but a regular file. Every reload reads the file again, which a pipe
+    // would not allow.
     let _regular_file = weir_files::open(path)?;
     require_one_line(weir_secrets::read_file(path, limit, limits)?)
 }
 
-/// Rejects control characters. These secrets go into headers, where a line break would start another header.
+/// Rejects control characters. These secrets go into headers, where a line break would start
+/// another header.
 fn require_one_line(text: SecretString) -> Result<SecretString, SecretReadError> {
-    if text.expose_secret().contains(char::is_control) { Err(SecretReadError::NotOneLine) } else { Ok(text) }
+    if text.expose_secret().contains(char::is_control) {
+        Err(SecretReadError::NotOneLine)
+    } else {
+        Ok(text)
+    }
 }
 
-/// Returns whether the file contains `secret`. A file that is larger than an operator file may be is not searched.
+/// Returns whether the file contains `secret`. A file that is larger than an operator file may be
+/// is not searched.
 fn file_contains(path: &Path, secret: &Secret) -> bool {
-    let Ok(content) = weir_files::read(path, CONFIG_BYTES.row().default).map(Zeroizing::new) else { return false };
+    let Ok(content) = weir_files::read(path, CONFIG_BYTES.row().default).map(Zeroizing::new) else {
+        return false;
+    };
     let needle = secret.expose().as_bytes();
     // A shorter secret could occur in an unrelated file by chance.
     needle.len() >= MIN_REDACTED_BYTES && memchr::memmem::find(&content, needle).is_some()

@@ -1,5 +1,5 @@
-//! Tests of the crate through its public interface. Each loads providers from the text of an operator file, a profile and
-//! a policy, with the helpers in [`harness`].
+//! Tests of the crate through its public interface. Each loads providers from the text of an
+//! operator file, a profile and a policy, with the helpers in [`harness`].
 
 mod harness;
 mod inference;

@@ -1,8 +1,8 @@
 //! OAuth access tokens, and the cache that all requests share.
 //!
-//! A [`request::TokenRequest`] describes one token. [`TokenCache`] runs one [`fetch`] for all the requests that are
-//! waiting for it. A fetch posts to the issuer's token [`endpoint`], and may need a JWT-SVID from [`spiffe`] or a rotated
-//! refresh token from the [`store`] on disk.
+//! A [`request::TokenRequest`] describes one token. [`TokenCache`] runs one [`fetch`] for all the
+//! requests that are waiting for it. A fetch posts to the issuer's token [`endpoint`], and may need
+//! a JWT-SVID from [`spiffe`] or a rotated refresh token from the [`store`] on disk.
 
 mod endpoint;
 mod fetch;
@@ -24,12 +24,14 @@ use self::request::TokenRequest;
 use crate::error::TokenError;
 use crate::secret::Secret;
 
-/// The shortest time for which any outcome is cached, even a failure, so that a busy sandbox cannot flood an issuer.
+/// The shortest time for which any outcome is cached, even a failure, so that a busy sandbox cannot
+/// flood an issuer.
 const MIN_CACHE_TIME: Duration = Duration::from_secs(1);
 
 /// A bounded cache of the access tokens of one process. Clones share it.
 ///
-/// An entry's key covers everything that the token was requested with, so entries stay valid across reloads.
+/// An entry's key covers everything that the token was requested with, so entries stay valid across
+/// reloads.
 #[derive(Clone)]
 pub struct TokenCache(Arc<TokenCacheInner>);
 
@@ -41,7 +43,8 @@ struct TokenCacheInner {
 
 struct CacheEntry {
     fetch: SharedFetch,
-    /// The token from before that fetch, which an upstream server may still echo, so that it must still be redacted.
+    /// The token from before that fetch, which an upstream server may still echo, so that it must
+    /// still be redacted.
     previous_token: Option<Secret>,
     /// Whether the fetch rotates a refresh token.
     rotates: bool,
@@ -58,17 +61,26 @@ struct FetchOutcome {
 impl TokenCache {
     /// Creates an empty cache, which reaches token endpoints through `network`.
     pub fn new(network: Arc<Network>, limits: &Limits) -> Self {
-        // `join_or_start_fetch` evicts entries, because a reload can change the limit on their number.
+        // `join_or_start_fetch` evicts entries, because a reload can change the limit on their
+        // number.
         let entries = Mutex::new(LruCache::unbounded());
-        Self(Arc::new(TokenCacheInner { network, limits: limits.clone(), entries }))
+        Self(Arc::new(TokenCacheInner {
+            network,
+            limits: limits.clone(),
+            entries,
+        }))
     }
 
-    /// Waits for the fetches in flight that rotate a refresh token. Call it before exiting, since such a fetch may be
-    /// about to save the only refresh token that is still valid.
+    /// Waits for the fetches in flight that rotate a refresh token. Call it before exiting, since
+    /// such a fetch may be about to save the only refresh token that is still valid.
     pub async fn wait_for_rotations(&self) {
         let rotations: Vec<_> = {
             let entries = lock(&self.0.entries);
-            entries.iter().filter(|(_, entry)| entry.rotates).map(|(_, entry)| Arc::clone(&entry.fetch)).collect()
+            entries
+                .iter()
+                .filter(|(_, entry)| entry.rotates)
+                .map(|(_, entry)| Arc::clone(&entry.fetch))
+                .collect()
         };
         for fetch in rotations {
             fetch.wait().await;
@@ -87,7 +99,9 @@ impl TokenCache {
 
     /// Returns the last token that was obtained for `request`, even if it has expired.
     pub(crate) fn latest(&self, request: &TokenRequest) -> Option<Secret> {
-        lock(&self.0.entries).peek(&request.cache_key)?.latest_token()
+        lock(&self.0.entries)
+            .peek(&request.cache_key)?
+            .latest_token()
     }
 
     fn join_or_start_fetch(&self, request: &Arc<TokenRequest>) -> SharedFetch {
@@ -98,10 +112,19 @@ impl TokenCache {
             None => None,
         };
 
-        // The fetch has a task of its own, since a waiter that was cancelled midway would lose a rotated refresh token.
+        // The fetch has a task of its own, since a waiter that was cancelled midway would lose a
+        // rotated refresh token.
         let fetch = SharedFetch::default();
-        tokio::spawn(Arc::clone(&self.0).run_fetch(Arc::clone(request), previous_token.clone(), Arc::clone(&fetch)));
-        let entry = CacheEntry { fetch: Arc::clone(&fetch), previous_token, rotates: request.rotates() };
+        tokio::spawn(Arc::clone(&self.0).run_fetch(
+            Arc::clone(request),
+            previous_token.clone(),
+            Arc::clone(&fetch),
+        ));
+        let entry = CacheEntry {
+            fetch: Arc::clone(&fetch),
+            previous_token,
+            rotates: request.rotates(),
+        };
         entries.put(request.cache_key.clone(), entry);
 
         while self.0.limits.check(TOKEN_CACHE, entries.len()).is_err() {
@@ -113,10 +136,17 @@ impl TokenCache {
 }
 
 impl TokenCacheInner {
-    async fn run_fetch(self: Arc<Self>, request: Arc<TokenRequest>, stale_token: Option<Secret>, fetch: SharedFetch) {
+    async fn run_fetch(
+        self: Arc<Self>,
+        request: Arc<TokenRequest>,
+        stale_token: Option<Secret>,
+        fetch: SharedFetch,
+    ) {
         let started = Instant::now();
         let (token, lifetime) =
-            match fetch::fetch_token(&request, stale_token.as_ref(), &self.network, &self.limits).await {
+            match fetch::fetch_token(&request, stale_token.as_ref(), &self.network, &self.limits)
+                .await
+            {
                 Ok(access) => (Ok(access.token), access.lifetime),
                 Err(error) => (Err(error), Duration::ZERO),
             };
@@ -129,12 +159,16 @@ impl TokenCacheInner {
 impl CacheEntry {
     /// Returns whether the fetch has finished and its outcome is too old to use.
     fn has_expired(&self) -> bool {
-        self.fetch.get().is_some_and(|outcome| outcome.expires_at <= Instant::now())
+        self.fetch
+            .get()
+            .is_some_and(|outcome| outcome.expires_at <= Instant::now())
     }
 
     fn latest_token(&self) -> Option<Secret> {
         match self.fetch.get() {
-            Some(FetchOutcome { token: Ok(token), .. }) => Some(token.clone()),
+            Some(FetchOutcome {
+                token: Ok(token), ..
+            }) => Some(token.clone()),
             _ => self.previous_token.clone(),
         }
     }

@@ -1,12 +1,17 @@
-//! Starts a sandbox and connects it to its supervisor. `weir run` and `weir sandbox` both take this path, for every backend.
+//! Starts a sandbox and connects it to its supervisor. `weir run` and `weir sandbox` both take this
+//! path, for every backend.
 //!
-//! 1. [`select`] creates the [`Backend`]. Everything that is specific to this machine, such as its paths, is given to it there.
-//! 2. [`Backend::plan`] turns a [`LaunchSpec`], which mentions nothing on the host, into a [`PlannedSandbox`]. Nothing has changed yet, so `--dry-run` stops here.
-//! 3. [`launch`] starts the sandbox, runs the supervisor, and hands the caller a [`ReadySandbox`] to run.
+//! 1. [`select`] creates the [`Backend`]. Everything that is specific to this machine, such as its
+//!    paths, is given to it there.
+//! 2. [`Backend::plan`] turns a [`LaunchSpec`], which mentions nothing on the host, into a
+//!    [`PlannedSandbox`]. Nothing has changed yet, so `--dry-run` stops here.
+//! 3. [`launch`] starts the sandbox, runs the supervisor, and hands the caller a [`ReadySandbox`]
+//!    to run.
 //!
 //! A new backend implements the traits in `interface`, and is added to [`select`].
 //!
-//! The crate `weir-backend` (`sandbox/api`) is a different thing: it has the API and the control socket through which clients use a long-lived sandbox that this module has started.
+//! The crate `weir-backend` (`sandbox/api`) is a different thing: it has the API and the control
+//! socket through which clients use a long-lived sandbox that this module has started.
 
 mod error;
 mod host;

@@ -1,7 +1,8 @@
 //! These modules read the operator file and the policy, and connect the two.
 //!
-//! The operator file is the TOML file in which the person who runs weir sets limits, network options, credential
-//! providers and middleware services. A policy can refer to those providers and services by name.
+//! The operator file is the TOML file in which the person who runs weir sets limits, network
+//! options, credential providers and middleware services. A policy can refer to those providers and
+//! services by name.
 
 mod document;
 mod file;

@@ -1,4 +1,6 @@
-//! This module assembles a supervisor (the policy proxy) and runs it, together with three companions: the reloader, which applies changes to the configuration; the operator socket, which serves `weir top`; and the link to a fleet's gateway.
+//! This module assembles a supervisor (the policy proxy) and runs it, together with three
+//! companions: the reloader, which applies changes to the configuration; the operator socket, which
+//! serves `weir top`; and the link to a fleet's gateway.
 //!
 //! `weir run`, `weir sandbox` and `weir proxy` all start their supervisor here.
 
@@ -36,9 +38,11 @@ pub struct DaemonOptions {
     pub admin: Option<SocketAddr>,
 }
 
-/// A supervisor that is ready to start: its configuration is loaded, its audit log is open and its ports are bound.
+/// A supervisor that is ready to start: its configuration is loaded, its audit log is open and its
+/// ports are bound.
 ///
-/// Creating it is a separate step from [`Daemon::run`], so that a mistake stops start-up before a sandbox exists.
+/// Creating it is a separate step from [`Daemon::run`], so that a mistake stops start-up before a
+/// sandbox exists.
 pub struct Daemon {
     /// The limits in effect, after lowering them to fit the descriptor limit.
     pub limits: Limits,
@@ -52,8 +56,13 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Opens the audit log and binds the admin port. `command` is the subcommand that hints in denials should refer to.
-    pub fn new(command: CliCommand, options: &DaemonOptions, loaded: LoadedConfig) -> Result<Self, DaemonError> {
+    /// Opens the audit log and binds the admin port. `command` is the subcommand that hints in
+    /// denials should refer to.
+    pub fn new(
+        command: CliCommand,
+        options: &DaemonOptions,
+        loaded: LoadedConfig,
+    ) -> Result<Self, DaemonError> {
         let limits = Limits::new(&descriptors::fit_supervisor(loaded.policy.settings())?);
 
         let mut audit_file = None;
@@ -62,11 +71,25 @@ impl Daemon {
             audit_file = Some(LogFile::open(path, &limits).map_err(DaemonError::cannot(action))?);
         }
 
-        let fleet_name = loaded.inputs.membership.as_ref().and_then(|membership| membership.generated_name.clone());
+        let fleet_name = loaded
+            .inputs
+            .membership
+            .as_ref()
+            .and_then(|membership| membership.generated_name.clone());
         let id = fleet_name.unwrap_or_else(|| format!("{:016x}", fastrand::u64(..)));
-        let context = StartupContext { id, ..StartupContext::default() };
+        let context = StartupContext {
+            id,
+            ..StartupContext::default()
+        };
 
-        let mut daemon = Self { limits, context, loaded, command, audit_file, admin_socket: None };
+        let mut daemon = Self {
+            limits,
+            context,
+            loaded,
+            command,
+            audit_file,
+            admin_socket: None,
+        };
         if let Some(address) = options.admin {
             daemon.admin_socket = Some(daemon.bind(address)?);
         }
@@ -78,7 +101,8 @@ impl Daemon {
         self.loaded.inputs.reporter()
     }
 
-    /// Binds a port on the host without listening yet. The supervisor will never connect a client to that port.
+    /// Binds a port on the host without listening yet. The supervisor will never connect a client
+    /// to that port.
     pub fn bind(&mut self, address: SocketAddr) -> Result<TcpSocket, DaemonError> {
         let (socket, address) = bind(address)?;
         self.context.own_listeners.push(address);
@@ -90,10 +114,12 @@ impl Daemon {
         CertificateAuthority::new(&self.context.id, &self.limits).map_err(DaemonError::other)
     }
 
-    /// Runs the supervisor on the current thread until `main` returns, and then flushes the audit log.
+    /// Runs the supervisor on the current thread until `main` returns, and then flushes the audit
+    /// log.
     ///
-    /// `callers` is called only if the operator file turns caller identification on. `main` is given the supervisor and
-    /// the admin port's address, and is responsible for passing connections to the supervisor.
+    /// `callers` is called only if the operator file turns caller identification on. `main` is
+    /// given the supervisor and the admin port's address, and is responsible for passing
+    /// connections to the supervisor.
     pub fn run<T, E: From<DaemonError>>(
         self,
         ca: CertificateAuthority,
@@ -101,34 +127,70 @@ impl Daemon {
         main: impl AsyncFnOnce(&Supervisor, Option<SocketAddr>) -> Result<T, E>,
     ) -> Result<T, E> {
         let reporter = self.reporter().clone();
-        let Self { limits, context, mut loaded, command, audit_file, admin_socket } = self;
+        let Self {
+            limits,
+            context,
+            mut loaded,
+            command,
+            audit_file,
+            admin_socket,
+        } = self;
         let id = context.id.clone();
         let state_dir = context.state_dir.clone();
         context.resolve_binaries(&mut loaded.policy);
 
-        // The limit is raised only now, so that a sandbox, which has already started, keeps the one its programs expect.
+        // The limit is raised only now, so that a sandbox, which has already started, keeps the one
+        // its programs expect.
         descriptors::raise_soft_limit()?;
         Workers::start().map_err(DaemonError::cannot("start the worker threads"))?;
         let runtime = new_runtime()?;
 
-        let identity = SupervisorIdentity { limits: &limits, id: &id, state_dir: state_dir.as_deref() };
+        let identity = SupervisorIdentity {
+            limits: &limits,
+            id: &id,
+            state_dir: state_dir.as_deref(),
+        };
         let registry = middleware::build_registry(&loaded.policy, &loaded.config, &identity)?;
         // At start-up, every misconfigured service is an error.
         let tolerate_none = |_: &weir_middleware::UnreadyEntry<'_>| false;
-        runtime.block_on(middleware::connect_services(&registry, &loaded.policy, &reporter, tolerate_none))?;
+        runtime.block_on(middleware::connect_services(
+            &registry,
+            &loaded.policy,
+            &reporter,
+            tolerate_none,
+        ))?;
 
         let membership = loaded.inputs.membership.clone();
         let log = start_audit_log(audit_file, membership.as_deref(), &id, &limits)?;
-        let callers = if loaded.config.identify_binaries { Some(callers()?) } else { None };
-        let reloader = Reloader::start(loaded, registry, &limits, context, |generation, network| {
-            let buffers = BufferPool::new(&limits);
-            let network = Network::new(network, &buffers);
-            Supervisor::new(SupervisorParts { generation, buffers, network, ca, log: log.clone(), callers, command })
-        });
+        let callers = if loaded.config.identify_binaries {
+            Some(callers()?)
+        } else {
+            None
+        };
+        let reloader =
+            Reloader::start(loaded, registry, &limits, context, |generation, network| {
+                let buffers = BufferPool::new(&limits);
+                let network = Network::new(network, &buffers);
+                Supervisor::new(SupervisorParts {
+                    generation,
+                    buffers,
+                    network,
+                    ca,
+                    log: log.clone(),
+                    callers,
+                    command,
+                })
+            });
         let supervisor = reloader.supervisor().clone();
-        supervisor.advisor().set_policy_store(LivePolicyStore(Arc::clone(&reloader)));
+        supervisor
+            .advisor()
+            .set_policy_store(LivePolicyStore(Arc::clone(&reloader)));
         let link_thread = match membership {
-            Some(membership) => Some(LinkThread::start(membership, &reloader, runtime.handle().clone())?),
+            Some(membership) => Some(LinkThread::start(
+                membership,
+                &reloader,
+                runtime.handle().clone(),
+            )?),
             None => None,
         };
         tracing::debug!(id, "supervisor started");
@@ -162,7 +224,8 @@ impl Daemon {
     }
 }
 
-/// Starts an audit log that writes to the file, to the gateway, or to both. Returns `None` if there is neither.
+/// Starts an audit log that writes to the file, to the gateway, or to both. Returns `None` if there
+/// is neither.
 fn start_audit_log(
     file: Option<LogFile>,
     membership: Option<&Membership>,
@@ -177,7 +240,8 @@ fn start_audit_log(
         let link = membership.link(limits)?;
         sinks.copy = Some(Box::new(move |lines| link.log(lines)));
     }
-    let log = AuditLog::start(sinks, id, &hostname(), limits).map_err(DaemonError::cannot("start the audit log"))?;
+    let log = AuditLog::start(sinks, id, &hostname(), limits)
+        .map_err(DaemonError::cannot("start the audit log"))?;
     Ok(Some(log))
 }
 
@@ -189,7 +253,9 @@ fn close_audit_log(log: &AuditLog, reporter: &Reporter) {
     }
     // A log that failed to close may not have counted what it lost.
     let lost = log.dropped().max(1);
-    reporter.note(format_args!("the audit log is incomplete: at least {lost} records were lost"));
+    reporter.note(format_args!(
+        "the audit log is incomplete: at least {lost} records were lost"
+    ));
     if log.has_failed() {
         reporter.send(Report::AuditWriteFailed);
     }

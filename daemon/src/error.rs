@@ -9,7 +9,8 @@ use weir_policy::Diagnostic;
 /// An error from another crate, kept as the source of a [`DaemonError`].
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// The reason why the daemon could not load, start or reload something. Its `Display` text is written for the user.
+/// The reason why the daemon could not load, start or reload something. Its `Display` text is
+/// written for the user.
 #[derive(Debug, thiserror::Error)]
 pub enum DaemonError {
     /// An operation failed.
@@ -79,7 +80,10 @@ pub enum DaemonError {
 impl DaemonError {
     /// Returns a function for `map_err` that wraps an error as "cannot `action`: error".
     pub fn cannot<E: Into<BoxError>>(action: impl Display) -> impl FnOnce(E) -> Self {
-        move |source| Self::Operation { action: action.to_string(), source: source.into() }
+        move |source| Self::Operation {
+            action: action.to_string(),
+            source: source.into(),
+        }
     }
 
     /// Wraps an error whose message needs no added context.
@@ -87,7 +91,8 @@ impl DaemonError {
         Self::Other(error.into())
     }
 
-    /// Returns whether the message starts with `FILE:LINE:`, and so should be printed without the program's name.
+    /// Returns whether the message starts with `FILE:LINE:`, and so should be printed without the
+    /// program's name.
     pub fn has_location(&self) -> bool {
         matches!(self, Self::InvalidFile(_) | Self::InvalidMiddleware(_))
     }
@@ -118,7 +123,13 @@ pub struct PolicyLineError {
 
 impl Display for PolicyLineError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}: error: {}", self.file.escape_debug(), self.line, self.message)
+        write!(
+            f,
+            "{}:{}: error: {}",
+            self.file.escape_debug(),
+            self.line,
+            self.message
+        )
     }
 }
 

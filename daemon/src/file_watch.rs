@@ -1,7 +1,7 @@
 //! This module detects changes to files by polling their metadata.
 //!
-//! Polling by path follows renames and swapped symbolic links alike, works on every file system, and uses none of the
-//! few inotify instances that a user has.
+//! Polling by path follows renames and swapped symbolic links alike, works on every file system,
+//! and uses none of the few inotify instances that a user has.
 
 use std::collections::BTreeMap;
 use std::fs::Metadata;
@@ -12,7 +12,8 @@ use weir_files::FileStamp;
 
 /// The stamps (identity, size and change time) of a set of files at one moment.
 ///
-/// A stamp is `None` if the path did not lead to a regular file. Taking a stamp blocks on the file system.
+/// A stamp is `None` if the path did not lead to a regular file. Taking a stamp blocks on the file
+/// system.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct FileSnapshot(BTreeMap<Arc<Path>, Option<FileStamp>>);
 
@@ -21,15 +22,20 @@ pub(crate) struct FileSnapshot(BTreeMap<Arc<Path>, Option<FileStamp>>);
 pub(crate) struct FileChanges {
     /// The files that have stopped changing, and are ready to be read.
     pub(crate) settled: Vec<Arc<Path>>,
-    /// The files that have changed since the previous poll, or are open for writing. They must not be read yet: the
-    /// first half of a policy may well load, without the deny rules at its end.
+    /// The files that have changed since the previous poll, or are open for writing. They must not
+    /// be read yet: the first half of a policy may well load, without the deny rules at its end.
     pub(crate) unsettled: Vec<Arc<Path>>,
 }
 
 impl FileSnapshot {
     /// Stamps each of `paths`.
     pub(crate) fn of<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Self {
-        Self(paths.into_iter().map(|path| (path.into(), stamp(path))).collect())
+        Self(
+            paths
+                .into_iter()
+                .map(|path| (path.into(), stamp(path)))
+                .collect(),
+        )
     }
 
     /// Stamps a file, unless the snapshot already has a stamp for it.
@@ -46,7 +52,8 @@ impl FileSnapshot {
         self.0 = paths.into_iter().map(with_stamp).collect();
     }
 
-    /// Copies the stamps that `other` has for this snapshot's files, except for the files in `except`.
+    /// Copies the stamps that `other` has for this snapshot's files, except for the files in
+    /// `except`.
     pub(crate) fn update(&mut self, other: &Self, except: &[Arc<Path>]) {
         for (path, stamp) in &mut self.0 {
             if let Some(newer) = other.0.get(path)
@@ -64,24 +71,37 @@ impl FileSnapshot {
 
     /// Returns a new snapshot of the same files.
     pub(crate) fn retake(&self) -> Self {
-        Self(self.0.keys().map(|path| (Arc::clone(path), stamp(path))).collect())
+        Self(
+            self.0
+                .keys()
+                .map(|path| (Arc::clone(path), stamp(path)))
+                .collect(),
+        )
     }
 
     /// Returns whether a file has changed since it was stamped.
     pub(crate) fn is_stale(&self, path: &Path) -> bool {
-        self.0.get(path).is_some_and(|stamped| *stamped != stamp(path))
+        self.0
+            .get(path)
+            .is_some_and(|stamped| *stamped != stamp(path))
     }
 
     /// Returns the files that differ from `baseline`.
     ///
-    /// If `previous_poll` is given, a file counts as settled only if it has not changed since that poll.
-    pub(crate) fn changes_since(&self, baseline: &Self, previous_poll: Option<&Self>) -> FileChanges {
+    /// If `previous_poll` is given, a file counts as settled only if it has not changed since that
+    /// poll.
+    pub(crate) fn changes_since(
+        &self,
+        baseline: &Self,
+        previous_poll: Option<&Self>,
+    ) -> FileChanges {
         let mut changes = FileChanges::default();
         for (path, stamp) in &self.0 {
             if baseline.0.get(path) == Some(stamp) {
                 continue;
             }
-            let is_stable = previous_poll.is_none_or(|previous| previous.0.get(path) == Some(stamp));
+            let is_stable =
+                previous_poll.is_none_or(|previous| previous.0.get(path) == Some(stamp));
             if is_stable && !is_open_for_writing(path) {
                 changes.settled.push(Arc::clone(path));
             } else {

@@ -7,7 +7,8 @@ use weir_limits::Limit;
 
 use crate::error::DaemonError;
 
-/// Reads up to `max_bytes + 1` bytes of `stream`. The extra byte lets the caller detect a stream that is too long.
+/// Reads up to `max_bytes + 1` bytes of `stream`. The extra byte lets the caller detect a stream
+/// that is too long.
 pub fn read_bounded(stream: impl Read, max_bytes: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     stream.take(max_bytes + 1).read_to_end(&mut bytes)?;
@@ -16,7 +17,8 @@ pub fn read_bounded(stream: impl Read, max_bytes: u64) -> io::Result<Vec<u8>> {
 
 /// Reads a file that is no larger than the ceiling of `limit`.
 pub fn read(path: &Path, limit: Limit) -> Result<Vec<u8>, DaemonError> {
-    read_within(path, limit, limit.row().ceiling).map_err(DaemonError::cannot(format!("read {}", path.display())))
+    read_within(path, limit, limit.row().ceiling)
+        .map_err(DaemonError::cannot(format!("read {}", path.display())))
 }
 
 /// Reads a file that is no larger than `max_bytes`, which is the value of `limit`.
@@ -29,6 +31,10 @@ pub(crate) fn read_within(path: &Path, limit: Limit, max_bytes: u64) -> io::Resu
 
 /// Returns the error for a file that is larger than `max_bytes`, which is the value of `limit`.
 pub(crate) fn too_large(limit: Limit, max_bytes: u64) -> io::Error {
-    let message = format!("it is larger than {} ({})", limit.id(), limit.quantity(max_bytes));
+    let message = format!(
+        "it is larger than {} ({})",
+        limit.id(),
+        limit.quantity(max_bytes)
+    );
     io::Error::new(ErrorKind::FileTooLarge, message)
 }

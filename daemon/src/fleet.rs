@@ -1,7 +1,8 @@
-//! These modules make a supervisor a member of a fleet, whose gateway supplies its policy and collects its audit log.
+//! These modules make a supervisor a member of a fleet, whose gateway supplies its policy and
+//! collects its audit log.
 //!
-//! `join` enrols the supervisor before it starts, `membership` tracks the enrolment, and `link` runs the connection to
-//! the gateway while the supervisor runs.
+//! `join` enrols the supervisor before it starts, `membership` tracks the enrolment, and `link`
+//! runs the connection to the gateway while the supervisor runs.
 
 mod join;
 pub(crate) mod link;

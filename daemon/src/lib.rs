@@ -1,11 +1,14 @@
-//! This crate turns configuration files into a running supervisor, and keeps that supervisor up to date.
+//! This crate turns configuration files into a running supervisor, and keeps that supervisor up to
+//! date.
 //!
-//! A caller describes what to load with [`ConfigInputs`], optionally joins a [`fleet`], and loads a [`LoadedConfig`].
-//! A [`Daemon`] then assembles the supervisor and runs it beside the caller's own work, usually a sandbox that
-//! [`backend`] has started. While it runs, the daemon reloads the configuration when a file changes, serves the
-//! [`operator`] socket that `weir top` uses, and exchanges policy revisions and audit records with a gateway.
+//! A caller describes what to load with [`ConfigInputs`], optionally joins a [`fleet`], and loads a
+//! [`LoadedConfig`]. A [`Daemon`] then assembles the supervisor and runs it beside the caller's own
+//! work, usually a sandbox that [`backend`] has started. While it runs, the daemon reloads the
+//! configuration when a file changes, serves the [`operator`] socket that `weir top` uses, and
+//! exchanges policy revisions and audit records with a gateway.
 //!
-//! The crate prints nothing. Errors are returned as [`DaemonError`], and messages for the user go to a [`Reporter`].
+//! The crate prints nothing. Errors are returned as [`DaemonError`], and messages for the user go
+//! to a [`Reporter`].
 
 pub mod backend;
 pub mod config;

@@ -1,4 +1,5 @@
-//! This module finds weir's own directories, and the file that says how to reach a fleet's gateway, from environment variables.
+//! This module finds weir's own directories, and the file that says how to reach a fleet's gateway,
+//! from environment variables.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,9 @@ pub(crate) const SUPERVISORS_DIR: &str = "supervisors";
 
 /// Returns the state directory: `WEIR_STATE_DIR`, or else `weir` in the XDG state directory.
 pub fn state_dir() -> Result<PathBuf, DaemonError> {
-    path_variable("WEIR_STATE_DIR").or_else(|| xdg_dir("XDG_STATE_HOME", ".local/state")).ok_or(DaemonError::NoStateDir)
+    path_variable("WEIR_STATE_DIR")
+        .or_else(|| xdg_dir("XDG_STATE_HOME", ".local/state"))
+        .ok_or(DaemonError::NoStateDir)
 }
 
 /// Returns `explicit` if it is given, and otherwise the default [`state_dir`].
@@ -32,7 +35,8 @@ pub(crate) fn default_operator_file() -> Option<PathBuf> {
     file.exists().then_some(file)
 }
 
-/// Returns weir's subdirectory of the XDG base directory in `variable`, which defaults to `$HOME/under_home`.
+/// Returns weir's subdirectory of the XDG base directory in `variable`, which defaults to
+/// `$HOME/under_home`.
 fn xdg_dir(variable: &str, under_home: &str) -> Option<PathBuf> {
     // The XDG specification says to ignore relative paths.
     let absolute = |name| path_variable(name).filter(|path| path.is_absolute());
@@ -45,5 +49,7 @@ fn xdg_dir(variable: &str, under_home: &str) -> Option<PathBuf> {
 
 /// Returns the path in an environment variable, or `None` if the variable is unset or empty.
 fn path_variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    env::var_os(name)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
 }

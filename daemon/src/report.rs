@@ -1,4 +1,5 @@
-//! This module carries the daemon's messages for the user to the program that embeds it, which decides how to show them.
+//! This module carries the daemon's messages for the user to the program that embeds it, which
+//! decides how to show them.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -12,11 +13,13 @@ pub enum Report {
     Note(String),
     /// A warning or an error that starts with `FILE:LINE:`. The CLI prints it unchanged.
     Diagnostic(String),
-    /// A write to the audit log failed. The CLI exits with a failure status, even if the sandboxed command succeeded.
+    /// A write to the audit log failed. The CLI exits with a failure status, even if the sandboxed
+    /// command succeeded.
     AuditWriteFailed,
 }
 
-/// A cloneable handle to the function that receives every [`Report`]. It may be called from any thread.
+/// A cloneable handle to the function that receives every [`Report`]. It may be called from any
+/// thread.
 #[derive(Clone)]
 pub struct Reporter(Arc<dyn Fn(Report) + Send + Sync>);
 

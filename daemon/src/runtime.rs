@@ -1,4 +1,5 @@
-//! This module creates the async runtime, TCP listeners and signal handlers that long-running commands need.
+//! This module creates the async runtime, TCP listeners and signal handlers that long-running
+//! commands need.
 
 use std::io;
 use std::net::SocketAddr;
@@ -12,14 +13,18 @@ use crate::error::DaemonError;
 
 const LISTEN_BACKLOG: u32 = 4096;
 
-/// Creates a single-threaded runtime whose blocking pool starts with one thread and never releases it.
+/// Creates a single-threaded runtime whose blocking pool starts with one thread and never releases
+/// it.
 ///
-/// If a sandbox uses up the user's process quota, blocking work then waits for that thread. With an empty pool, tokio
-/// would panic instead.
+/// If a sandbox uses up the user's process quota, blocking work then waits for that thread. With an
+/// empty pool, tokio would panic instead.
 pub fn new_runtime() -> Result<Runtime, DaemonError> {
-    // tokio also panics if it cannot start that first thread, so check here that a thread can be created.
+    // tokio also panics if it cannot start that first thread, so check here that a thread can be
+    // created.
     let probe = std::thread::Builder::new().spawn(|| {});
-    let _ = probe.map_err(DaemonError::cannot("start a thread (see `ulimit -u`)"))?.join();
+    let _ = probe
+        .map_err(DaemonError::cannot("start a thread (see `ulimit -u`)"))?
+        .join();
 
     let runtime = Builder::new_current_thread()
         .enable_all()
@@ -33,7 +38,11 @@ pub fn new_runtime() -> Result<Runtime, DaemonError> {
 /// Binds a TCP socket without listening yet, and returns it with its actual address.
 pub fn bind(address: SocketAddr) -> Result<(TcpSocket, SocketAddr), DaemonError> {
     let try_bind = || -> io::Result<_> {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()?
+        } else {
+            TcpSocket::new_v6()?
+        };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         let local_address = socket.local_addr()?;
@@ -45,7 +54,9 @@ pub fn bind(address: SocketAddr) -> Result<(TcpSocket, SocketAddr), DaemonError>
 /// Starts listening on a socket from [`bind`]. This must be called inside a runtime.
 pub fn listen(socket: TcpSocket) -> Result<TcpListener, DaemonError> {
     let address = socket.local_addr().map_err(DaemonError::cannot("listen"))?;
-    socket.listen(LISTEN_BACKLOG).map_err(DaemonError::cannot(format!("listen on {address}")))
+    socket
+        .listen(LISTEN_BACKLOG)
+        .map_err(DaemonError::cannot(format!("listen on {address}")))
 }
 
 /// Installs a handler for a signal, and returns the stream of its deliveries.
@@ -53,7 +64,8 @@ pub fn catch_signal(kind: SignalKind) -> Result<Signal, DaemonError> {
     signal(kind).map_err(DaemonError::cannot("catch signals"))
 }
 
-/// Awaits `future` if there is one, and otherwise never completes. This makes a branch of `select!` optional.
+/// Awaits `future` if there is one, and otherwise never completes. This makes a branch of `select!`
+/// optional.
 pub async fn run_if_some<T>(future: Option<impl Future<Output = T>>) -> T {
     match future {
         Some(future) => future.await,
@@ -63,5 +75,8 @@ pub async fn run_if_some<T>(future: Option<impl Future<Output = T>>) -> T {
 
 /// Returns this machine's host name.
 pub(crate) fn hostname() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }

@@ -14,10 +14,14 @@ use weir_limits::{Quantity, Unit};
 
 /// Reads a whole file, and fails with [`ErrorKind::FileTooLarge`] if it has more than `max_bytes`.
 ///
-/// A pipe, such as the shell's `<(command)`, is read too, provided that it has a writer and ends within
-/// `files.pipe_read`. No error names the path or quotes the content.
+/// A pipe, such as the shell's `<(command)`, is read too, provided that it has a writer and ends
+/// within `files.pipe_read`. No error names the path or quotes the content.
 pub fn read(path: impl AsRef<Path>, max_bytes: u64) -> io::Result<Vec<u8>> {
-    read_with_timeout(path.as_ref(), max_bytes, Duration::from_millis(PIPE_READ.row().default))
+    read_with_timeout(
+        path.as_ref(),
+        max_bytes,
+        Duration::from_millis(PIPE_READ.row().default),
+    )
 }
 
 /// Reads a whole file of UTF-8 text, as [`read`] does.
@@ -26,8 +30,8 @@ pub fn read_to_string(path: impl AsRef<Path>, max_bytes: u64) -> io::Result<Stri
         .map_err(|_| io::Error::new(ErrorKind::InvalidData, "it is not UTF-8 text"))
 }
 
-/// Opens a regular file for a caller that streams it. Any other type of file is rejected, since reading it could block
-/// or never end.
+/// Opens a regular file for a caller that streams it. Any other type of file is rejected, since
+/// reading it could block or never end.
 pub fn open(path: impl AsRef<Path>) -> io::Result<File> {
     let file = open_nonblocking(path.as_ref())?;
     let file_type = file.metadata()?.file_type();
@@ -35,12 +39,16 @@ pub fn open(path: impl AsRef<Path>) -> io::Result<File> {
         return Err(rustix::io::Errno::ISDIR.into());
     }
     if !file_type.is_file() {
-        return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file"));
+        return Err(io::Error::new(
+            ErrorKind::InvalidInput,
+            "it is not a regular file",
+        ));
     }
     Ok(file)
 }
 
-/// Opens `path` without waiting for a pipe to have a writer. `NONBLOCK` has no effect on a regular file.
+/// Opens `path` without waiting for a pipe to have a writer. `NONBLOCK` has no effect on a regular
+/// file.
 fn open_nonblocking(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
@@ -50,14 +58,21 @@ fn read_with_timeout(path: &Path, max_bytes: u64, timeout: Duration) -> io::Resu
     let file = open_nonblocking(path)?;
     let metadata = file.metadata()?;
     let too_large = || {
-        let limit = Quantity { value: max_bytes, unit: Unit::Bytes };
-        io::Error::new(ErrorKind::FileTooLarge, format!("it is larger than {limit}"))
+        let limit = Quantity {
+            value: max_bytes,
+            unit: Unit::Bytes,
+        };
+        io::Error::new(
+            ErrorKind::FileTooLarge,
+            format!("it is larger than {limit}"),
+        )
     };
     if metadata.is_file() && metadata.len() > max_bytes {
         return Err(too_large());
     }
 
-    // The buffer is allocated once, because growing it would leave a partial copy of a secret in freed memory.
+    // The buffer is allocated once, because growing it would leave a partial copy of a secret in
+    // freed memory.
     let mut bytes = Vec::with_capacity(usize::try_from(metadata.len().min(max_bytes)).unwrap_or(0));
     // One byte beyond the limit is read, which reveals that a pipe or a device has too much.
     let mut reader = (&file).take(max_bytes.saturating_add(1));
@@ -74,14 +89,19 @@ fn read_with_timeout(path: &Path, max_bytes: u64, timeout: Duration) -> io::Resu
     }
     // A pipe without a writer reads as empty, which must not be mistaken for an empty file.
     if bytes.is_empty() && metadata.file_type().is_fifo() {
-        return Err(io::Error::new(ErrorKind::UnexpectedEof, "it is a pipe that nothing writes to"));
+        return Err(io::Error::new(
+            ErrorKind::UnexpectedEof,
+            "it is a pipe that nothing writes to",
+        ));
     }
     Ok(bytes)
 }
 
 fn wait_until_readable(file: &File, deadline: Duration) -> io::Result<()> {
     let ready_count = rustix::io::retry_on_intr(|| {
-        let Some(remaining) = deadline.checked_sub(monotonic_now()) else { return Ok(0) };
+        let Some(remaining) = deadline.checked_sub(monotonic_now()) else {
+            return Ok(0);
+        };
         let timeout = Timespec::try_from(remaining).unwrap_or_default();
         poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&timeout))
     })?;
@@ -93,7 +113,8 @@ fn wait_until_readable(file: &File, deadline: Duration) -> io::Result<()> {
     Ok(())
 }
 
-/// Reads the kernel's monotonic clock. `poll` waits in real time, even while a test has paused tokio's clock.
+/// Reads the kernel's monotonic clock. `poll` waits in real time, even while a test has paused
+/// tokio's clock.
 fn monotonic_now() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
 }
@@ -111,9 +132,15 @@ mod tests {
         std::fs::write(&file, "four").unwrap();
         assert_eq!(read(&file, 4).unwrap(), b"four");
         assert_eq!(read(&file, 3).unwrap_err().kind(), ErrorKind::FileTooLarge);
-        assert_eq!(read("/dev/zero", 1024).unwrap_err().to_string(), "it is larger than 1KiB");
+        assert_eq!(
+            read("/dev/zero", 1024).unwrap_err().to_string(),
+            "it is larger than 1KiB"
+        );
         assert_eq!(read("/dev/null", 1024).unwrap(), b"");
-        assert_eq!(open("/dev/zero").unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert_eq!(
+            open("/dev/zero").unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
     }
 
     #[test]
@@ -121,7 +148,10 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("pipe");
         rustix::fs::mkfifoat(rustix::fs::CWD, &path, Mode::RUSR | Mode::WUSR).unwrap();
-        assert_eq!(read(&path, 10).unwrap_err().to_string(), "it is a pipe that nothing writes to");
+        assert_eq!(
+            read(&path, 10).unwrap_err().to_string(),
+            "it is a pipe that nothing writes to"
+        );
         assert_eq!(open(&path).unwrap_err().kind(), ErrorKind::InvalidInput);
     }
 

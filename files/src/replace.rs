@@ -5,11 +5,12 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-/// Replaces the file at `path` with one that has `content` and exactly `mode`. If this fails before the rename, the
-/// old file is unchanged.
+/// Replaces the file at `path` with one that has `content` and exactly `mode`. If this fails before
+/// the rename, the old file is unchanged.
 ///
-/// The content is written to a new file in the same directory, synced, and renamed over `path`. A symbolic link at
-/// `path` is itself replaced, so a caller that wants to replace the link's target must resolve the path first.
+/// The content is written to a new file in the same directory, synced, and renamed over `path`. A
+/// symbolic link at `path` is itself replaced, so a caller that wants to replace the link's target
+/// must resolve the path first.
 pub fn replace(path: impl AsRef<Path>, content: impl AsRef<[u8]>, mode: u32) -> io::Result<()> {
     let path = path.as_ref();
     let directory = match path.parent() {
@@ -17,9 +18,13 @@ pub fn replace(path: impl AsRef<Path>, content: impl AsRef<[u8]>, mode: u32) -> 
         _ => Path::new("."),
     };
 
-    let mut temporary = tempfile::Builder::new().prefix(".weir-").tempfile_in(directory)?;
+    let mut temporary = tempfile::Builder::new()
+        .prefix(".weir-")
+        .tempfile_in(directory)?;
     temporary.as_file_mut().write_all(content.as_ref())?;
-    temporary.as_file().set_permissions(Permissions::from_mode(mode))?;
+    temporary
+        .as_file()
+        .set_permissions(Permissions::from_mode(mode))?;
     temporary.as_file().sync_all()?;
 
     temporary.persist(path)?;

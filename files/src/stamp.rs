@@ -7,9 +7,10 @@ use std::path::Path;
 
 /// A file's identity, size and timestamps at one moment.
 ///
-/// Two stamps differ if the file was written to or replaced in between, to the precision of the file system's clock. A
-/// program cannot hide a change by restoring the modification time, because the stamp includes the status change time,
-/// which only the kernel sets. A device's number may change at a reboot, so a stamp should not be stored.
+/// Two stamps differ if the file was written to or replaced in between, to the precision of the
+/// file system's clock. A program cannot hide a change by restoring the modification time, because
+/// the stamp includes the status change time, which only the kernel sets. A device's number may
+/// change at a reboot, so a stamp should not be stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileStamp {
     device: u64,
@@ -26,7 +27,8 @@ struct Timestamp {
 }
 
 impl FileStamp {
-    /// Returns the stamp of the file at `path`, following symbolic links. This blocks on the file system.
+    /// Returns the stamp of the file at `path`, following symbolic links. This blocks on the file
+    /// system.
     pub fn of(path: impl AsRef<Path>) -> io::Result<Self> {
         Ok(Self::from(&path.as_ref().metadata()?))
     }
@@ -38,8 +40,14 @@ impl From<&Metadata> for FileStamp {
             device: metadata.dev(),
             inode: metadata.ino(),
             size: metadata.size(),
-            modified: Timestamp { seconds: metadata.mtime(), nanoseconds: metadata.mtime_nsec() },
-            status_changed: Timestamp { seconds: metadata.ctime(), nanoseconds: metadata.ctime_nsec() },
+            modified: Timestamp {
+                seconds: metadata.mtime(),
+                nanoseconds: metadata.mtime_nsec(),
+            },
+            status_changed: Timestamp {
+                seconds: metadata.ctime(),
+                nanoseconds: metadata.ctime_nsec(),
+            },
         }
     }
 }
@@ -52,7 +60,10 @@ mod tests {
     fn a_stamp_changes_when_the_file_is_written_or_replaced() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("file");
-        assert_eq!(FileStamp::of(&path).unwrap_err().kind(), io::ErrorKind::NotFound);
+        assert_eq!(
+            FileStamp::of(&path).unwrap_err().kind(),
+            io::ErrorKind::NotFound
+        );
 
         std::fs::write(&path, "one").unwrap();
         let original = FileStamp::of(&path).unwrap();

@@ -1,4 +1,5 @@
-//! This fuzz target covers what a sandbox's agent sends to the host: its replies, and the output of `exec`.
+//! This fuzz target covers what a sandbox's agent sends to the host: its replies, and the output of
+//! `exec`.
 
 use futures_util::FutureExt;
 use weir_backend::{CapturedText, SandboxError, reply, wire};
@@ -14,14 +15,24 @@ const MAX_ENTRIES: u8 = 3;
 ///
 /// At most one operation may accept a frame, and what it accepts must be within the call's limits.
 pub(crate) fn replies(input: &[u8]) {
-    let terms = Terms { output_bytes: MAX_TEXT_BYTES.into(), listing_entries: MAX_ENTRIES.into(), ..Terms::default() };
+    let terms = Terms {
+        output_bytes: MAX_TEXT_BYTES.into(),
+        listing_entries: MAX_ENTRIES.into(),
+        ..Terms::default()
+    };
     let mut rest = input;
     loop {
         let mut as_output = rest;
         let before = rest.len();
         let sent = within(2 * usize::from(MAX_FRAME_BYTES) + 512, || {
-            drop(wire::receive::<Output>(&mut as_output, MAX_FRAME_BYTES.into()).now_or_never().unwrap());
-            wire::receive::<Reply>(&mut rest, MAX_FRAME_BYTES.into()).now_or_never().unwrap()
+            drop(
+                wire::receive::<Output>(&mut as_output, MAX_FRAME_BYTES.into())
+                    .now_or_never()
+                    .unwrap(),
+            );
+            wire::receive::<Reply>(&mut rest, MAX_FRAME_BYTES.into())
+                .now_or_never()
+                .unwrap()
         });
         assert!(before - rest.len() <= 4 + usize::from(MAX_FRAME_BYTES) && as_output == rest);
         let Ok(sent) = sent else { return };
@@ -33,8 +44,11 @@ pub(crate) fn replies(input: &[u8]) {
                     .chain(&python.traceback)
                     .for_each(assert_within_limit);
             }),
-            reply::parse_bash(sent.clone(), &terms)
-                .map(|bash| [bash.stdout, bash.stderr].iter().for_each(assert_within_limit)),
+            reply::parse_bash(sent.clone(), &terms).map(|bash| {
+                [bash.stdout, bash.stderr]
+                    .iter()
+                    .for_each(assert_within_limit)
+            }),
             reply::parse_content(sent.clone(), MAX_TEXT_BYTES.into())
                 .map(|content| assert!(content.bytes.len() <= MAX_TEXT_BYTES.into())),
             reply::parse_listing(sent.clone(), &terms).map(|listing| {
@@ -48,7 +62,10 @@ pub(crate) fn replies(input: &[u8]) {
         assert!(outcomes.iter().flatten().count() <= 1);
         for error in outcomes.into_iter().filter_map(Result::err) {
             // A sandbox must not be able to claim that it is gone, or to choose an error's text.
-            assert!(matches!(error, SandboxError::Malformed | SandboxError::Failed(_)));
+            assert!(matches!(
+                error,
+                SandboxError::Malformed | SandboxError::Failed(_)
+            ));
             assert!(!error.to_string().contains(char::is_control));
         }
     }

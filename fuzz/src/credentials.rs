@@ -1,4 +1,5 @@
-//! Fuzz targets for `weir-credentials`: injection into requests, redaction of responses, and provider profiles.
+//! Fuzz targets for `weir-credentials`: injection into requests, redaction of responses, and
+//! provider profiles.
 
 use std::path::Path;
 use std::pin::pin;
@@ -7,7 +8,8 @@ use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use weir_credentials::{
-    CredentialInputs, CredentialScope, Credentials, FrameRedactor, InferenceConfig, TokenCache, contains_placeholder,
+    CredentialInputs, CredentialScope, Credentials, FrameRedactor, InferenceConfig, TokenCache,
+    contains_placeholder,
 };
 use weir_l7::http::{Fields, Framing, HeadScanner, RequestHead, Response};
 use weir_l7::{Authority, Target};
@@ -32,10 +34,22 @@ static CREDENTIALS: LazyLock<Arc<Credentials>> = LazyLock::new(|| {
         inference: &InferenceConfig::default(),
         directory: Path::new(""),
         state_dir: None,
-        environment: &|name| if name.ends_with("_TOKEN") { Some(SECRET.into()) } else { None },
+        environment: &|name| {
+            if name.ends_with("_TOKEN") {
+                Some(SECRET.into())
+            } else {
+                None
+            }
+        },
         limits: &LIMITS,
     };
-    Arc::new(poll_once(Credentials::load(&inputs, &mut Policy::deny_all(&Settings::default()))).unwrap())
+    Arc::new(
+        poll_once(Credentials::load(
+            &inputs,
+            &mut Policy::deny_all(&Settings::default()),
+        ))
+        .unwrap(),
+    )
 });
 
 static TOKENS: LazyLock<TokenCache> = LazyLock::new(|| {
@@ -43,19 +57,30 @@ static TOKENS: LazyLock<TokenCache> = LazyLock::new(|| {
     TokenCache::new(Arc::new(network), &LIMITS)
 });
 
-/// Runs a future that must not wait. Nothing here waits, because no credential needs a token to be fetched.
+/// Runs a future that must not wait. Nothing here waits, because no credential needs a token to be
+/// fetched.
 fn poll_once<T>(future: impl Future<Output = T>) -> T {
-    let Poll::Ready(output) = pin!(future).poll(&mut Context::from_waker(Waker::noop())) else { panic!("it waited") };
+    let Poll::Ready(output) = pin!(future).poll(&mut Context::from_waker(Waker::noop())) else {
+        panic!("it waited")
+    };
     output
 }
 
 fn scope_for(host: &str) -> CredentialScope {
     let target = Target::parse(Bytes::from_static(b"/"), &LIMITS).unwrap();
-    CredentialScope::new(&CREDENTIALS, &TOKENS, &Authority::parse(host, Some(443)).unwrap(), &target, true)
+    CredentialScope::new(
+        &CREDENTIALS,
+        &TOKENS,
+        &Authority::parse(host, Some(443)).unwrap(),
+        &target,
+        true,
+    )
 }
 
 fn count_secrets(text: &[u8]) -> usize {
-    text.windows(SECRET.len()).filter(|window| *window == SECRET.as_bytes()).count()
+    text.windows(SECRET.len())
+        .filter(|window| *window == SECRET.as_bytes())
+        .count()
 }
 
 /// Cuts `input` into chunks that end at each of `ends`.
@@ -64,11 +89,13 @@ fn chunks<'a>(input: &'a [u8], ends: &[usize]) -> impl Iterator<Item = &'a [u8]>
     starts.zip(ends).map(|(start, end)| &input[*start..*end])
 }
 
-/// Treats the input as a request. No head may be forwarded with a placeholder in it, and only the provider's own hosts
-/// may be sent its secret.
+/// Treats the input as a request. No head may be forwarded with a placeholder in it, and only the
+/// provider's own hosts may be sent its secret.
 pub(crate) fn placeholders(input: &[u8]) {
     let parsed = RequestHead::parse(&mut HeadScanner::default(), input, &LIMITS);
-    let Ok(Some((RequestHead::Request(request), head_length))) = parsed else { return };
+    let Ok(Some((RequestHead::Request(request), head_length))) = parsed else {
+        return;
+    };
     let body = &input[head_length..];
 
     let bound = scope_for(BOUND_HOST);
@@ -90,12 +117,13 @@ pub(crate) fn placeholders(input: &[u8]) {
     }
 }
 
-/// Treats the input as a plain response body, as a gzip body, and as a WebSocket server's frames. A redacted body must
-/// not contain the secret, and must not depend on how the input was split.
+/// Treats the input as a plain response body, as a gzip body, and as a WebSocket server's frames. A
+/// redacted body must not contain the secret, and must not depend on how the input was split.
 pub(crate) fn echoes(input: &[u8]) {
     let scope = scope_for(BOUND_HOST);
     for coding in ["identity", "gzip"] {
-        let [unsplit, split] = splits(input).map(|ends| redact_body(&scope, coding, chunks(input, &ends)));
+        let [unsplit, split] =
+            splits(input).map(|ends| redact_body(&scope, coding, chunks(input, &ends)));
         assert!(unsplit == split);
         assert_eq!(count_secrets(&unsplit.unwrap_or_default()), 0);
     }
@@ -109,23 +137,37 @@ pub(crate) fn echoes(input: &[u8]) {
 }
 
 /// Returns the redacted body, or `None` if the body is rejected.
-fn redact_body<'a>(scope: &CredentialScope, coding: &str, chunks: impl Iterator<Item = &'a [u8]>) -> Option<Vec<u8>> {
+fn redact_body<'a>(
+    scope: &CredentialScope,
+    coding: &str,
+    chunks: impl Iterator<Item = &'a [u8]>,
+) -> Option<Vec<u8>> {
     let mut fields = Fields::default();
-    fields.append("Content-Encoding", coding.as_bytes()).unwrap();
+    fields
+        .append("Content-Encoding", coding.as_bytes())
+        .unwrap();
     let mut redactor = scope.redactor(false).unwrap();
-    redactor.redact_head(&Response::new(200, fields, Framing::Chunked)).unwrap();
+    redactor
+        .redact_head(&Response::new(200, fields, Framing::Chunked))
+        .unwrap();
 
     let mut out = Vec::new();
     for mut chunk in chunks {
-        while redactor.redact_body(&mut chunk, 512, &mut out, &LIMITS).ok()? {}
+        while redactor
+            .redact_body(&mut chunk, 512, &mut out, &LIMITS)
+            .ok()?
+        {}
     }
     redactor.finish(&mut out).ok()?;
     Some(out)
 }
 
-/// Treats the input as a profile. Loading it must take bounded memory, and its errors must be safe to print.
+/// Treats the input as a profile. Loading it must take bounded memory, and its errors must be safe
+/// to print.
 pub(crate) fn profile(input: &[u8]) {
-    let Ok(text) = str::from_utf8(input) else { return };
+    let Ok(text) = str::from_utf8(input) else {
+        return;
+    };
     let settings = Settings::default();
     let load = || {
         let profile = Profile::parse("fuzz.yaml", text, &settings)?;
@@ -134,7 +176,11 @@ pub(crate) fn profile(input: &[u8]) {
     if let Err(errors) = within(MAX_PROFILE_MEMORY, load) {
         assert!(!errors.is_empty());
         for error in errors {
-            assert!(!error.to_string().contains(|character: char| character.is_control() && character != '\n'));
+            assert!(
+                !error
+                    .to_string()
+                    .contains(|character: char| character.is_control() && character != '\n')
+            );
         }
     }
 }

@@ -1,4 +1,5 @@
-//! A differential fuzz check against request smuggling: a server built on hyper must read the request that weir forwards.
+//! A differential fuzz check against request smuggling: a server built on hyper must read the
+//! request that weir forwards.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -8,16 +9,24 @@ use std::pin::Pin;
 use hyper::body::{Body, Incoming};
 use hyper_util::rt::TokioIo;
 use weir_l7::http::{
-    BodyDecoder, BodyEvent, Fields, Framing, HeadScanner, RequestHead, encode_chunk_size, encode_last_chunk,
+    BodyDecoder, BodyEvent, Fields, Framing, HeadScanner, RequestHead, encode_chunk_size,
+    encode_last_chunk,
 };
 
 use crate::support::{LIMITS, block_on};
 
-/// A second request on the same connection. It arrives intact only if weir and hyper agree on where the first one ends.
+/// A second request on the same connection. It arrives intact only if weir and hyper agree on where
+/// the first one ends.
 const NEXT: &[u8] = b"GET /next HTTP/1.1\r\nHost: a.test\r\n\r\n";
 
 /// The header fields that describe the connection or the framing, which the comparison ignores.
-const HOP_BY_HOP: [&str; 5] = ["connection", "content-length", "te", "transfer-encoding", "upgrade"];
+const HOP_BY_HOP: [&str; 5] = [
+    "connection",
+    "content-length",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
 
 /// The values of each field, in their order, by its name in lower case.
 type FieldMap = BTreeMap<String, Vec<Vec<u8>>>;
@@ -34,20 +43,33 @@ struct Message {
 
 /// Checks that hyper reads weir's output as exactly the request that weir evaluated.
 pub(crate) fn request(input: &[u8]) {
-    let Some((evaluated, sent)) = forward(input) else { return };
+    let Some((evaluated, sent)) = forward(input) else {
+        return;
+    };
     let read = read_with_hyper(&[&sent, NEXT].concat());
     if read.is_empty() && evaluated.target.parse::<http::Uri>().is_err() {
-        // hyper accepts fewer characters in a target than other servers do. It rejects the request and reads no more.
+        // hyper accepts fewer characters in a target than other servers do. It rejects the request
+        // and reads no more.
         return;
     }
     assert_eq!(read.first(), Some(&evaluated), "{}", sent.escape_ascii());
-    let later: Vec<_> = read[1..].iter().map(|message| message.target.as_str()).collect();
+    let later: Vec<_> = read[1..]
+        .iter()
+        .map(|message| message.target.as_str())
+        .collect();
     assert_eq!(later, ["/next"], "{}", sent.escape_ascii());
 
     // If hyper also accepts the client's original bytes, weir must not have changed their meaning.
     if let Some(direct) = read_with_hyper(input).first() {
-        assert_eq!((direct.method.to_ascii_uppercase(), &direct.body), (evaluated.method, &evaluated.body));
-        assert!(!direct.target.starts_with('/') || direct.target == evaluated.target, "{}", direct.target);
+        assert_eq!(
+            (direct.method.to_ascii_uppercase(), &direct.body),
+            (evaluated.method, &evaluated.body)
+        );
+        assert!(
+            !direct.target.starts_with('/') || direct.target == evaluated.target,
+            "{}",
+            direct.target
+        );
     }
 }
 
@@ -106,16 +128,29 @@ fn read_with_hyper(connection: &[u8]) -> Vec<Message> {
     });
     let io = TokioIo::new(tokio::io::join(connection, tokio::io::sink()));
     let mut server = hyper::server::conn::http1::Builder::new();
-    let _ = block_on(server.half_close(true).max_headers(2048).serve_connection(io, service));
+    let _ = block_on(
+        server
+            .half_close(true)
+            .max_headers(2048)
+            .serve_connection(io, service),
+    );
     messages.into_inner()
 }
 
 async fn collect_request(request: http::Request<Incoming>) -> hyper::Result<Message> {
-    let headers = |map: &http::HeaderMap| field_map(map.iter().map(|(name, value)| (name.as_str(), value.as_bytes())));
+    let headers = |map: &http::HeaderMap| {
+        field_map(
+            map.iter()
+                .map(|(name, value)| (name.as_str(), value.as_bytes())),
+        )
+    };
     let (head, mut incoming) = request.into_parts();
     let mut body = Vec::new();
     let mut trailers = FieldMap::new();
-    while let Some(frame) = poll_fn(|context| Pin::new(&mut incoming).poll_frame(context)).await.transpose()? {
+    while let Some(frame) = poll_fn(|context| Pin::new(&mut incoming).poll_frame(context))
+        .await
+        .transpose()?
+    {
         body.extend(frame.data_ref().into_iter().flatten());
         trailers.extend(frame.trailers_ref().map(headers).unwrap_or_default());
     }
@@ -131,7 +166,9 @@ async fn collect_request(request: http::Request<Incoming>) -> hyper::Result<Mess
 fn field_map<'a>(fields: impl Iterator<Item = (&'a str, &'a [u8])>) -> FieldMap {
     let mut map = FieldMap::new();
     for (name, value) in fields {
-        map.entry(name.to_ascii_lowercase()).or_default().push(value.into());
+        map.entry(name.to_ascii_lowercase())
+            .or_default()
+            .push(value.into());
     }
     map.retain(|name, _| !HOP_BY_HOP.contains(&name.as_str()));
     map

@@ -69,7 +69,8 @@ pub fn check(target: &str, input: &[u8]) {
 #[test]
 fn the_corpus_still_passes() {
     for (target, _) in TARGETS {
-        let files = std::fs::read_dir(format!("{}/corpus/{target}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let files =
+            std::fs::read_dir(format!("{}/corpus/{target}", env!("CARGO_MANIFEST_DIR"))).unwrap();
         let mut replayed = 0;
         for file in files {
             let path = file.unwrap().path();

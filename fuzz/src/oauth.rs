@@ -5,11 +5,15 @@ use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 
 use serde::Deserialize;
-use weir_credentials::{CredentialInputs, CredentialScope, Credentials, InferenceConfig, ProviderConfig, TokenCache};
+use weir_credentials::{
+    CredentialInputs, CredentialScope, Credentials, InferenceConfig, ProviderConfig, TokenCache,
+};
 use weir_l7::http::{HeadScanner, Request, RequestHead};
 use weir_l7::{Authority, Host};
 use weir_limits::{BufferPool, Settings};
-use weir_net::{BoxedFuture, BufferedStream, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses};
+use weir_net::{
+    BoxedFuture, BufferedStream, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses,
+};
 use weir_policy::Policy;
 
 use crate::{LIMITS, block_on};
@@ -46,10 +50,22 @@ static CREDENTIALS: LazyLock<Arc<Credentials>> = LazyLock::new(|| {
         inference: &InferenceConfig::default(),
         directory: directory.path(),
         state_dir: None,
-        environment: &|name| if name == "SECRET" { Some("the client's secret".into()) } else { None },
+        environment: &|name| {
+            if name == "SECRET" {
+                Some("the client's secret".into())
+            } else {
+                None
+            }
+        },
         limits: &LIMITS,
     };
-    Arc::new(block_on(Credentials::load(&inputs, &mut Policy::deny_all(&Settings::default()))).unwrap())
+    Arc::new(
+        block_on(Credentials::load(
+            &inputs,
+            &mut Policy::deny_all(&Settings::default()),
+        ))
+        .unwrap(),
+    )
 });
 
 /// A token endpoint in memory, which sends the same bytes on every connection and then closes it.
@@ -63,7 +79,11 @@ impl DnsLookup for MockIssuer {
 }
 
 impl Dialer for MockIssuer {
-    fn dial<'a>(&'a self, _: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
+    fn dial<'a>(
+        &'a self,
+        _: SocketAddr,
+        buffers: &'a BufferPool,
+    ) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         Box::pin(async {
             let (client, mut server) = tokio::io::duplex(1 << 16);
             let response = Cursor::new(self.0.clone());
@@ -77,22 +97,30 @@ impl Dialer for MockIssuer {
 }
 
 fn parse_request(head: &[u8]) -> Request {
-    match RequestHead::parse(&mut HeadScanner::default(), head, &weir_limits::Limits::default()) {
+    match RequestHead::parse(
+        &mut HeadScanner::default(),
+        head,
+        &weir_limits::Limits::default(),
+    ) {
         Ok(Some((RequestHead::Request(request), length))) if length == head.len() => request,
         _ => panic!("it is not one request: {}", head.escape_ascii()),
     }
 }
 
-/// Treats the input as the endpoint's whole HTTP response. Only a 2xx response may yield a token, and the token must not
-/// change anything in a request except the placeholder.
+/// Treats the input as the endpoint's whole HTTP response. Only a 2xx response may yield a token,
+/// and the token must not change anything in a request except the placeholder.
 pub(crate) fn reply(input: &[u8]) {
     // Loading starts a runtime, so it has to happen outside the one below.
     let credentials = &*CREDENTIALS;
     let request = parse_request(REQUEST);
     let issuer = MockIssuer(input.into());
     let outcome = block_on(async {
-        let network =
-            Network::with_transport(issuer.clone(), issuer, NetworkConfig::default(), &BufferPool::new(&LIMITS));
+        let network = Network::with_transport(
+            issuer.clone(),
+            issuer,
+            NetworkConfig::default(),
+            &BufferPool::new(&LIMITS),
+        );
         let tokens = TokenCache::new(Arc::new(network), &LIMITS);
         let destination = Authority::parse("a.test", Some(443)).unwrap();
         CredentialScope::new(credentials, &tokens, &destination, &request.target, true)
@@ -112,14 +140,30 @@ pub(crate) fn reply(input: &[u8]) {
     let mut encoded = Vec::new();
     injected.encode(&mut encoded);
     let received = parse_request(&encoded);
-    let names: Vec<_> =
-        received.fields.iter().map(|(name, _)| name).filter(|name| *name != "Accept-Encoding").collect();
+    let names: Vec<_> = received
+        .fields
+        .iter()
+        .map(|(name, _)| name)
+        .filter(|name| *name != "Accept-Encoding")
+        .collect();
     assert_eq!(names, ["Host", "Authorization"]);
-    let token = received.fields.get("authorization").unwrap().strip_prefix(b"Bearer ").unwrap();
+    let token = received
+        .fields
+        .get("authorization")
+        .unwrap()
+        .strip_prefix(b"Bearer ")
+        .unwrap();
 
-    // If the response's body is plain JSON, without chunked framing, the token must be the one in it.
-    let body = input.windows(4).position(|window| window == b"\r\n\r\n").map(|end| &input[end + 4..]);
+    // If the response's body is plain JSON, without chunked framing, the token must be the one in
+    // it.
+    let body = input
+        .windows(4)
+        .position(|window| window == b"\r\n\r\n")
+        .map(|end| &input[end + 4..]);
     if let Some(Ok(document @ serde_json::Value::Object(_))) = body.map(serde_json::from_slice) {
-        assert_eq!(document["access_token"].as_str().map(str::as_bytes), Some(token));
+        assert_eq!(
+            document["access_token"].as_str().map(str::as_bytes),
+            Some(token)
+        );
     }
 }

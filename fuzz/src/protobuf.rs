@@ -1,10 +1,12 @@
-//! A fuzz target for splitting a protobuf message into fields, which is how a middleware service's results are measured.
+//! A fuzz target for splitting a protobuf message into fields, which is how a middleware service's
+//! results are measured.
 
 use bytes::Bytes;
 use prost::encoding::{DecodeContext, WireType, decode_key, skip_field};
 use weir_l7::protobuf::RawField;
 
-/// Checks that each field has the number and the extent that prost gives it, and that both reject the same input.
+/// Checks that each field has the number and the extent that prost gives it, and that both reject
+/// the same input.
 pub(crate) fn fields(input: &[u8]) {
     let mut message = Bytes::copy_from_slice(input);
     let mut rest = input;
@@ -22,7 +24,8 @@ pub(crate) fn fields(input: &[u8]) {
     assert!(RawField::split_first(&mut message).unwrap().is_none());
 }
 
-/// Skips one field and returns its number. Returns `None` if it is malformed or is a group, which only prost accepts.
+/// Skips one field and returns its number. Returns `None` if it is malformed or is a group, which
+/// only prost accepts.
 fn skip_with_prost(rest: &mut &[u8]) -> Option<u32> {
     let (number, wire_type) = decode_key(rest).ok()?;
     if wire_type == WireType::StartGroup {

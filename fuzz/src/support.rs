@@ -22,7 +22,8 @@ pub(crate) static LIMITS: LazyLock<Limits> = LazyLock::new(|| {
 
 /// Returns two ways to split `input` into reads, each as the offsets at which the reads end.
 ///
-/// The first is a single read. The second is many small reads, whose sizes are random but seeded by the input.
+/// The first is a single read. The second is many small reads, whose sizes are random but seeded by
+/// the input.
 pub(crate) fn splits(input: &[u8]) -> [Vec<usize>; 2] {
     let mut seed = DefaultHasher::new();
     seed.write(input);
@@ -41,7 +42,11 @@ pub(crate) fn splits(input: &[u8]) -> [Vec<usize>; 2] {
 
 /// Runs `work` on a runtime of its own, so that no task outlives its input.
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(work)
+    tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap()
+        .block_on(work)
 }
 
 /// Runs `work` and returns its result. Panics if its peak heap use exceeds `bytes`.
@@ -49,6 +54,9 @@ pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
 pub(crate) fn within<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     let mut outcome = None;
     let peak = allocation_counter::measure(|| outcome = Some(work())).bytes_max;
-    assert!(peak <= bytes as u64, "{peak} bytes were allocated, and {bytes} were allowed");
+    assert!(
+        peak <= bytes as u64,
+        "{peak} bytes were allocated, and {bytes} were allowed"
+    );
     outcome.unwrap()
 }

@@ -15,7 +15,12 @@ struct Relayed {
 }
 
 /// Relays a client's frames in reads that end at `ends`, and records the output in `relayed`.
-fn relay(input: &[u8], ends: &[usize], deflate: bool, relayed: &mut Relayed) -> Result<(), FrameError> {
+fn relay(
+    input: &[u8],
+    ends: &[usize],
+    deflate: bool,
+    relayed: &mut Relayed,
+) -> Result<(), FrameError> {
     let mut decoder = ClientDecoder::new(deflate);
     let mut start = 0;
     let mut assembly = None;
@@ -31,10 +36,14 @@ fn relay(input: &[u8], ends: &[usize], deflate: bool, relayed: &mut Relayed) -> 
                 }
                 ClientEvent::TextStart(plan) => {
                     assert!(plan.max_len() <= 16 * 1024);
-                    assembly =
-                        Some(within(plan.max_len() + plan.scratch_bytes().unwrap_or(0), || TextAssembler::new(plan)));
+                    assembly = Some(within(
+                        plan.max_len() + plan.scratch_bytes().unwrap_or(0),
+                        || TextAssembler::new(plan),
+                    ));
                 }
-                ClientEvent::Text(piece) => within(0, || assembly.as_mut().unwrap().push(&piece, &LIMITS))?,
+                ClientEvent::Text(piece) => {
+                    within(0, || assembly.as_mut().unwrap().push(&piece, &LIMITS))?
+                }
                 ClientEvent::TextEnd => {
                     let text = assembly.take().unwrap().finish(&LIMITS)?;
                     relayed.evaluated.push(text.as_str().to_owned());
@@ -53,12 +62,19 @@ fn relayed(input: &[u8], ends: &[usize], deflate: bool) -> Relayed {
     relayed
 }
 
-/// Checks that frames are relayed the same however they are split, and that relaying the output again changes nothing.
+/// Checks that frames are relayed the same however they are split, and that relaying the output
+/// again changes nothing.
 pub(crate) fn client_frames(input: &[u8]) {
     for deflate in [false, true] {
         let [whole, split] = splits(input).map(|ends| relayed(input, &ends, deflate));
         assert_eq!(whole, split);
-        assert_eq!(relayed(&whole.sent, &[whole.sent.len()], deflate), Relayed { error: None, ..whole });
+        assert_eq!(
+            relayed(&whole.sent, &[whole.sent.len()], deflate),
+            Relayed {
+                error: None,
+                ..whole
+            }
+        );
     }
     let [whole, split] = splits(input).map(|ends| as_server_frames(input, &ends));
     assert_eq!(whole, split);
@@ -78,5 +94,9 @@ fn as_server_frames(input: &[u8], ends: &[usize]) -> TrackerPosition {
     for end in ends {
         consumed += within(0, || tracker.advance(&input[consumed..*end]).unwrap_or(0));
     }
-    TrackerPosition { consumed, is_between_frames: tracker.is_between_frames(), is_closed: tracker.is_closed() }
+    TrackerPosition {
+        consumed,
+        is_between_frames: tracker.is_between_frames(),
+        is_closed: tracker.is_closed(),
+    }
 }

@@ -1,5 +1,5 @@
-//! This module holds what the JSON-RPC, MCP, GraphQL and git parsers share: their error type, and the check that a
-//! request's body really is plain JSON.
+//! This module holds what the JSON-RPC, MCP, GraphQL and git parsers share: their error type, and
+//! the check that a request's body really is plain JSON.
 
 use weir_limits::Exceeded;
 
@@ -48,11 +48,14 @@ pub enum ContentError {
     TwoOperations,
 }
 
-/// Rejects a body that the upstream might decode into something other than the JSON that the rules see.
+/// Rejects a body that the upstream might decode into something other than the JSON that the rules
+/// see.
 pub(crate) fn require_plain_json(fields: &Fields, body: &[u8]) -> Result<(), ContentError> {
     let media_type = fields.media_type();
-    // `curl -d` labels JSON as a form. That is harmless unless a form parser would find a value in the body.
-    let could_be_form = !media_type.eq_ignore_ascii_case(b"application/json") && body.contains(&b'=');
+    // `curl -d` labels JSON as a form. That is harmless unless a form parser would find a value in
+    // the body.
+    let could_be_form =
+        !media_type.eq_ignore_ascii_case(b"application/json") && body.contains(&b'=');
 
     if fields.has_content_encoding()
         || fields.get_all("content-type").count() > 1
@@ -71,6 +74,11 @@ fn has_other_charset(fields: &Fields) -> bool {
 
     let content_type = fields.get("content-type").unwrap_or_default();
     let parameters = content_type.split(|byte| *byte == b';').skip(1);
-    let mut charsets = parameters.filter_map(|parameter| strip_prefix_ignore_case(parameter.trim_ascii(), "charset"));
-    charsets.any(|charset| !UTF8_SPELLINGS.iter().any(|utf8| charset.eq_ignore_ascii_case(utf8)))
+    let mut charsets = parameters
+        .filter_map(|parameter| strip_prefix_ignore_case(parameter.trim_ascii(), "charset"));
+    charsets.any(|charset| {
+        !UTF8_SPELLINGS
+            .iter()
+            .any(|utf8| charset.eq_ignore_ascii_case(utf8))
+    })
 }

@@ -1,4 +1,5 @@
-//! This module parses the queries that a sandbox sends to the supervisor's name server, and encodes the responses.
+//! This module parses the queries that a sandbox sends to the supervisor's name server, and encodes
+//! the responses.
 
 use std::net::IpAddr;
 
@@ -10,7 +11,8 @@ use weir_limits::egress::QUERY_BYTES;
 
 use crate::host::Host;
 
-/// A client may cache an answer for this long. The time is short because a reload may change the answer.
+/// A client may cache an answer for this long. The time is short because a reload may change the
+/// answer.
 const TTL_SECONDS: u32 = 10;
 /// Every client accepts a UDP response of this size (RFC 1035, section 2.3.4).
 const MAX_UDP_BYTES: usize = 512;
@@ -23,7 +25,8 @@ const RECURSION_DESIRED_FLAG: u8 = 0x01;
 pub enum DnsMessage {
     /// The message is a query about a host name, whose answer depends on the policy.
     Question(DnsQuestion),
-    /// The message is malformed or unsupported, so it has only one possible response, which is encoded here.
+    /// The message is malformed or unsupported, so it has only one possible response, which is
+    /// encoded here.
     Answered(Vec<u8>),
     /// The message is a response, or is too short to have an id, and must not be answered.
     Ignored,
@@ -64,7 +67,9 @@ impl DnsMessage {
     /// Parses one message. Over TCP, `bytes` must not include the length prefix.
     pub fn parse(bytes: &[u8], limits: &Limits) -> Self {
         // The id and the flags are read by hand, so that even a malformed query can be answered.
-        let [id_high, id_low, flags, ..] = *bytes else { return Self::Ignored };
+        let [id_high, id_low, flags, ..] = *bytes else {
+            return Self::Ignored;
+        };
         if flags & RESPONSE_FLAG != 0 {
             return Self::Ignored;
         }
@@ -80,11 +85,15 @@ impl DnsMessage {
         if limits.check(QUERY_BYTES, bytes.len()).is_err() {
             return answered(ResponseCode::FormErr, None);
         }
-        let Ok(message) = Message::from_vec(bytes) else { return answered(ResponseCode::FormErr, None) };
+        let Ok(message) = Message::from_vec(bytes) else {
+            return answered(ResponseCode::FormErr, None);
+        };
         if message.metadata.op_code != OpCode::Query {
             return answered(ResponseCode::NotImp, None);
         }
-        let [query] = &message.queries[..] else { return answered(ResponseCode::FormErr, None) };
+        let [query] = &message.queries[..] else {
+            return answered(ResponseCode::FormErr, None);
+        };
 
         let name = match Host::parse(&query.name().to_ascii()) {
             Ok(name) if name.ip().is_none() => name,
@@ -104,7 +113,8 @@ impl DnsMessage {
 }
 
 impl DnsQuestion {
-    /// Encodes the response to this question. Before it is sent over UDP, it must go through [`truncate_for_udp`].
+    /// Encodes the response to this question. Before it is sent over UDP, it must go through
+    /// [`truncate_for_udp`].
     pub fn encode_response(&self, reply: DnsReply) -> Option<Vec<u8>> {
         let (code, records) = match reply {
             DnsReply::Records(records) => (ResponseCode::NoError, records),
@@ -114,7 +124,11 @@ impl DnsQuestion {
         let mut response = new_response(self.id, self.recursion_desired, code);
         response.add_query(self.query.clone());
         for data in records {
-            response.add_answer(Record::from_rdata(self.query.name().clone(), TTL_SECONDS, data));
+            response.add_answer(Record::from_rdata(
+                self.query.name().clone(),
+                TTL_SECONDS,
+                data,
+            ));
         }
         response.to_vec().ok()
     }
@@ -144,7 +158,8 @@ impl SpecialUse {
     }
 }
 
-/// Replaces a response that is too large for UDP with a truncated one, which tells the client to retry over TCP.
+/// Replaces a response that is too large for UDP with a truncated one, which tells the client to
+/// retry over TCP.
 pub fn truncate_for_udp(response: Vec<u8>) -> Option<Vec<u8>> {
     if response.len() <= MAX_UDP_BYTES {
         return Some(response);

@@ -1,4 +1,5 @@
-//! This module parses git's smart HTTP protocol, as far as a policy needs it: the commands that start a push.
+//! This module parses git's smart HTTP protocol, as far as a policy needs it: the commands that
+//! start a push.
 
 mod push;
 

@@ -1,5 +1,5 @@
-//! This module parses GraphQL requests, and reduces each to what a policy rule can match: the type, the name and the
-//! root fields of its operation, or the id of a persisted query.
+//! This module parses GraphQL requests, and reduces each to what a policy rule can match: the type,
+//! the name and the root fields of its operation, or the id of a persisted query.
 
 mod document;
 mod query;

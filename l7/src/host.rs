@@ -1,4 +1,5 @@
-//! This module parses hosts and `host:port` authorities into a normal form, so that they can be compared as strings.
+//! This module parses hosts and `host:port` authorities into a normal form, so that they can be
+//! compared as strings.
 
 #[cfg(test)]
 mod tests;
@@ -36,7 +37,8 @@ pub enum HostError {
          international name needs its xn-- form)"
     )]
     Character,
-    /// The host has a form such as `0x7f.1`, which some resolvers read as an address and others as a name.
+    /// The host has a form such as `0x7f.1`, which some resolvers read as an address and others as
+    /// a name.
     #[error("the host ends in a number but is not an IPv4 address of four decimal parts")]
     Numeric,
     /// An IPv6 address is malformed, or has no brackets where a port may follow.
@@ -54,7 +56,8 @@ pub enum HostError {
 }
 
 impl Host {
-    /// Parses a name or an address. An IPv6 address may be in brackets, and an IPv4-mapped one becomes IPv4.
+    /// Parses a name or an address. An IPv6 address may be in brackets, and an IPv4-mapped one
+    /// becomes IPv4.
     pub fn parse(text: &str) -> Result<Self, HostError> {
         if let Some(rest) = text.strip_prefix('[') {
             let inner = rest.strip_suffix(']').ok_or(HostError::Ipv6)?;
@@ -84,7 +87,11 @@ impl Host {
             return Ok(IpAddr::V4(address).into());
         }
         let has_uppercase = name.bytes().any(|byte| byte.is_ascii_uppercase());
-        let text = if has_uppercase { name.to_ascii_lowercase().into() } else { name.into() };
+        let text = if has_uppercase {
+            name.to_ascii_lowercase().into()
+        } else {
+            name.into()
+        };
         Ok(Self { text, ip: None })
     }
 
@@ -106,7 +113,10 @@ fn validate_label(label: &str) -> Result<(), HostError> {
     if label.len() > MAX_LABEL_BYTES {
         return Err(HostError::TooLong);
     }
-    if !label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_') {
+    if !label
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_')
+    {
         return Err(HostError::Character);
     }
     Ok(())
@@ -123,7 +133,10 @@ fn is_number(label: &str) -> bool {
 impl From<IpAddr> for Host {
     fn from(address: IpAddr) -> Self {
         let address = address.to_canonical();
-        Self { text: address.to_string().into(), ip: Some(address) }
+        Self {
+            text: address.to_string().into(),
+            ip: Some(address),
+        }
     }
 }
 
@@ -154,13 +167,20 @@ impl Authority {
     /// Parses `host:port`, or `host` alone if there is a default port.
     pub fn parse(text: &str, default_port: Option<u16>) -> Result<Self, HostError> {
         let (host, port) = split_host_port(text, default_port)?;
-        Ok(Self { host: Host::parse(host)?, port })
+        Ok(Self {
+            host: Host::parse(host)?,
+            port,
+        })
     }
 
     /// Returns whether the value of a Host header names this authority.
     pub fn matches_host_header(&self, header: &[u8], default_port: u16) -> bool {
-        let Ok(text) = str::from_utf8(header) else { return false };
-        let Ok((host, port)) = split_host_port(text, Some(default_port)) else { return false };
+        let Ok(text) = str::from_utf8(header) else {
+            return false;
+        };
+        let Ok((host, port)) = split_host_port(text, Some(default_port)) else {
+            return false;
+        };
         if port != self.port {
             return false;
         }
@@ -190,8 +210,14 @@ fn split_host_port(text: &str, default_port: Option<u16>) -> Result<(&str, u16),
         None if rest.is_empty() => default_port.ok_or(HostError::MissingPort)?,
         None => return Err(HostError::Ipv6),
         Some(digits) if digits.contains(':') => return Err(HostError::Ipv6),
-        Some(digits) if !digits.bytes().all(|byte| byte.is_ascii_digit()) => return Err(HostError::Port),
-        Some(digits) => digits.parse().ok().filter(|&port| port != 0).ok_or(HostError::Port)?,
+        Some(digits) if !digits.bytes().all(|byte| byte.is_ascii_digit()) => {
+            return Err(HostError::Port);
+        }
+        Some(digits) => digits
+            .parse()
+            .ok()
+            .filter(|&port| port != 0)
+            .ok_or(HostError::Port)?,
     };
     Ok((host, port))
 }

@@ -1,8 +1,9 @@
 //! This module defines the HTTP messages that the proxy works on, and their HTTP/1 codec.
 //!
-//! A head (the start line and the header fields) is parsed into a [`Request`] or a [`Response`] that has no hop-by-hop
-//! fields. The forwarded message is always encoded from that value, and never copied from the input. To prevent
-//! request smuggling, any message that two parsers could frame differently is rejected.
+//! A head (the start line and the header fields) is parsed into a [`Request`] or a [`Response`]
+//! that has no hop-by-hop fields. The forwarded message is always encoded from that value, and
+//! never copied from the input. To prevent request smuggling, any message that two parsers could
+//! frame differently is rejected.
 
 mod body;
 mod chunked;

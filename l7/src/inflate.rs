@@ -1,7 +1,8 @@
 //! This module decompresses DEFLATE data one bounded step at a time.
 //!
-//! Each step writes into a slice that the caller provides, so a decompression bomb cannot make it allocate. WebSocket
-//! messages, redacted responses and middleware bodies are all inflated here, each under its own limit.
+//! Each step writes into a slice that the caller provides, so a decompression bomb cannot make it
+//! allocate. WebSocket messages, redacted responses and middleware bodies are all inflated here,
+//! each under its own limit.
 
 use flate2::{Decompress, FlushDecompress, Status};
 
@@ -19,7 +20,8 @@ pub enum DeflateFormat {
     Gzip,
 }
 
-/// An incremental decompressor for one stream, or for several in a row, such as the members of a gzip file.
+/// An incremental decompressor for one stream, or for several in a row, such as the members of a
+/// gzip file.
 pub struct Inflater {
     format: DeflateFormat,
     /// The state of the current stream, or `None` between two streams.
@@ -34,7 +36,8 @@ pub struct Inflater {
 pub struct InflateStep {
     /// The number of input bytes that were read.
     pub consumed: usize,
-    /// The number of output bytes that were written. This counts the bytes before any corruption too.
+    /// The number of output bytes that were written. This counts the bytes before any corruption
+    /// too.
     pub produced: usize,
     /// The state of the stream after the step.
     pub status: InflateStatus,
@@ -64,12 +67,21 @@ impl DeflateFormat {
 impl Inflater {
     /// Creates an inflater. Its window is not allocated until the first step.
     pub fn new(format: DeflateFormat) -> Self {
-        Self { format, stream: None, total_in: 0, total_out: 0 }
+        Self {
+            format,
+            stream: None,
+            total_in: 0,
+            total_out: 0,
+        }
     }
 
-    /// Creates an inflater that has begun its first stream, so that its steps allocate nothing until that stream ends.
+    /// Creates an inflater that has begun its first stream, so that its steps allocate nothing
+    /// until that stream ends.
     pub fn preallocated(format: DeflateFormat) -> Self {
-        Self { stream: Some(format.new_stream()), ..Self::new(format) }
+        Self {
+            stream: Some(format.new_stream()),
+            ..Self::new(format)
+        }
     }
 
     /// Inflates from the start of `input` into `output`, which must not be empty.
@@ -96,7 +108,11 @@ impl Inflater {
             Ok(_) if consumed == 0 && produced == 0 && !input.is_empty() => InflateStatus::Corrupt,
             Ok(_) => InflateStatus::InProgress,
         };
-        InflateStep { consumed, produced, status }
+        InflateStep {
+            consumed,
+            produced,
+            status,
+        }
     }
 
     /// Returns whether every stream that has started has also ended.

@@ -1,7 +1,8 @@
 //! This module reads JSON in place, without building a tree.
 //!
-//! [`Json::parse`] validates the whole text once, and rejects anything that two parsers could read differently. After
-//! that, a value is only a slice of the text, and each lookup in it is one more pass over that slice.
+//! [`Json::parse`] validates the whole text once, and rejects anything that two parsers could read
+//! differently. After that, a value is only a slice of the text, and each lookup in it is one more
+//! pass over that slice.
 
 mod keys;
 #[cfg(test)]
@@ -21,7 +22,8 @@ pub(crate) use self::keys::is_lookalike;
 use self::visitors::{ItemsVisitor, MembersVisitor};
 use crate::content::ContentError;
 
-/// Parsing needs at most this much memory for each byte of input: a hash for each key, and unescaped strings.
+/// Parsing needs at most this much memory for each byte of input: a hash for each key, and
+/// unescaped strings.
 const SCRATCH_PER_BYTE: usize = 5;
 
 /// The text of one valid JSON value, as it was written, without surrounding whitespace.
@@ -72,15 +74,20 @@ impl<'a> Json<'a> {
 
     /// Returns the members of an object that have these names, in the order of `names`.
     ///
-    /// Rejects an object with a key that a lenient server would mistake for one of the names, as Go mistakes `Method`
-    /// for `method`.
-    pub fn members<const N: usize>(self, names: [&str; N]) -> Result<[Option<Self>; N], ContentError> {
+    /// Rejects an object with a key that a lenient server would mistake for one of the names, as Go
+    /// mistakes `Method` for `method`.
+    pub fn members<const N: usize>(
+        self,
+        names: [&str; N],
+    ) -> Result<[Option<Self>; N], ContentError> {
         if !self.is_object() {
             return Err(ContentError::Expected("a JSON object"));
         }
         // The text is known to be valid, so the visitor can only fail on a lookalike key.
         let mut deserializer = serde_json::Deserializer::from_str(self.0);
-        let values = deserializer.deserialize_map(MembersVisitor(names)).map_err(|_| ContentError::AmbiguousKey)?;
+        let values = deserializer
+            .deserialize_map(MembersVisitor(names))
+            .map_err(|_| ContentError::AmbiguousKey)?;
         Ok(values.map(|value| value.map(Self::from_raw)))
     }
 
@@ -104,7 +111,9 @@ impl<'a> Json<'a> {
                 false
             }
         });
-        serde_json::Deserializer::from_str(self.0).deserialize_seq(visitor).map_err(|_| failure)
+        serde_json::Deserializer::from_str(self.0)
+            .deserialize_seq(visitor)
+            .map_err(|_| failure)
     }
 
     /// Applies `parse` to each item of a batch, or to the value itself if it is not an array.

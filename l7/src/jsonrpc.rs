@@ -1,4 +1,5 @@
-//! This module parses the JSON-RPC 2.0 messages in a request body, which has one message or a batch of them.
+//! This module parses the JSON-RPC 2.0 messages in a request body, which has one message or a batch
+//! of them.
 
 use std::borrow::Cow;
 
@@ -12,7 +13,8 @@ use crate::json::{self, Json};
 
 /// No valid message is shorter than this one.
 const SHORTEST_MESSAGE: &str = r#"{"jsonrpc":"2.0","method":""}"#;
-/// Each message is charged this much memory, which covers the vectors that grow while a batch is parsed.
+/// Each message is charged this much memory, which covers the vectors that grow while a batch is
+/// parsed.
 const SCRATCH_PER_MESSAGE: usize = 4 * size_of::<RpcMessage<'_>>();
 
 /// The messages of one body.
@@ -51,7 +53,11 @@ pub fn scratch_bytes(length: usize, limits: &Limits) -> usize {
 
 impl<'a> RpcMessages<'a> {
     /// Parses the body of a request, which must be a POST of plain JSON.
-    pub fn parse_post(head: &Request, body: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
+    pub fn parse_post(
+        head: &Request,
+        body: &'a [u8],
+        limits: &Limits,
+    ) -> Result<Self, ContentError> {
         if head.method.as_str() != "POST" {
             return Err(ContentError::Method("only a JSON-RPC POST"));
         }
@@ -62,17 +68,25 @@ impl<'a> RpcMessages<'a> {
     /// Parses one message or a batch.
     pub fn parse(body: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
         let json = Json::parse(body, limits)?;
-        Ok(Self { is_batch: json.is_array(), all: json.parse_batch(limits, RpcMessage::parse)? })
+        Ok(Self {
+            is_batch: json.is_array(),
+            all: json.parse_batch(limits, RpcMessage::parse)?,
+        })
     }
 
     /// Returns the ids of the requests, or `None` if there are only notifications and responses.
     pub fn request_ids(&self) -> Option<RequestIds> {
         let calls = self.all.iter().filter(|message| message.method.is_some());
-        let ids: Vec<_> = calls.filter_map(|message| message.id.map(Json::text)).collect();
+        let ids: Vec<_> = calls
+            .filter_map(|message| message.id.map(Json::text))
+            .collect();
         if ids.is_empty() {
             return None;
         }
-        Some(RequestIds { is_batch: self.is_batch, ids: ids.join("\n") })
+        Some(RequestIds {
+            is_batch: self.is_batch,
+            ids: ids.join("\n"),
+        })
     }
 }
 
@@ -89,13 +103,22 @@ impl<'a> RpcMessage<'a> {
         }
 
         let method = match (method.map(Json::string), result, error) {
-            // This is a request or a notification, whose method is a string. The next two are responses.
+            // This is a request or a notification, whose method is a string. The next two are
+            // responses.
             (Some(Some(name)), None, None) if !name.contains(char::is_control) => Some(name),
             (None, Some(_), None) if id.is_some() => None,
             (None, None, Some(error)) if id.is_some() && error.is_object() => None,
-            _ => return Err(Expected("a `method`, or else an `id` with one of `result` and `error`")),
+            _ => {
+                return Err(Expected(
+                    "a `method`, or else an `id` with one of `result` and `error`",
+                ));
+            }
         };
-        Ok(Self { method, id, params: params.and_then(Json::non_null) })
+        Ok(Self {
+            method,
+            id,
+            params: params.and_then(Json::non_null),
+        })
     }
 }
 

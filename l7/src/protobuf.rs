@@ -1,6 +1,7 @@
 //! This module splits a protobuf message into its fields without decoding them.
 //!
-//! A caller can therefore count and measure the fields of an untrusted message before it allocates anything for them.
+//! A caller can therefore count and measure the fields of an untrusted message before it allocates
+//! anything for them.
 
 use bytes::Bytes;
 
@@ -30,7 +31,8 @@ pub struct RawField {
 pub struct MalformedProtobufError;
 
 impl RawField {
-    /// Removes the first field from `message` without copying it. Returns `None` if `message` is empty.
+    /// Removes the first field from `message` without copying it. Returns `None` if `message` is
+    /// empty.
     pub fn split_first(message: &mut Bytes) -> Result<Option<Self>, MalformedProtobufError> {
         if message.is_empty() {
             return Ok(None);
@@ -56,7 +58,11 @@ impl RawField {
 
         let value_start = message.len() - rest.len();
         let encoded = message.split_to(value_start + value_len);
-        Ok(Some(Self { number, value: encoded.slice(value_start..), encoded }))
+        Ok(Some(Self {
+            number,
+            value: encoded.slice(value_start..),
+            encoded,
+        }))
     }
 }
 

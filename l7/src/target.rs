@@ -1,4 +1,5 @@
-//! This module parses request targets and URLs, and works out the ways in which a server may interpret their path.
+//! This module parses request targets and URLs, and works out the ways in which a server may
+//! interpret their path.
 
 mod canonical;
 mod error;

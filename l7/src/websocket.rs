@@ -1,9 +1,11 @@
-//! This module implements what a relay needs of WebSocket (RFC 6455) and permessage-deflate (RFC 7692).
+//! This module implements what a relay needs of WebSocket (RFC 6455) and permessage-deflate (RFC
+//! 7692).
 //!
-//! An [`UpgradeOffer`] checks the upgrade request and its response. After the upgrade, a [`ClientDecoder`] turns the
-//! client's bytes into events, and a [`TextAssembler`] collects the events of one text message into a
-//! [`TextMessage`]. The server's bytes are not inspected: a [`FrameTracker`] only follows where its frames end. No
-//! result depends on how the input is split into reads.
+//! An [`UpgradeOffer`] checks the upgrade request and its response. After the upgrade, a
+//! [`ClientDecoder`] turns the client's bytes into events, and a [`TextAssembler`] collects the
+//! events of one text message into a [`TextMessage`]. The server's bytes are not inspected: a
+//! [`FrameTracker`] only follows where its frames end. No result depends on how the input is split
+//! into reads.
 
 mod assembler;
 mod close;

@@ -1,4 +1,5 @@
-//! The memory pools for buffered bodies and messages, and for the scratch memory that parsing them needs.
+//! The memory pools for buffered bodies and messages, and for the scratch memory that parsing them
+//! needs.
 
 use std::hash::Hash;
 
@@ -7,16 +8,18 @@ use crate::meter::{Exceeded, Limits};
 use crate::table::bodies::{BODIES, BODY_WAIT, BODY_WAITERS, SCRATCH};
 use crate::table::{Limit, LimitKind};
 
-/// A request for at most this much scratch memory skips the wait queue. Work on the reactor takes no permit for it at
-/// all: only one such job runs at a time, so the base term of the memory ceiling covers it.
+/// A request for at most this much scratch memory skips the wait queue. Work on the reactor takes
+/// no permit for it at all: only one such job runs at a time, so the base term of the memory
+/// ceiling covers it.
 const SMALL_SCRATCH_BYTES: usize = 128 * 1024;
 
 /// The pools `memory.bodies` and `memory.scratch`. Clones share them.
 ///
 /// Each kind of traffic also has a share, which is the most of `memory.bodies` that it may use.
 ///
-/// To avoid deadlock, budgets are always taken in one order: WebSocket assembly, middleware work, body, scratch. Each
-/// is taken once, for the most that will be needed, because a holder that waited for more could wait for itself.
+/// To avoid deadlock, budgets are always taken in one order: WebSocket assembly, middleware work,
+/// body, scratch. Each is taken once, for the most that will be needed, because a holder that
+/// waited for more could wait for itself.
 #[derive(Clone)]
 pub struct BodyPools {
     limits: Limits,
@@ -58,12 +61,20 @@ impl BodyPools {
     }
 
     /// Works like [`BodyPools::body`], except that waiters for different destinations take turns.
-    pub async fn body_for(&self, destination: impl Hash, share: Limit, bytes: usize) -> Result<Reservation, Exceeded> {
+    pub async fn body_for(
+        &self,
+        destination: impl Hash,
+        share: Limit,
+        bytes: usize,
+    ) -> Result<Reservation, Exceeded> {
         let share = match self.shares.iter().find(|(limit, _)| *limit == share) {
             Some((_, budget)) => Some(budget.acquire_for(&destination, bytes).await?),
             None => None,
         };
-        Ok(Reservation { share, total: self.bodies.acquire_for(&destination, bytes).await? })
+        Ok(Reservation {
+            share,
+            total: self.bodies.acquire_for(&destination, bytes).await?,
+        })
     }
 
     /// Reserves scratch memory for working on a buffered body, waiting for it if necessary.
@@ -76,9 +87,14 @@ impl BodyPools {
         self.scratch.has_waiters()
     }
 
-    /// Works like [`BodyPools::scratch`], except that waiters for different destinations take turns. A small amount is
-    /// granted at once if it is free, since the waiters need megabytes and could not use it.
-    pub async fn scratch_for(&self, destination: impl Hash, bytes: usize) -> Result<Permit, Exceeded> {
+    /// Works like [`BodyPools::scratch`], except that waiters for different destinations take
+    /// turns. A small amount is granted at once if it is free, since the waiters need megabytes and
+    /// could not use it.
+    pub async fn scratch_for(
+        &self,
+        destination: impl Hash,
+        bytes: usize,
+    ) -> Result<Permit, Exceeded> {
         if bytes <= SMALL_SCRATCH_BYTES
             && let Some(permit) = self.scratch.take_ahead_of_waiters(bytes)
         {
@@ -87,8 +103,8 @@ impl BodyPools {
         self.scratch.acquire_for(destination, bytes).await
     }
 
-    /// Runs `work`, which reads `input_bytes` and needs `scratch_bytes` of memory. Small work runs at once on the
-    /// reactor thread, and anything larger on a worker thread.
+    /// Runs `work`, which reads `input_bytes` and needs `scratch_bytes` of memory. Small work runs
+    /// at once on the reactor thread, and anything larger on a worker thread.
     pub async fn compute<T: Send + 'static>(
         &self,
         destination: impl Hash,
@@ -102,8 +118,9 @@ impl BodyPools {
         }
     }
 
-    /// Returns a permit to run work at once on the reactor thread, or `None` if it must go to a worker. The permit must
-    /// not be held across an `await`. Small work thus never waits behind large work.
+    /// Returns a permit to run work at once on the reactor thread, or `None` if it must go to a
+    /// worker. The permit must not be held across an `await`. Small work thus never waits behind
+    /// large work.
     pub fn admit_inline(&self, input_bytes: usize, scratch_bytes: usize) -> Option<InlinePermit> {
         if !self.limits.is_small_work(input_bytes) {
             return None;
@@ -111,10 +128,13 @@ impl BodyPools {
         if scratch_bytes <= SMALL_SCRATCH_BYTES {
             return Some(InlinePermit { _scratch: None });
         }
-        Some(InlinePermit { _scratch: Some(self.scratch.take_if_free(scratch_bytes)?) })
+        Some(InlinePermit {
+            _scratch: Some(self.scratch.take_if_free(scratch_bytes)?),
+        })
     }
 
-    /// Waits for scratch memory and then for a worker, taking turns with other destinations, and runs `work` there.
+    /// Waits for scratch memory and then for a worker, taking turns with other destinations, and
+    /// runs `work` there.
     pub async fn offload<T: Send + 'static>(
         &self,
         destination: impl Hash,
@@ -154,8 +174,12 @@ mod tests {
 
     fn pools(waiters: &str) -> (BodyPools, Limits) {
         let mut settings = Settings::default();
-        settings.set(Layer::Operator, "memory.bodies", "20MiB").unwrap();
-        settings.set(Layer::Operator, "memory.body_waiters", waiters).unwrap();
+        settings
+            .set(Layer::Operator, "memory.bodies", "20MiB")
+            .unwrap();
+        settings
+            .set(Layer::Operator, "memory.body_waiters", waiters)
+            .unwrap();
         let limits = Limits::new(&settings);
         (BodyPools::new(&limits), limits)
     }
@@ -169,7 +193,13 @@ mod tests {
             assert_eq!(pools.body(share, 1).await.unwrap_err().limit(), share);
         }
         held[0].shrink_to(MIB);
-        assert_eq!((limits.reading(BODIES).in_use, limits.reading(INSPECTED).in_use), (11 << 20, 1 << 20));
+        assert_eq!(
+            (
+                limits.reading(BODIES).in_use,
+                limits.reading(INSPECTED).in_use
+            ),
+            (11 << 20, 1 << 20)
+        );
         drop(held);
         assert_eq!(limits.reading(BODIES).in_use, 0);
     }
@@ -179,8 +209,17 @@ mod tests {
         let (pools, _) = pools("1");
         let _held = pools.body(INSPECTED, 10 * MIB).await.unwrap();
         let started = Instant::now();
-        let refused_after = async || pools.body(INSPECTED, 1).await.map_err(|_| started.elapsed()).unwrap_err();
-        assert_eq!(tokio::join!(biased; refused_after(), refused_after()), (Duration::from_secs(30), Duration::ZERO));
+        let refused_after = async || {
+            pools
+                .body(INSPECTED, 1)
+                .await
+                .map_err(|_| started.elapsed())
+                .unwrap_err()
+        };
+        assert_eq!(
+            tokio::join!(biased; refused_after(), refused_after()),
+            (Duration::from_secs(30), Duration::ZERO)
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -188,8 +227,22 @@ mod tests {
         let (pools, _) = pools("0");
         let _all = pools.scratch(32 * MIB).await.unwrap();
         assert_eq!(pools.compute("a.test", 8192, 1, || 7).await, Ok(7));
-        assert_eq!(pools.compute("a.test", 8193, 1, || 7).await.unwrap_err().limit(), SCRATCH);
-        assert_eq!(pools.compute("a.test", 8192, MIB, || 7).await.unwrap_err().limit(), SCRATCH);
+        assert_eq!(
+            pools
+                .compute("a.test", 8193, 1, || 7)
+                .await
+                .unwrap_err()
+                .limit(),
+            SCRATCH
+        );
+        assert_eq!(
+            pools
+                .compute("a.test", 8192, MIB, || 7)
+                .await
+                .unwrap_err()
+                .limit(),
+            SCRATCH
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -201,7 +254,10 @@ mod tests {
             drop(pools.scratch(bytes).await);
             started.elapsed().as_secs()
         };
-        assert_eq!(tokio::join!(biased; waited(20 * MIB), waited(128 * 1024), waited(128 * 1024 + 1)), (30, 0, 30));
+        assert_eq!(
+            tokio::join!(biased; waited(20 * MIB), waited(128 * 1024), waited(128 * 1024 + 1)),
+            (30, 0, 30)
+        );
     }
 
     #[tokio::test(start_paused = true)]

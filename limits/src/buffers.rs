@@ -23,7 +23,8 @@ struct BufferPoolInner {
     spares: Mutex<Vec<Box<[u8]>>>,
 }
 
-/// A byte buffer whose memory is accounted for, either by the pool or by its connection's fixed allowance.
+/// A byte buffer whose memory is accounted for, either by the pool or by its connection's fixed
+/// allowance.
 #[derive(Default)]
 pub struct Buffer {
     bytes: Box<[u8]>,
@@ -51,17 +52,19 @@ impl BufferPool {
         &self.0.limits
     }
 
-    /// Borrows a relay buffer, or returns `None` if the pool is nearly full. The buffer is charged twice, because TLS
-    /// holds an encrypted copy of its contents until they are sent.
+    /// Borrows a relay buffer, or returns `None` if the pool is nearly full. The buffer is charged
+    /// twice, because TLS holds an encrypted copy of its contents until they are sent.
     ///
-    /// A stream can do without a relay buffer, but a large HTTP head can't do without its buffer. The last quarter of
-    /// the pool is therefore kept for heads.
+    /// A stream can do without a relay buffer, but a large HTTP head can't do without its buffer.
+    /// The last quarter of the pool is therefore kept for heads.
     pub fn relay(&self) -> Option<Buffer> {
         let limits = &self.0.limits;
         let size = limits.size(RELAY_BUFFER);
         let charge = 2 * size;
         let in_use_after = (self.0.budget.in_use() + charge) as u64;
-        limits.check_within(STREAMS, in_use_after, limits.get(STREAMS) / 4 * 3).ok()?;
+        limits
+            .check_within(STREAMS, in_use_after, limits.get(STREAMS) / 4 * 3)
+            .ok()?;
         let permit = self.0.budget.try_acquire(charge).ok()?;
 
         let bytes = match self.spares().pop() {
@@ -69,14 +72,26 @@ impl BufferPool {
             Some(spare) if spare.len() == size => spare,
             _ => vec![0; size].into(),
         };
-        Some(Buffer { bytes, _permit: Some(permit), pool: Some(self.clone()) })
+        Some(Buffer {
+            bytes,
+            _permit: Some(permit),
+            pool: Some(self.clone()),
+        })
     }
 
-    /// Allocates a buffer of exactly `size` bytes. It is charged to the pool only if it is larger than
-    /// [`BufferPool::UNPOOLED_BYTES`].
+    /// Allocates a buffer of exactly `size` bytes. It is charged to the pool only if it is larger
+    /// than [`BufferPool::UNPOOLED_BYTES`].
     pub fn exact(&self, size: usize) -> Result<Buffer, Exceeded> {
-        let permit = if size > Self::UNPOOLED_BYTES { Some(self.reserve(size)?) } else { None };
-        Ok(Buffer { bytes: vec![0; size].into(), _permit: permit, pool: None })
+        let permit = if size > Self::UNPOOLED_BYTES {
+            Some(self.reserve(size)?)
+        } else {
+            None
+        };
+        Ok(Buffer {
+            bytes: vec![0; size].into(),
+            _permit: permit,
+            pool: None,
+        })
     }
 
     /// Charges the pool for `size` bytes that the caller allocates itself.
@@ -133,13 +148,26 @@ mod tests {
     #[test]
     fn the_pool_is_bounded_and_small_buffers_are_not_charged() {
         let mut settings = Settings::default();
-        settings.set(Layer::Operator, "memory.streams", "1MiB").unwrap();
+        settings
+            .set(Layer::Operator, "memory.streams", "1MiB")
+            .unwrap();
         let buffers = BufferPool::new(&Limits::new(&settings));
         let borrowed: Vec<_> = std::iter::from_fn(|| buffers.relay()).collect();
         assert_eq!(borrowed.len(), 6);
         let heads = buffers.exact(256 << 10).unwrap();
-        assert_eq!(buffers.exact(BufferPool::UNPOOLED_BYTES).map(|own| own.len()), Ok(BufferPool::UNPOOLED_BYTES));
-        assert_eq!(buffers.exact(BufferPool::UNPOOLED_BYTES + 1).err().map(Exceeded::limit), Some(STREAMS));
+        assert_eq!(
+            buffers
+                .exact(BufferPool::UNPOOLED_BYTES)
+                .map(|own| own.len()),
+            Ok(BufferPool::UNPOOLED_BYTES)
+        );
+        assert_eq!(
+            buffers
+                .exact(BufferPool::UNPOOLED_BYTES + 1)
+                .err()
+                .map(Exceeded::limit),
+            Some(STREAMS)
+        );
         drop((borrowed, heads));
         assert_eq!(buffers.limits().reading(STREAMS).in_use, 0);
     }

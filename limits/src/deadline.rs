@@ -1,4 +1,5 @@
-//! Idle and total timeouts, whose durations are limits and whose expiries are counted in the metrics.
+//! Idle and total timeouts, whose durations are limits and whose expiries are counted in the
+//! metrics.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -15,7 +16,8 @@ use crate::table::Limit;
 
 /// A timeout on each wait (idle), on all waits together (total), or both.
 ///
-/// Each call of [`Deadline::run`] is one wait, so progress resets the idle timeout and never the total one.
+/// Each call of [`Deadline::run`] is one wait, so progress resets the idle timeout and never the
+/// total one.
 #[derive(Clone, Copy)]
 pub struct Deadline<'a> {
     limits: &'a Limits,
@@ -34,36 +36,59 @@ struct Timeout {
 impl<'a> Deadline<'a> {
     /// Creates a deadline with both timeouts. The total timeout starts now.
     pub fn new(limits: &'a Limits, idle: Limit, total: Limit) -> Self {
-        Self { idle: Some(idle), ..Self::total(limits, total) }
+        Self {
+            idle: Some(idle),
+            ..Self::total(limits, total)
+        }
     }
 
-    /// Creates a deadline with only an idle timeout, for a stream that may last as long as data keeps moving.
+    /// Creates a deadline with only an idle timeout, for a stream that may last as long as data
+    /// keeps moving.
     pub fn idle(limits: &'a Limits, idle: Limit) -> Self {
-        Self { limits, idle: Some(idle), total: None }
+        Self {
+            limits,
+            idle: Some(idle),
+            total: None,
+        }
     }
 
-    /// Creates a deadline with only a total timeout, for work whose progress can't be seen. It starts now.
+    /// Creates a deadline with only a total timeout, for work whose progress can't be seen. It
+    /// starts now.
     pub fn total(limits: &'a Limits, total: Limit) -> Self {
         Self::within(limits, total, limits.time(total))
     }
 
-    /// Works like [`Deadline::total`], for a caller that has its own `duration` for the limit, such as a middleware stage.
+    /// Works like [`Deadline::total`], for a caller that has its own `duration` for the limit, such
+    /// as a middleware stage.
     pub fn within(limits: &'a Limits, limit: Limit, duration: Duration) -> Self {
-        Self { limits, idle: None, total: Some(Timeout { limit, started: Instant::now(), duration }) }
+        Self {
+            limits,
+            idle: None,
+            total: Some(Timeout {
+                limit,
+                started: Instant::now(),
+                duration,
+            }),
+        }
     }
 
     /// Counts the total timeout from `started` instead of from now.
     pub fn since(self, started: Instant) -> Self {
-        Self { total: self.total.map(|total| Timeout { started, ..total }), ..self }
+        Self {
+            total: self.total.map(|total| Timeout { started, ..total }),
+            ..self
+        }
     }
 
     /// Returns the time left before the total timeout, or [`Duration::MAX`] if there is none.
     pub fn remaining(&self) -> Duration {
-        self.total.map_or(Duration::MAX, |total| total.duration.saturating_sub(total.started.elapsed()))
+        self.total.map_or(Duration::MAX, |total| {
+            total.duration.saturating_sub(total.started.elapsed())
+        })
     }
 
-    /// Waits for `work`, or cancels it when the nearer timeout expires. Once the total timeout has expired, `work` is
-    /// not polled at all.
+    /// Waits for `work`, or cancels it when the nearer timeout expires. Once the total timeout has
+    /// expired, `work` is not polled at all.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Result<T, Exceeded> {
         if let Some(total) = self.total
             && self.remaining().is_zero()
@@ -75,13 +100,19 @@ impl<'a> Deadline<'a> {
         if let Poll::Ready(done) = poll_fn(|cx| Poll::Ready(work.as_mut().poll(cx))).await {
             return Ok(done);
         }
-        let idle = self.idle.map(|limit| Timeout { limit, started: Instant::now(), duration: self.limits.time(limit) });
+        let idle = self.idle.map(|limit| Timeout {
+            limit,
+            started: Instant::now(),
+            duration: self.limits.time(limit),
+        });
         let timeouts = [idle, self.total];
         let Some(nearer) = timeouts.into_iter().flatten().min_by_key(Timeout::end) else {
             return Ok(work.await);
         };
         let _waiting = WaitGauge::new(self.limits, timeouts);
-        timeout_at(nearer.end(), work).await.map_err(|_| self.expired(nearer))
+        timeout_at(nearer.end(), work)
+            .await
+            .map_err(|_| self.expired(nearer))
     }
 
     fn expired(&self, timeout: Timeout) -> Exceeded {
@@ -89,7 +120,8 @@ impl<'a> Deadline<'a> {
     }
 }
 
-/// An idle timeout shared by the two directions of one stream: while either moves data, the other may be quiet.
+/// An idle timeout shared by the two directions of one stream: while either moves data, the other
+/// may be quiet.
 pub struct IdleTimer<'a> {
     limits: &'a Limits,
     last_activity: Mutex<Instant>,
@@ -98,7 +130,10 @@ pub struct IdleTimer<'a> {
 impl<'a> IdleTimer<'a> {
     /// Creates a timer that counts from now.
     pub fn new(limits: &'a Limits) -> Self {
-        Self { limits, last_activity: Mutex::new(Instant::now()) }
+        Self {
+            limits,
+            last_activity: Mutex::new(Instant::now()),
+        }
     }
 
     /// Restarts the timer, because data has moved.
@@ -106,14 +141,18 @@ impl<'a> IdleTimer<'a> {
         *self.last_activity() = Instant::now();
     }
 
-    /// Waits for `work`, or cancels it once no data has moved for the duration of `idle`. The time is counted from
-    /// this call at the earliest.
+    /// Waits for `work`, or cancels it once no data has moved for the duration of `idle`. The time
+    /// is counted from this call at the earliest.
     pub async fn run<T>(&self, idle: Limit, work: impl Future<Output = T>) -> Result<T, Exceeded> {
         let mut work = pin!(work);
         if let Poll::Ready(done) = poll_fn(|cx| Poll::Ready(work.as_mut().poll(cx))).await {
             return Ok(done);
         }
-        let mut timeout = Timeout { limit: idle, started: Instant::now(), duration: self.limits.time(idle) };
+        let mut timeout = Timeout {
+            limit: idle,
+            started: Instant::now(),
+            duration: self.limits.time(idle),
+        };
         loop {
             let _waiting = WaitGauge::new(self.limits, [Some(timeout), None]);
             if let Ok(done) = timeout_at(timeout.end(), work.as_mut()).await {
@@ -138,7 +177,8 @@ impl Timeout {
     }
 }
 
-/// Counts a wait in its limits' `waiting` gauges while it lasts, and records its length when dropped.
+/// Counts a wait in its limits' `waiting` gauges while it lasts, and records its length when
+/// dropped.
 struct WaitGauge<'a> {
     limits: &'a Limits,
     timeouts: [Option<Timeout>; 2],
@@ -156,8 +196,12 @@ impl<'a> WaitGauge<'a> {
 impl Drop for WaitGauge<'_> {
     fn drop(&mut self) {
         for timeout in self.timeouts.iter().flatten() {
-            self.limits.meter(timeout.limit).waiting.fetch_sub(1, Relaxed);
-            self.limits.observe(timeout.limit, millis(timeout.started.elapsed()));
+            self.limits
+                .meter(timeout.limit)
+                .waiting
+                .fetch_sub(1, Relaxed);
+            self.limits
+                .observe(timeout.limit, millis(timeout.started.elapsed()));
         }
     }
 }
@@ -178,9 +222,26 @@ mod tests {
     async fn a_wait_ends_at_the_idle_timeout() {
         let limits = Limits::default();
         let deadline = Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL);
-        assert_eq!(deadline.run(sleep(Duration::from_millis(29_999))).await, Ok(()));
-        assert_eq!(deadline.run(sleep(Duration::from_millis(30_001))).await.unwrap_err().limit(), HEAD_IDLE);
-        assert_eq!(limits.reading(HEAD_IDLE), MeterReading { peak: 30_000, hits: 1, ..MeterReading::default() });
+        assert_eq!(
+            deadline.run(sleep(Duration::from_millis(29_999))).await,
+            Ok(())
+        );
+        assert_eq!(
+            deadline
+                .run(sleep(Duration::from_millis(30_001)))
+                .await
+                .unwrap_err()
+                .limit(),
+            HEAD_IDLE
+        );
+        assert_eq!(
+            limits.reading(HEAD_IDLE),
+            MeterReading {
+                peak: 30_000,
+                hits: 1,
+                ..MeterReading::default()
+            }
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -192,8 +253,14 @@ mod tests {
             sleep(Duration::from_secs(25)).await;
             idle_timer.reset();
         };
-        let (outcome, ()) = tokio::join!(idle_timer.run(HEAD_IDLE, std::future::pending::<()>()), other_direction);
-        assert_eq!((outcome.unwrap_err().limit(), started.elapsed()), (HEAD_IDLE, Duration::from_secs(55)));
+        let (outcome, ()) = tokio::join!(
+            idle_timer.run(HEAD_IDLE, std::future::pending::<()>()),
+            other_direction
+        );
+        assert_eq!(
+            (outcome.unwrap_err().limit(), started.elapsed()),
+            (HEAD_IDLE, Duration::from_secs(55))
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -206,7 +273,13 @@ mod tests {
                 break error;
             }
         };
-        assert_eq!((error.limit(), started.elapsed()), (HEAD_TOTAL, Duration::from_secs(60)));
-        assert!(deadline.run(async {}).await.is_err(), "a peer that never pauses is bound too");
+        assert_eq!(
+            (error.limit(), started.elapsed()),
+            (HEAD_TOTAL, Duration::from_secs(60))
+        );
+        assert!(
+            deadline.run(async {}).await.is_err(),
+            "a peer that never pauses is bound too"
+        );
     }
 }

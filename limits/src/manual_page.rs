@@ -8,9 +8,20 @@ const INTRODUCTION: &str = include_str!("manual_page.md");
 /// Returns the Markdown of the manual's page on limits.
 pub fn manual_page() -> String {
     let defaults = Settings::default();
-    let mut lines = vec![INTRODUCTION.to_owned(), "| Term | MiB by default |\n|---|--:|".to_owned()];
-    lines.extend(defaults.memory().iter().map(|term| format!("| `{}` | {} |", term.name, term.bytes.div_ceil(MIB))));
-    lines.push(format!("| Sum | {} |", defaults.worst_case_memory_bytes().div_ceil(MIB)));
+    let mut lines = vec![
+        INTRODUCTION.to_owned(),
+        "| Term | MiB by default |\n|---|--:|".to_owned(),
+    ];
+    lines.extend(
+        defaults
+            .memory()
+            .iter()
+            .map(|term| format!("| `{}` | {} |", term.name, term.bytes.div_ceil(MIB))),
+    );
+    lines.push(format!(
+        "| Sum | {} |",
+        defaults.worst_case_memory_bytes().div_ceil(MIB)
+    ));
 
     let mut limits: Vec<Limit> = Limit::all().collect();
     limits.sort_by_key(|limit| area(*limit));
@@ -30,7 +41,11 @@ fn area(limit: Limit) -> &'static str {
 
 fn table_row(limit: Limit) -> String {
     let row = limit.row();
-    let range = format!("{} to {}", limit.quantity(row.floor), limit.quantity(row.ceiling));
+    let range = format!(
+        "{} to {}",
+        limit.quantity(row.floor),
+        limit.quantity(row.ceiling)
+    );
     let set_by = match row.set_by {
         SetBy::Platform => "fixed".to_owned(),
         SetBy::Operator => format!("operator, {range}"),
@@ -38,6 +53,9 @@ fn table_row(limit: Limit) -> String {
     };
     let default = limit.quantity(row.default);
     let scope = row.scope.name();
-    let cells = format!("{} | `{}` | {scope} | {set_by} | {}", row.resource, row.owner, row.on_exceeded);
+    let cells = format!(
+        "{} | `{}` | {scope} | {set_by} | {}",
+        row.resource, row.owner, row.on_exceeded
+    );
     format!("| `{}` | {default} | {cells} | `{}` |", row.id, row.test)
 }

@@ -1,4 +1,5 @@
-//! The limits of a running process: each limit's current value, its metrics, and the error for exceeding it.
+//! The limits of a running process: each limit's current value, its metrics, and the error for
+//! exceeding it.
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;
@@ -66,13 +67,17 @@ impl Limits {
         limits
     }
 
-    /// Replaces every limit's value. Permits that are out stay valid, and count against the new value.
+    /// Replaces every limit's value. Permits that are out stay valid, and count against the new
+    /// value.
     pub fn apply(&self, settings: &Settings) {
         for limit in Limit::all() {
             let meter = self.meter(limit);
             let follows_bodies_pool = settings.follows_bodies_pool(limit);
             let layer = settings.layer(if follows_bodies_pool { BODIES } else { limit });
-            *lock(&meter.origin) = ValueOrigin { layer, follows_bodies_pool };
+            *lock(&meter.origin) = ValueOrigin {
+                layer,
+                follows_bodies_pool,
+            };
 
             let value = settings.get(limit);
             if meter.value.swap(value, Relaxed) != value {
@@ -101,7 +106,8 @@ impl Limits {
         self.check_within(limit, amount as u64, self.get(limit))
     }
 
-    /// Works like [`Limits::check`], for an endpoint or a middleware stage that has its own `value` for the limit.
+    /// Works like [`Limits::check`], for an endpoint or a middleware stage that has its own `value`
+    /// for the limit.
     pub fn check_within(&self, limit: Limit, amount: u64, value: u64) -> Result<(), Exceeded> {
         if amount > value {
             return Err(self.hit_at(limit, value));
@@ -121,7 +127,11 @@ impl Limits {
         if cfg!(debug_assertions) && earlier_hits == 0 {
             crate::coverage::record(limit);
         }
-        Exceeded { limit, value, origin: *lock(&self.meter(limit).origin) }
+        Exceeded {
+            limit,
+            value,
+            origin: *lock(&self.meter(limit).origin),
+        }
     }
 
     /// Sets the limit's `in_use` gauge to how full a cache or a queue now is.
@@ -162,7 +172,9 @@ impl Default for Limits {
 
 impl fmt::Debug for Limits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(Limit::all().map(|limit| (limit, self.get(limit)))).finish()
+        f.debug_map()
+            .entries(Limit::all().map(|limit| (limit, self.get(limit))))
+            .finish()
     }
 }
 
@@ -182,7 +194,8 @@ impl Exceeded {
         self.origin.layer
     }
 
-    /// Returns whether the value was half of `memory.bodies`, so that only raising that pool would raise it.
+    /// Returns whether the value was half of `memory.bodies`, so that only raising that pool would
+    /// raise it.
     pub fn follows_bodies_pool(self) -> bool {
         self.origin.follows_bodies_pool
     }
@@ -190,7 +203,12 @@ impl Exceeded {
 
 impl fmt::Display for Exceeded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the limit {} ({}) was reached", self.limit.id(), self.limit.quantity(self.value))
+        write!(
+            f,
+            "the limit {} ({}) was reached",
+            self.limit.id(),
+            self.limit.quantity(self.value)
+        )
     }
 }
 
@@ -206,10 +224,17 @@ mod tests {
         let limits = Limits::default();
         assert_eq!(limits.check(REQUEST_HEAD_BYTES, 16_384), Ok(()));
         let error = limits.check(REQUEST_HEAD_BYTES, 16_385).unwrap_err();
-        assert_eq!(error.to_string(), "the limit http.request_head_bytes (16KiB) was reached");
+        assert_eq!(
+            error.to_string(),
+            "the limit http.request_head_bytes (16KiB) was reached"
+        );
         assert_eq!(
             limits.reading(REQUEST_HEAD_BYTES),
-            MeterReading { peak: 16_384, hits: 1, ..MeterReading::default() }
+            MeterReading {
+                peak: 16_384,
+                hits: 1,
+                ..MeterReading::default()
+            }
         );
     }
 }

@@ -1,8 +1,11 @@
-//! The table of limits, with one row for every size, count and timeout, and one module for each area.
+//! The table of limits, with one row for every size, count and timeout, and one module for each
+//! area.
 //!
-//! Each area declares its rows with the `rows!` macro. This module joins the areas into one list, and looks rows up in it.
+//! Each area declares its rows with the `rows!` macro. This module joins the areas into one list,
+//! and looks rows up in it.
 //!
-//! A timeout is a row of the kind `Time`. Its id may end in `timeout`, `idle`, `total` or `wait`, or name the step that it bounds.
+//! A timeout is a row of the kind `Time`. Its id may end in `timeout`, `idle`, `total` or `wait`,
+//! or name the step that it bounds.
 
 mod row;
 
@@ -62,14 +65,17 @@ impl Limit {
         Self::all().find(|limit| limit.id() == id)
     }
 
-    /// Returns the key with which a policy's endpoint can set its own value for this limit, if there is such a key.
+    /// Returns the key with which a policy's endpoint can set its own value for this limit, if
+    /// there is such a key.
     pub fn endpoint_key(self) -> Option<&'static str> {
         let keys = [
             (policy::GRAPHQL_BODY_BYTES, "graphql_max_body_bytes"),
             (policy::JSON_RPC_BODY_BYTES, "json_rpc.max_body_bytes"),
             (policy::MCP_BODY_BYTES, "mcp.max_body_bytes"),
         ];
-        keys.into_iter().find(|(limit, _)| *limit == self).map(|(_, key)| key)
+        keys.into_iter()
+            .find(|(limit, _)| *limit == self)
+            .map(|(_, key)| key)
     }
 }
 
@@ -89,8 +95,17 @@ mod tests {
     #[test]
     fn every_default_lies_between_floor_and_ceiling() {
         for row in Limit::all().map(Limit::row) {
-            assert!(row.floor <= row.default && row.default <= row.ceiling, "{}", row.id);
-            assert_eq!(row.set_by == SetBy::Platform, row.floor == row.ceiling, "{}", row.id);
+            assert!(
+                row.floor <= row.default && row.default <= row.ceiling,
+                "{}",
+                row.id
+            );
+            assert_eq!(
+                row.set_by == SetBy::Platform,
+                row.floor == row.ceiling,
+                "{}",
+                row.id
+            );
         }
     }
 

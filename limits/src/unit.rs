@@ -1,4 +1,5 @@
-//! The units of the limits' values, and the parsing and formatting of values such as `64KiB` and `30s`.
+//! The units of the limits' values, and the parsing and formatting of values such as `64KiB` and
+//! `30s`.
 
 use std::fmt;
 
@@ -23,7 +24,8 @@ pub enum Unit {
     Milliseconds,
 }
 
-/// A value with its unit. It is displayed with the largest suffix that is exact, in a form that [`Unit::parse`] accepts.
+/// A value with its unit. It is displayed with the largest suffix that is exact, in a form that
+/// [`Unit::parse`] accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Quantity {
     /// The value in bytes, items or milliseconds.
@@ -47,14 +49,21 @@ impl Unit {
     /// A time other than 0 needs a suffix, and `MB` is rejected, because both would be ambiguous.
     pub fn parse(self, text: &str) -> Option<u64> {
         let text = text.trim();
-        let digits_end = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
+        let digits_end = text
+            .find(|c: char| !c.is_ascii_digit())
+            .unwrap_or(text.len());
         let (number, suffix) = text.split_at(digits_end);
         let scale = match (self, suffix.trim_start().to_ascii_lowercase().as_str()) {
             (Self::Bytes | Self::Count, "") => 1,
             (Self::Milliseconds, "") if number == "0" => 0,
             (Self::Milliseconds, "min") => MINUTE,
             (Self::Milliseconds, "d") => 24 * HOUR,
-            (_, suffix) => self.scales().iter().find(|(name, _)| name.eq_ignore_ascii_case(suffix))?.1,
+            (_, suffix) => {
+                self.scales()
+                    .iter()
+                    .find(|(name, _)| name.eq_ignore_ascii_case(suffix))?
+                    .1
+            }
         };
         number.parse::<u64>().ok()?.checked_mul(scale)
     }
@@ -80,8 +89,11 @@ impl Unit {
 
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let exact =
-            self.unit.scales().iter().find(|(_, scale)| self.value >= *scale && self.value.is_multiple_of(*scale));
+        let exact = self
+            .unit
+            .scales()
+            .iter()
+            .find(|(_, scale)| self.value >= *scale && self.value.is_multiple_of(*scale));
         match exact {
             Some((name, scale)) => f.pad(&format!("{}{name}", self.value / scale)),
             None => f.pad(&self.value.to_string()),

@@ -1,6 +1,8 @@
-//! The built-in middleware, which runs inside weir: `openshell/regex` in [`regex`], and `weir/secrets` in [`secrets`].
+//! The built-in middleware, which runs inside weir: `openshell/regex` in [`regex`], and
+//! `weir/secrets` in [`secrets`].
 //!
-//! Both inspect only payloads, which are request bodies and WebSocket messages. A large payload is searched on a worker thread, so that it does not stall the thread that moves all traffic.
+//! Both inspect only payloads, which are request bodies and WebSocket messages. A large payload is
+//! searched on a worker thread, so that it does not stall the thread that moves all traffic.
 
 mod coding;
 pub(crate) mod config_error;
@@ -30,7 +32,8 @@ pub(crate) enum Builtin {
 }
 
 impl Builtin {
-    /// Configures the built-in called `name`. Returns `None` if `name` is one that the operator may register.
+    /// Configures the built-in called `name`. Returns `None` if `name` is one that the operator may
+    /// register.
     pub(crate) fn new(
         name: &str,
         config: &Map<String, Value>,
@@ -39,13 +42,16 @@ impl Builtin {
         match name {
             // The policy's loader has validated this one's config.
             "openshell/regex" => Ok(Some(Self::Regex)),
-            "weir/secrets" => Ok(Some(Self::Secrets(Arc::new(SecretScanner::new(config, settings)?)))),
+            "weir/secrets" => Ok(Some(Self::Secrets(Arc::new(SecretScanner::new(
+                config, settings,
+            )?)))),
             _ if is_reserved_name(name) => Err(BuiltinConfigError::UnknownBuiltin(name.into())),
             _ => Ok(None),
         }
     }
 
-    /// Returns the built-in's own limit on a payload's size. `middleware.payload_bytes` applies as well.
+    /// Returns the built-in's own limit on a payload's size. `middleware.payload_bytes` applies as
+    /// well.
     pub(crate) fn max_payload_bytes(&self) -> u64 {
         match self {
             Self::Regex => regex::MAX_PAYLOAD_BYTES,
@@ -69,17 +75,26 @@ impl Builtin {
         let payload = Arc::clone(payload);
         let computed = match self {
             Self::Regex => {
-                // The search reads the payload once, and the redacted copy is no longer than the payload.
+                // The search reads the payload once, and the redacted copy is no longer than the
+                // payload.
                 let work_bytes = length;
                 let scratch_bytes = length;
-                runner.pools.compute(host, work_bytes, scratch_bytes, move || regex::inspect(payload.bytes())).await
+                runner
+                    .pools
+                    .compute(host, work_bytes, scratch_bytes, move || {
+                        regex::inspect(payload.bytes())
+                    })
+                    .await
             }
             Self::Secrets(scanner) => {
                 let plan = scanner.plan(origin, length, &runner.limits)?;
                 let scanner = Arc::clone(scanner);
                 let limits = runner.limits.clone();
                 let scan = move || scanner.inspect(plan, payload.bytes(), &limits);
-                runner.pools.compute(host, plan.work_bytes, plan.scratch_bytes, scan).await
+                runner
+                    .pools
+                    .compute(host, plan.work_bytes, plan.scratch_bytes, scan)
+                    .await
             }
         };
         let result = computed.map_err(ChainErrorKind::Overloaded)?;

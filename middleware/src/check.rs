@@ -1,4 +1,5 @@
-//! `weir middleware check`: tests a service by sending it samples through the same code that real traffic takes.
+//! `weir middleware check`: tests a service by sending it samples through the same code that real
+//! traffic takes.
 
 pub(crate) mod report;
 
@@ -27,8 +28,9 @@ use crate::stage::{Stage, StageImplementation};
 const SAMPLE_URL: &[u8] = b"https://check.weir.invalid/sample";
 const SAMPLE_PAYLOAD: &str = r#"{"text":"weir middleware check"}"#;
 
-/// Connects to a service and fetches its manifest, in which it describes itself. Then, with the config of each of `entries`, sends it a small and a
-/// maximal sample of each kind of traffic that the manifest lists. Returns the steps that were run.
+/// Connects to a service and fetches its manifest, in which it describes itself. Then, with the
+/// config of each of `entries`, sends it a small and a maximal sample of each kind of traffic that
+/// the manifest lists. Returns the steps that were run.
 pub async fn check_service(
     registration: &Arc<Registration>,
     entries: &[&MiddlewareConfig],
@@ -43,12 +45,15 @@ pub async fn check_service(
         url: Url::parse(SAMPLE_URL, limits).expect("the sample is a URL"),
     };
     let mut report = CheckReport::default();
-    if report.run_step("connect", checker.connect()).await && report.run_step("Describe", checker.describe()).await {
+    if report.run_step("connect", checker.connect()).await
+        && report.run_step("Describe", checker.describe()).await
+    {
         for entry in entries {
             checker.check_entry(entry, &mut report).await;
         }
     }
-    // The process is about to exit, and the service must still receive each `session_end`. This wait is bounded.
+    // The process is about to exit, and the service must still receive each `session_end`. This
+    // wait is bounded.
     checker.runner.closing_streams.wait_until_closed().await;
     report.steps
 }
@@ -66,15 +71,26 @@ impl ServiceChecker {
     async fn connect(&self) -> Result<String, CheckError> {
         self.service.connect().await.map_err(StageError::Call)?;
         let registration = &self.service.registration;
-        let token = if registration.is_authenticated() { "with a caller token" } else { "with no caller token" };
+        let token = if registration.is_authenticated() {
+            "with a caller token"
+        } else {
+            "with no caller token"
+        };
         Ok(format!("{}, {token}", registration.endpoint()))
     }
 
     async fn describe(&self) -> Result<String, CheckError> {
         let described = self.within_timeout(self.service.describe()).await?;
-        let manifest = self.service.validate_manifest(&described).map_err(StageError::Manifest)?;
+        let manifest = self
+            .service
+            .validate_manifest(&described)
+            .map_err(StageError::Manifest)?;
 
-        let mut lines = vec![format!("{}, version {}", quote(&described.name), quote(&described.service_version))];
+        let mut lines = vec![format!(
+            "{}, version {}",
+            quote(&described.name),
+            quote(&described.service_version)
+        )];
         for binding in &described.bindings {
             let (traffic, operation) = match Operation::of(binding) {
                 Some(Operation::WebSocket) => ("WebSocket messages", Operation::WebSocket),
@@ -94,25 +110,43 @@ impl ServiceChecker {
 
     async fn check_entry(&self, entry: &MiddlewareConfig, report: &mut CheckReport) {
         let remote = RemoteStage::new(Arc::clone(&self.service), EncodedConfig::new(&entry.config));
-        if !report.run_step("ValidateConfig", self.validate_config(entry, &remote.config)).await {
+        if !report
+            .run_step(
+                "ValidateConfig",
+                self.validate_config(entry, &remote.config),
+            )
+            .await
+        {
             return;
         }
-        // The stage is prepared now, so that this does not count towards a sample's time. If it fails, it fails again
-        // for the samples, which report it.
+        // The stage is prepared now, so that this does not count towards a sample's time. If it
+        // fails, it fails again for the samples, which report it.
         let _ = remote.prepare(Operation::Http).await;
         let _ = remote.prepare(Operation::WebSocket).await;
 
         // Under `fail_open`, the chain would hide the failures that the check is looking for.
         let mut entry = entry.clone();
         entry.fail_open = false;
-        let stage = Arc::new(Stage { entry, implementation: StageImplementation::Remote(remote) });
-        let max_bytes = usize::try_from(stage.max_payload_bytes(&self.runner.limits)).unwrap_or_default();
+        let stage = Arc::new(Stage {
+            entry,
+            implementation: StageImplementation::Remote(remote),
+        });
+        let max_bytes =
+            usize::try_from(stage.max_payload_bytes(&self.runner.limits)).unwrap_or_default();
         let samples = [SAMPLE_PAYLOAD.len().min(max_bytes), max_bytes].map(sample_payload);
-        let chain = Chain { stages: vec![stage], sandbox_id: Arc::clone(&self.sandbox_id) };
+        let chain = Chain {
+            stages: vec![stage],
+            sandbox_id: Arc::clone(&self.sandbox_id),
+        };
 
         if self.service.may_handle(Operation::Http) {
             for sample in &samples {
-                report.run_step(format!("request of {} bytes", sample.len()), self.send_request(&chain, sample)).await;
+                report
+                    .run_step(
+                        format!("request of {} bytes", sample.len()),
+                        self.send_request(&chain, sample),
+                    )
+                    .await;
             }
         }
         if self.service.may_handle(Operation::WebSocket) {
@@ -120,10 +154,18 @@ impl ServiceChecker {
         }
     }
 
-    async fn validate_config(&self, entry: &MiddlewareConfig, config: &EncodedConfig) -> Result<String, CheckError> {
-        let response = self.within_timeout(self.service.validate_config(config)).await?;
+    async fn validate_config(
+        &self,
+        entry: &MiddlewareConfig,
+        config: &EncodedConfig,
+    ) -> Result<String, CheckError> {
+        let response = self
+            .within_timeout(self.service.validate_config(config))
+            .await?;
         if !response.valid {
-            Err(CheckError::ConfigRejected { reason: response.reason })
+            Err(CheckError::ConfigRejected {
+                reason: response.reason,
+            })
         } else if entry.config.is_empty() {
             Ok("accepts an empty config".into())
         } else {
@@ -135,8 +177,11 @@ impl ServiceChecker {
         let mut request = self.sample_request("POST", sample.len());
         let body: SharedPayload = Arc::new(sample.to_owned());
         let mut findings = Vec::new();
-        let mut evaluation = chain.evaluate_request(&self.runner, &self.url.authority, self.url.tls, &request);
-        let outcome = evaluation.next_change(&mut request, &body, &mut findings).await;
+        let mut evaluation =
+            chain.evaluate_request(&self.runner, &self.url.authority, self.url.tls, &request);
+        let outcome = evaluation
+            .next_change(&mut request, &body, &mut findings)
+            .await;
         describe_verdict(outcome, findings.len())
     }
 
@@ -144,11 +189,25 @@ impl ServiceChecker {
         let mut session = None;
         let preflight = async {
             let request = self.sample_request("GET", 0);
-            match chain.preflight(&self.runner, &self.url.authority, self.url.tls, &request, &mut Vec::new()).await {
+            match chain
+                .preflight(
+                    &self.runner,
+                    &self.url.authority,
+                    self.url.tls,
+                    &request,
+                    &mut Vec::new(),
+                )
+                .await
+            {
                 Ok(opened) => session = opened,
                 Err(error) => return report::describe_error(error),
             }
-            Ok(if session.is_some() { "inspects" } else { "skips" }.to_owned())
+            Ok(if session.is_some() {
+                "inspects"
+            } else {
+                "skips"
+            }
+            .to_owned())
         };
         report.run_step("preflight", preflight).await;
         let Some(mut session) = session else { return };
@@ -163,13 +222,18 @@ impl ServiceChecker {
             let send_message = async {
                 let text: SharedPayload = Arc::new(sample.clone());
                 let mut findings = Vec::new();
-                let outcome = session.evaluate_message(&self.runner).next_change(&text, &mut findings).await;
+                let outcome = session
+                    .evaluate_message(&self.runner)
+                    .next_change(&text, &mut findings)
+                    .await;
                 if let Err(error) = &outcome {
                     end_reason = error.kind.into();
                 }
                 describe_verdict(outcome, findings.len())
             };
-            report.run_step(format!("message of {} bytes", sample.len()), send_message).await;
+            report
+                .run_step(format!("message of {} bytes", sample.len()), send_message)
+                .await;
             if end_reason != EndReason::NormalClose {
                 break;
             }
@@ -179,19 +243,33 @@ impl ServiceChecker {
         session.end(end_reason);
     }
 
-    async fn within_timeout<T>(&self, call: impl Future<Output = Result<T, GrpcError>>) -> Result<T, StageError> {
+    async fn within_timeout<T>(
+        &self,
+        call: impl Future<Output = Result<T, GrpcError>>,
+    ) -> Result<T, StageError> {
         Ok(self.service.deadline().run(call).await??)
     }
 
     fn sample_request(&self, method: &str, body_length: usize) -> Request {
         let mut fields = Fields::default();
-        fields.append("Content-Type", b"application/json").expect("the sample's header is valid");
+        fields
+            .append("Content-Type", b"application/json")
+            .expect("the sample's header is valid");
         let method = Method::parse(method).expect("the samples use known methods");
-        Request::new(method, self.url.target.clone(), fields, Framing::Length(body_length as u64))
+        Request::new(
+            method,
+            self.url.target.clone(),
+            fields,
+            Framing::Length(body_length as u64),
+        )
     }
 }
 
 /// Returns the sample, truncated or padded with spaces to `size` bytes.
 fn sample_payload(size: usize) -> String {
-    SAMPLE_PAYLOAD.chars().chain(std::iter::repeat(' ')).take(size).collect()
+    SAMPLE_PAYLOAD
+        .chars()
+        .chain(std::iter::repeat(' '))
+        .take(size)
+        .collect()
 }

@@ -14,7 +14,8 @@ pub struct MiddlewareContext {
     pub limits: Limits,
     /// The id by which services know the sandbox.
     pub sandbox_id: Arc<str>,
-    /// The key that signs the JWTs with which weir authenticates itself to services. Without a key, calls carry no token.
+    /// The key that signs the JWTs with which weir authenticates itself to services. Without a key,
+    /// calls carry no token.
     pub signing_key: Option<Arc<SigningKey>>,
     /// The connector that opens connections to services.
     pub connector: Arc<dyn ServiceConnector>,

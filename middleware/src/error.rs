@@ -1,10 +1,10 @@
-//! The errors of middleware, from the outside in: [`ChainError`] stops a chain, a [`StageError`] is one stage's failure,
-//! and a [`GrpcError`] is one failed call.
+//! The errors of middleware, from the outside in: [`ChainError`] stops a chain, a [`StageError`] is
+//! one stage's failure, and a [`GrpcError`] is one failed call.
 //!
 //! A stage is one middleware entry of the policy, and a chain is the stages that apply to one host.
 //!
-//! None of them can contain a service's own text, except for a validated `reason_code`. In their messages, "it" is the
-//! request or the WebSocket message.
+//! None of them can contain a service's own text, except for a validated `reason_code`. In their
+//! messages, "it" is the request or the WebSocket message.
 
 use std::fmt;
 use std::io::ErrorKind;
@@ -20,7 +20,8 @@ pub struct ChainError {
     pub kind: ChainErrorKind,
     /// The key of the policy's entry, if one stage caused the error.
     pub entry: Option<Arc<str>>,
-    /// The `reason_code` of a denial, which has at most 64 lower-case letters, digits and underscores.
+    /// The `reason_code` of a denial, which has at most 64 lower-case letters, digits and
+    /// underscores.
     pub reason_code: Option<Box<str>>,
 }
 
@@ -101,7 +102,8 @@ pub enum GrpcError {
     Malformed,
 }
 
-/// The reason why a service's manifest is rejected. Each message continues "the service's manifest".
+/// The reason why a service's manifest is rejected. Each message continues "the service's
+/// manifest".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum ManifestError {
@@ -121,7 +123,8 @@ pub enum ManifestError {
     WrongAudience,
 }
 
-/// The reason why a header mutation is rejected. Each message continues "the service's header mutation".
+/// The reason why a header mutation is rejected. Each message continues "the service's header
+/// mutation".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum MutationError {
@@ -137,7 +140,8 @@ pub enum MutationError {
     MissingAction,
 }
 
-/// The payload that a size error is about: one that a stage receives, or the new one that it returns.
+/// The payload that a size error is about: one that a stage receives, or the new one that it
+/// returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum PayloadKind {
@@ -157,23 +161,44 @@ const LIMIT_CODES: [(Limit, &str); 21] = [
     (middleware::PREFLIGHT_TIMEOUT, "middleware_timeout"),
     (middleware::CHAIN_TIMEOUT, "middleware_chain_timeout"),
     (middleware::SESSIONS, "session_capacity_exhausted"),
-    (policy::MIDDLEWARE_CONFIG_BYTES, "request_config_over_capacity"),
+    (
+        policy::MIDDLEWARE_CONFIG_BYTES,
+        "request_config_over_capacity",
+    ),
     (middleware::CONTEXT_BYTES, "request_context_over_capacity"),
     (middleware::TARGET_BYTES, "request_target_over_capacity"),
     (middleware::HEADERS, "request_header_count_over_capacity"),
-    (middleware::HEADER_BYTES, "request_header_bytes_over_capacity"),
+    (
+        middleware::HEADER_BYTES,
+        "request_header_bytes_over_capacity",
+    ),
     (middleware::DECODED_BYTES, "request_body_over_capacity"),
     (middleware::ZSTD_WINDOW_BYTES, "request_body_over_capacity"),
     (middleware::RESULT_BYTES, "response_envelope_over_capacity"),
     (middleware::REASON_BYTES, "response_reason_over_capacity"),
-    (middleware::REASON_CODE_BYTES, "response_reason_code_invalid"),
+    (
+        middleware::REASON_CODE_BYTES,
+        "response_reason_code_invalid",
+    ),
     (middleware::MUTATIONS, "header_mutation_count_over_capacity"),
-    (middleware::MUTATION_BYTES, "header_mutation_bytes_over_capacity"),
-    (middleware::MUTATION_ENCODED_BYTES, "header_mutation_bytes_over_capacity"),
+    (
+        middleware::MUTATION_BYTES,
+        "header_mutation_bytes_over_capacity",
+    ),
+    (
+        middleware::MUTATION_ENCODED_BYTES,
+        "header_mutation_bytes_over_capacity",
+    ),
     (middleware::FINDINGS, "response_findings_over_capacity"),
     (middleware::FINDING_BYTES, "response_finding_over_capacity"),
-    (middleware::METADATA_ENTRIES, "response_metadata_count_over_capacity"),
-    (middleware::METADATA_BYTES, "response_metadata_bytes_over_capacity"),
+    (
+        middleware::METADATA_ENTRIES,
+        "response_metadata_count_over_capacity",
+    ),
+    (
+        middleware::METADATA_BYTES,
+        "response_metadata_bytes_over_capacity",
+    ),
 ];
 
 impl StageError {
@@ -181,7 +206,9 @@ impl StageError {
     pub fn code(self) -> &'static str {
         match self {
             Self::Limit(exceeded) | Self::Call(GrpcError::Limit(exceeded)) => {
-                let known = LIMIT_CODES.iter().find(|(limit, _)| *limit == exceeded.limit());
+                let known = LIMIT_CODES
+                    .iter()
+                    .find(|(limit, _)| *limit == exceeded.limit());
                 known.map_or("external_service_error", |(_, code)| code)
             }
             Self::Call(_) => "external_service_error",
@@ -233,16 +260,25 @@ impl From<GrpcError> for ChainErrorKind {
 
 impl From<ChainErrorKind> for ChainError {
     fn from(kind: ChainErrorKind) -> Self {
-        Self { kind, entry: None, reason_code: None }
+        Self {
+            kind,
+            entry: None,
+            reason_code: None,
+        }
     }
 }
 
-/// Formats the error as the audit log's `status_detail`: `middleware_denied:KEY:CODE` or `middleware_failed: CAUSE`.
+/// Formats the error as the audit log's `status_detail`: `middleware_denied:KEY:CODE` or
+/// `middleware_failed: CAUSE`.
 impl fmt::Display for ChainError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cause = match self.kind {
             ChainErrorKind::Denied => {
-                write!(f, "middleware_denied:{}", self.entry.as_deref().unwrap_or_default())?;
+                write!(
+                    f,
+                    "middleware_denied:{}",
+                    self.entry.as_deref().unwrap_or_default()
+                )?;
                 if let Some(code) = &self.reason_code {
                     write!(f, ":{code}")?;
                 }
@@ -261,6 +297,10 @@ impl fmt::Display for ChainError {
 /// Keeps only the kind of error, because h2's error may contain the service's own text.
 impl From<h2::Error> for GrpcError {
     fn from(error: h2::Error) -> Self {
-        if error.is_library() { Self::Malformed } else { Self::Disconnected }
+        if error.is_library() {
+            Self::Malformed
+        } else {
+            Self::Disconnected
+        }
     }
 }

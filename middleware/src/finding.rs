@@ -1,4 +1,5 @@
-//! Findings for the audit log: what a stage (one middleware entry of the policy) detected, and what passed without a stage inspecting it.
+//! Findings for the audit log: what a stage (one middleware entry of the policy) detected, and what
+//! passed without a stage inspecting it.
 
 use std::sync::Arc;
 
@@ -44,18 +45,38 @@ impl From<Bypass> for Finding {
     fn from(bypass: Bypass) -> Self {
         let (kind, title) = match bypass {
             Bypass::RequestFailure => ("failure", "A stage failed open"),
-            Bypass::BodyTooLarge => ("body_unavailable", "A body too large for every stage went on unread"),
-            Bypass::NotHttp => ("traffic_uninspectable", "A connection that is not HTTP went on unread"),
-            Bypass::SessionLimit => ("session_capacity_exhausted", "A WebSocket session went on unread"),
+            Bypass::BodyTooLarge => (
+                "body_unavailable",
+                "A body too large for every stage went on unread",
+            ),
+            Bypass::NotHttp => (
+                "traffic_uninspectable",
+                "A connection that is not HTTP went on unread",
+            ),
+            Bypass::SessionLimit => (
+                "session_capacity_exhausted",
+                "A WebSocket session went on unread",
+            ),
             Bypass::WebSocketFailure => ("websocket_failure", "A stage failed open on a WebSocket"),
-            Bypass::StageDisabled => {
-                ("websocket_stage_disabled", "A stage failed open, and sees no more of this session")
-            }
-            Bypass::NoWebSocketBinding => ("binding_not_selected", "The stage does not inspect WebSocket messages"),
-            Bypass::BinaryMessage => ("unsupported_message_type", "A binary message went on unread"),
+            Bypass::StageDisabled => (
+                "websocket_stage_disabled",
+                "A stage failed open, and sees no more of this session",
+            ),
+            Bypass::NoWebSocketBinding => (
+                "binding_not_selected",
+                "The stage does not inspect WebSocket messages",
+            ),
+            Bypass::BinaryMessage => (
+                "unsupported_message_type",
+                "A binary message went on unread",
+            ),
         };
         let is_expected = matches!(bypass, Bypass::NoWebSocketBinding | Bypass::BinaryMessage);
-        let severity = if is_expected { Severity::Informational } else { Severity::Medium };
+        let severity = if is_expected {
+            Severity::Informational
+        } else {
+            Severity::Medium
+        };
         Self::new(format!("openshell.middleware.{kind}"), title, 1, severity)
     }
 }

@@ -19,8 +19,8 @@ pub trait BufferedPayload: Send + Sync {
     fn bytes(&self) -> &[u8];
 }
 
-/// A payload that a worker thread can share. The worker's reference keeps the permits, so the memory stays accounted for
-/// even if the request is cancelled while the worker is reading it.
+/// A payload that a worker thread can share. The worker's reference keeps the permits, so the
+/// memory stays accounted for even if the request is cancelled while the worker is reading it.
 pub type SharedPayload = Arc<dyn BufferedPayload>;
 
 impl BufferedPayload for String {

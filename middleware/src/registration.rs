@@ -1,4 +1,5 @@
-//! The registration of a middleware service: a `[[middleware]]` table of the operator file, and its validation.
+//! The registration of a middleware service: a `[[middleware]]` table of the operator file, and its
+//! validation.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -42,7 +43,8 @@ pub struct Registration {
     /// The roots that verify the service's certificate, or `None` for an `http://` endpoint.
     pub(crate) trust: Option<TrustStore>,
     ca_file: Option<PathBuf>,
-    /// The audience of the caller token (the JWT with which weir authenticates itself), or `None` if calls carry no token.
+    /// The audience of the caller token (the JWT with which weir authenticates itself), or `None`
+    /// if calls carry no token.
     pub(crate) audience: Option<String>,
     pub(crate) max_payload_bytes: u64,
     pub(crate) timeout: Option<Duration>,
@@ -89,13 +91,16 @@ pub enum RegistrationErrorKind {
 
 impl RegistrationErrorKind {
     fn at<T>(self, value: &Spanned<T>) -> RegistrationError {
-        RegistrationError { span: value.span(), kind: self }
+        RegistrationError {
+            span: value.span(),
+            kind: self,
+        }
     }
 }
 
 impl RegistrationConfig {
-    /// Validates the table and reads its CA file, whose path is relative to `directory`. The name must differ from those
-    /// of the `earlier` registrations.
+    /// Validates the table and reads its CA file, whose path is relative to `directory`. The name
+    /// must differ from those of the `earlier` registrations.
     pub fn register<'a>(
         &self,
         directory: &Path,
@@ -114,16 +119,20 @@ impl RegistrationConfig {
             _ => return Err(RegistrationErrorKind::InvalidPayloadLimit.at(&self.max_payload_bytes)),
         };
         let timeout = match &self.timeout {
-            Some(text) => {
-                Some(parse_timeout(text.get_ref()).ok_or_else(|| RegistrationErrorKind::InvalidTimeout.at(text))?)
-            }
+            Some(text) => Some(
+                parse_timeout(text.get_ref())
+                    .ok_or_else(|| RegistrationErrorKind::InvalidTimeout.at(text))?,
+            ),
             None => None,
         };
         Ok(Registration {
             name: name.into(),
             authority: url.authority,
             trust,
-            ca_file: self.tls_ca_cert_path.as_ref().map(|path| directory.join(path.get_ref())),
+            ca_file: self
+                .tls_ca_cert_path
+                .as_ref()
+                .map(|path| directory.join(path.get_ref())),
             audience,
             max_payload_bytes,
             timeout,
@@ -155,8 +164,13 @@ impl RegistrationConfig {
         Ok(url)
     }
 
-    /// Returns the roots for an endpoint with TLS: those in `tls_ca_cert_path`, or else the system's.
-    fn load_trust(&self, directory: &Path, tls: bool) -> Result<Option<TrustStore>, RegistrationError> {
+    /// Returns the roots for an endpoint with TLS: those in `tls_ca_cert_path`, or else the
+    /// system's.
+    fn load_trust(
+        &self,
+        directory: &Path,
+        tls: bool,
+    ) -> Result<Option<TrustStore>, RegistrationError> {
         match (&self.tls_ca_cert_path, tls) {
             (None, false) => Ok(None),
             (None, true) => Ok(Some(TrustStore::default())),
@@ -165,7 +179,9 @@ impl RegistrationConfig {
                 let path = directory.join(written.get_ref());
                 match TrustStore::from_file_only(&path) {
                     Ok(trust) => Ok(Some(trust)),
-                    Err(source) => Err(RegistrationErrorKind::UnusableCa { path, source }.at(written)),
+                    Err(source) => {
+                        Err(RegistrationErrorKind::UnusableCa { path, source }.at(written))
+                    }
                 }
             }
         }
@@ -180,7 +196,11 @@ impl RegistrationConfig {
             Some(written) => written.get_ref().clone(),
             None => format!("urn:openshell:extension:middleware:{}", self.name.get_ref()),
         };
-        Ok(if self.allow_insecure_transport { None } else { Some(audience) })
+        Ok(if self.allow_insecure_transport {
+            None
+        } else {
+            Some(audience)
+        })
     }
 }
 
@@ -202,11 +222,20 @@ impl Registration {
 
     /// Returns the service's URL, without a trailing slash.
     pub(crate) fn endpoint(&self) -> String {
-        format!("{}://{}", if self.trust.is_some() { "https" } else { "http" }, self.authority)
+        format!(
+            "{}://{}",
+            if self.trust.is_some() {
+                "https"
+            } else {
+                "http"
+            },
+            self.authority
+        )
     }
 }
 
-/// Two registrations are equal if their services are reached in the same way and have the same limits.
+/// Two registrations are equal if their services are reached in the same way and have the same
+/// limits.
 impl PartialEq for Registration {
     fn eq(&self, other: &Self) -> bool {
         self.authority == other.authority
@@ -228,8 +257,8 @@ pub(crate) fn is_valid_payload_limit(bytes: u64) -> bool {
     (1..=PAYLOAD_BYTES.row().ceiling).contains(&bytes)
 }
 
-/// Parses the `timeout` of a registration or a manifest, such as `500ms` or `2s`. Returns `None` if it is malformed or
-/// outside the range of `middleware.stage_timeout`.
+/// Parses the `timeout` of a registration or a manifest, such as `500ms` or `2s`. Returns `None` if
+/// it is malformed or outside the range of `middleware.stage_timeout`.
 pub(crate) fn parse_timeout(text: &str) -> Option<Duration> {
     let (digits, millis_per_unit) = match text.strip_suffix("ms") {
         Some(digits) => (digits, 1),
@@ -241,7 +270,11 @@ pub(crate) fn parse_timeout(text: &str) -> Option<Duration> {
     }
     let millis = digits.parse::<u64>().ok()?.checked_mul(millis_per_unit)?;
     let range = STAGE_TIMEOUT.row();
-    if (range.floor..=range.ceiling).contains(&millis) { Some(Duration::from_millis(millis)) } else { None }
+    if (range.floor..=range.ceiling).contains(&millis) {
+        Some(Duration::from_millis(millis))
+    } else {
+        None
+    }
 }
 
 #[cfg(test)]

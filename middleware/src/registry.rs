@@ -1,4 +1,5 @@
-//! [`Registry`]: the middleware of one policy. Each entry becomes a stage, which runs a built-in or a registered gRPC service. The stages that apply to a host form its [`Chain`].
+//! [`Registry`]: the middleware of one policy. Each entry becomes a stage, which runs a built-in or
+//! a registered gRPC service. The stages that apply to a host form its [`Chain`].
 
 use std::sync::Arc;
 
@@ -74,21 +75,37 @@ impl Registry {
         let mut errors = Vec::new();
         for entry in policy.middlewares() {
             match resolve(entry, &services, settings) {
-                Ok(implementation) => stages.push(Arc::new(Stage { entry: entry.clone(), implementation })),
-                Err(cause) => errors.push(EntryError { line: entry.line, cause }),
+                Ok(implementation) => stages.push(Arc::new(Stage {
+                    entry: entry.clone(),
+                    implementation,
+                })),
+                Err(cause) => errors.push(EntryError {
+                    line: entry.line,
+                    cause,
+                }),
             }
         }
-        if errors.is_empty() { Ok(Self { stages, sandbox_id: Arc::clone(&context.sandbox_id) }) } else { Err(errors) }
+        if errors.is_empty() {
+            Ok(Self {
+                stages,
+                sandbox_id: Arc::clone(&context.sandbox_id),
+            })
+        } else {
+            Err(errors)
+        }
     }
 
-    /// Asks each service to describe itself and to validate its configs, and returns the entries for which that failed.
-    /// Their services are asked again when traffic needs them.
+    /// Asks each service to describe itself and to validate its configs, and returns the entries
+    /// for which that failed. Their services are asked again when traffic needs them.
     pub async fn prepare(&self) -> Vec<UnreadyEntry<'_>> {
         let outcomes = join_all(self.stages.iter().map(|stage| prepare_stage(stage))).await;
         let mut unready = Vec::new();
         for (stage, outcome) in self.stages.iter().zip(outcomes) {
             if let Err(error) = outcome {
-                unready.push(UnreadyEntry { entry: &stage.entry, error });
+                unready.push(UnreadyEntry {
+                    entry: &stage.entry,
+                    error,
+                });
             }
         }
         unready
@@ -96,8 +113,20 @@ impl Registry {
 
     /// Returns the chain for traffic to `host`, or `None` if no stage selects that host.
     pub fn select(&self, host: &Host) -> Option<Chain> {
-        let stages: Vec<_> = self.stages.iter().filter(|stage| stage.entry.selects(host)).cloned().collect();
-        if stages.is_empty() { None } else { Some(Chain { stages, sandbox_id: Arc::clone(&self.sandbox_id) }) }
+        let stages: Vec<_> = self
+            .stages
+            .iter()
+            .filter(|stage| stage.entry.selects(host))
+            .cloned()
+            .collect();
+        if stages.is_empty() {
+            None
+        } else {
+            Some(Chain {
+                stages,
+                sandbox_id: Arc::clone(&self.sandbox_id),
+            })
+        }
     }
 }
 
@@ -109,16 +138,27 @@ impl EntryError {
 }
 
 impl UnreadyEntry<'_> {
-    /// Returns whether the service answered, and disagrees with the operator file or the policy. Retrying will not help.
+    /// Returns whether the service answered, and disagrees with the operator file or the policy.
+    /// Retrying will not help.
     pub fn is_misconfigured(&self) -> bool {
-        matches!(self.error, StageError::Manifest(_) | StageError::ConfigRejected)
+        matches!(
+            self.error,
+            StageError::Manifest(_) | StageError::ConfigRejected
+        )
     }
 }
 
 async fn prepare_stage(stage: &Stage) -> Result<(), StageError> {
-    let StageImplementation::Remote(remote) = &stage.implementation else { return Ok(()) };
-    // Connecting comes first, so that it has its own timeout and does not use up the timeout of a call.
-    remote.service.connect().await.map_err(StageError::DescribeFailed)?;
+    let StageImplementation::Remote(remote) = &stage.implementation else {
+        return Ok(());
+    };
+    // Connecting comes first, so that it has its own timeout and does not use up the timeout of a
+    // call.
+    remote
+        .service
+        .connect()
+        .await
+        .map_err(StageError::DescribeFailed)?;
     remote.prepare(Operation::Http).await?;
     remote.prepare(Operation::WebSocket).await?;
     Ok(())
@@ -133,14 +173,22 @@ fn resolve(
     if let Some(builtin) = Builtin::new(&entry.middleware, &entry.config, settings)? {
         return Ok(StageImplementation::Builtin(builtin));
     }
-    let Some(service) = services.iter().find(|service| service.registration.name == entry.middleware) else {
+    let Some(service) = services
+        .iter()
+        .find(|service| service.registration.name == entry.middleware)
+    else {
         return Err(EntryErrorKind::Unregistered(entry.middleware.clone()));
     };
 
     let config = EncodedConfig::new(&entry.config);
     let max_bytes = settings.get(MIDDLEWARE_CONFIG_BYTES);
     if config.size() as u64 > max_bytes {
-        return Err(EntryErrorKind::ConfigTooLarge(MIDDLEWARE_CONFIG_BYTES.quantity(max_bytes)));
+        return Err(EntryErrorKind::ConfigTooLarge(
+            MIDDLEWARE_CONFIG_BYTES.quantity(max_bytes),
+        ));
     }
-    Ok(StageImplementation::Remote(RemoteStage::new(Arc::clone(service), config)))
+    Ok(StageImplementation::Remote(RemoteStage::new(
+        Arc::clone(service),
+        config,
+    )))
 }

@@ -2,14 +2,17 @@
 //!
 //! [`RemoteStage`] is one policy entry's use of a service. The layers below it are:
 //!
-//! - [`service`]: the client for one registered service, which knows its [`manifest`] and adds a [`caller_token`];
+//! - [`service`]: the client for one registered service, which knows its [`manifest`] and adds a
+//!   [`caller_token`];
 //! - [`exchange`]: one request and its result, under the stage's timeout;
 //! - [`envelope`] and [`result`]: the encoding of requests, and the bounded decoding of results;
 //! - [`grpc`] and [`channel`]: gRPC framing, on one HTTP/2 connection that a [`connector`] opens.
 //!
-//! This client is used instead of tonic's because it reserves memory for a result before reading it.
+//! This client is used instead of tonic's because it reserves memory for a result before reading
+//! it.
 //!
-//! A service describes itself in a manifest, which has a binding for each kind of traffic that it handles.
+//! A service describes itself in a manifest, which has a binding for each kind of traffic that it
+//! handles.
 
 mod caller_token;
 mod channel;
@@ -59,19 +62,38 @@ pub(crate) struct SessionStream {
 impl RemoteStage {
     /// Creates a stage whose config has not been validated yet.
     pub(crate) fn new(service: Arc<ServiceClient>, config: EncodedConfig) -> Self {
-        Self { service, config, validated: OnceCell::new() }
+        Self {
+            service,
+            config,
+            validated: OnceCell::new(),
+        }
     }
 
-    /// Fetches the service's manifest and has it validate the config, unless that has succeeded before.
+    /// Fetches the service's manifest and has it validate the config, unless that has succeeded
+    /// before.
     ///
-    /// Returns the timeout for one evaluation, or `None` if the service has no binding for `operation`.
-    pub(crate) async fn prepare(&self, operation: Operation) -> Result<Option<Duration>, StageError> {
-        let Some(timeout) = self.service.manifest().await?.timeout(operation) else { return Ok(None) };
+    /// Returns the timeout for one evaluation, or `None` if the service has no binding for
+    /// `operation`.
+    pub(crate) async fn prepare(
+        &self,
+        operation: Operation,
+    ) -> Result<Option<Duration>, StageError> {
+        let Some(timeout) = self.service.manifest().await?.timeout(operation) else {
+            return Ok(None);
+        };
         let validate = async || {
             let response = self.service.validate_config(&self.config).await?;
-            if response.valid { Ok(()) } else { Err(StageError::ConfigRejected) }
+            if response.valid {
+                Ok(())
+            } else {
+                Err(StageError::ConfigRejected)
+            }
         };
-        self.service.deadline().run(self.validated.get_or_try_init(validate)).await.map_err(GrpcError::Limit)??;
+        self.service
+            .deadline()
+            .run(self.validated.get_or_try_init(validate))
+            .await
+            .map_err(GrpcError::Limit)??;
         Ok(Some(timeout))
     }
 
@@ -84,18 +106,29 @@ impl RemoteStage {
         fields: &Fields,
         body: &[u8],
     ) -> Result<StageResult, ChainErrorKind> {
-        let envelope = Envelope::request(self.name(), &self.config, metadata, fields, body, &runner.limits)
-            .map_err(StageError::Limit)?;
+        let envelope = Envelope::request(
+            self.name(),
+            &self.config,
+            metadata,
+            fields,
+            body,
+            &runner.limits,
+        )
+        .map_err(StageError::Limit)?;
         let exchange = Exchange::new(runner, timeout);
-        let mut call = exchange.within_timeout(self.service.start_call("EvaluateHttpRequest")).await?;
+        let mut call = exchange
+            .within_timeout(self.service.start_call("EvaluateHttpRequest"))
+            .await?;
         let response = exchange.run(&mut call, Operation::Http, &envelope).await?;
         Ok(self.decoder(runner).decode_request_result(response.bytes)?)
     }
 
-    /// Opens a stream of `EvaluateWebSocketSession` and sends the preflight on it, which asks about the upgrade.
+    /// Opens a stream of `EvaluateWebSocketSession` and sends the preflight on it, which asks about
+    /// the upgrade.
     ///
-    /// The stream is stored in `stream` as soon as it is open, so that the caller can end it properly even if the
-    /// preflight fails or is cancelled. No stream is opened if the service has no binding for WebSockets.
+    /// The stream is stored in `stream` as soon as it is open, so that the caller can end it
+    /// properly even if the preflight fails or is cancelled. No stream is opened if the service has
+    /// no binding for WebSockets.
     pub(crate) async fn preflight(
         &self,
         runner: &MiddlewareRunner,
@@ -104,15 +137,30 @@ impl RemoteStage {
         stream: &mut Option<SessionStream>,
     ) -> Result<StageResult, ChainErrorKind> {
         let Some(timeout) = self.prepare(Operation::WebSocket).await? else {
-            return Ok(StageResult { verdict: StageVerdict::Skip, ..StageResult::default() });
+            return Ok(StageResult {
+                verdict: StageVerdict::Skip,
+                ..StageResult::default()
+            });
         };
-        let envelope = Envelope::preflight(self.name(), &self.config, metadata, subprotocols, &runner.limits)
-            .map_err(StageError::Limit)?;
+        let envelope = Envelope::preflight(
+            self.name(),
+            &self.config,
+            metadata,
+            subprotocols,
+            &runner.limits,
+        )
+        .map_err(StageError::Limit)?;
         let exchange = Exchange::new(runner, timeout);
-        let call = exchange.within_timeout(self.service.start_call("EvaluateWebSocketSession")).await?;
+        let call = exchange
+            .within_timeout(self.service.start_call("EvaluateWebSocketSession"))
+            .await?;
         let stream = stream.insert(SessionStream { call, timeout });
-        let response = exchange.run(&mut stream.call, Operation::WebSocket, &envelope).await?;
-        Ok(self.decoder(runner).decode_preflight_result(response.bytes)?)
+        let response = exchange
+            .run(&mut stream.call, Operation::WebSocket, &envelope)
+            .await?;
+        Ok(self
+            .decoder(runner)
+            .decode_preflight_result(response.bytes)?)
     }
 
     /// Sends one text message on a session's stream, and reads its result.
@@ -124,9 +172,12 @@ impl RemoteStage {
         text: &[u8],
     ) -> Result<StageResult, ChainErrorKind> {
         let envelope = Envelope::message(sequence, text);
-        let response =
-            Exchange::new(runner, stream.timeout).run(&mut stream.call, Operation::WebSocket, &envelope).await?;
-        Ok(self.decoder(runner).decode_message_result(response.bytes, sequence)?)
+        let response = Exchange::new(runner, stream.timeout)
+            .run(&mut stream.call, Operation::WebSocket, &envelope)
+            .await?;
+        Ok(self
+            .decoder(runner)
+            .decode_message_result(response.bytes, sequence)?)
     }
 
     fn name(&self) -> &str {
@@ -134,6 +185,9 @@ impl RemoteStage {
     }
 
     fn decoder<'a>(&'a self, runner: &'a MiddlewareRunner) -> ResultDecoder<'a> {
-        ResultDecoder { service_name: self.name(), limits: &runner.limits }
+        ResultDecoder {
+            service_name: self.name(),
+            limits: &runner.limits,
+        }
     }
 }

@@ -7,7 +7,8 @@ use weir_limits::{BodyPools, Budget, Limits, Permit};
 use crate::error::{ChainError, ChainErrorKind};
 use crate::remote::closing::ClosingStreams;
 
-/// The budgets that middleware runs under, each of which is a semaphore whose capacity is a limit. There is one runner for each process.
+/// The budgets that middleware runs under, each of which is a semaphore whose capacity is a limit.
+/// There is one runner for each process.
 ///
 /// It outlives a reload, so work under an old policy and a new one counts together.
 pub struct MiddlewareRunner {
@@ -22,7 +23,8 @@ pub struct MiddlewareRunner {
 }
 
 impl MiddlewareRunner {
-    /// Creates the budgets. Results and copies of payloads take their memory from the scratch pool in `pools`.
+    /// Creates the budgets. Results and copies of payloads take their memory from the scratch pool
+    /// in `pools`.
     pub fn new(limits: &Limits, pools: &BodyPools) -> Self {
         Self {
             limits: limits.clone(),
@@ -33,13 +35,20 @@ impl MiddlewareRunner {
         }
     }
 
-    /// Waits for a work permit. Take it before a payload is read, and keep it until the payload has been sent.
+    /// Waits for a work permit. Take it before a payload is read, and keep it until the payload has
+    /// been sent.
     pub async fn admit(&self, host: &Host) -> Result<Permit, ChainError> {
-        self.work.acquire_for(host, 1).await.map_err(|exceeded| ChainErrorKind::Overloaded(exceeded).into())
+        self.work
+            .acquire_for(host, 1)
+            .await
+            .map_err(|exceeded| ChainErrorKind::Overloaded(exceeded).into())
     }
 
     /// Waits for a reservation of `bytes` of scratch memory.
     pub(crate) async fn reserve_scratch(&self, bytes: usize) -> Result<Permit, ChainErrorKind> {
-        self.pools.scratch(bytes).await.map_err(ChainErrorKind::Overloaded)
+        self.pools
+            .scratch(bytes)
+            .await
+            .map_err(ChainErrorKind::Overloaded)
     }
 }

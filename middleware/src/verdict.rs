@@ -1,9 +1,11 @@
-//! The result of one stage (a middleware entry of the policy), in the same form for built-ins and for gRPC services.
+//! The result of one stage (a middleware entry of the policy), in the same form for built-ins and
+//! for gRPC services.
 
 use weir_audit::Finding;
 use weir_proto::middleware::HeaderMutation;
 
-/// One stage's result for a request, a WebSocket upgrade or a message. The default allows it unchanged.
+/// One stage's result for a request, a WebSocket upgrade or a message. The default allows it
+/// unchanged.
 #[derive(Default)]
 pub(crate) struct StageResult {
     pub(crate) verdict: StageVerdict,

@@ -1,4 +1,5 @@
-//! This module opens TCP connections to a checked [`Destination`], trying its addresses in turn under one timeout.
+//! This module opens TCP connections to a checked [`Destination`], trying its addresses in turn
+//! under one timeout.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
@@ -20,7 +21,11 @@ pub type BoxedFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 /// Opens connections. Production code uses TCP, and tests use streams in memory.
 pub trait Dialer: Send + Sync + 'static {
     /// Connects to one address. The caller enforces the timeout.
-    fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>>;
+    fn dial<'a>(
+        &'a self,
+        address: SocketAddr,
+        buffers: &'a BufferPool,
+    ) -> BoxedFuture<'a, io::Result<BufferedStream>>;
 }
 
 /// A new connection, and the address of the destination that it leads to.
@@ -35,9 +40,17 @@ pub(crate) struct DialledStream {
 pub(crate) struct TcpDialer;
 
 impl Dialer for TcpDialer {
-    fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
+    fn dial<'a>(
+        &'a self,
+        address: SocketAddr,
+        buffers: &'a BufferPool,
+    ) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         Box::pin(async move {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+            let socket = if address.is_ipv4() {
+                TcpSocket::new_v4()?
+            } else {
+                TcpSocket::new_v6()?
+            };
             limit_socket_buffers(&socket, buffers.limits())?;
             let stream = socket.connect(address).await?;
             stream.set_nodelay(true)?;
@@ -57,24 +70,36 @@ pub fn limit_socket_buffers(socket: impl AsFd, limits: &Limits) -> io::Result<()
     Ok(())
 }
 
-/// Connects to the first of the destination's addresses that accepts, within the timeout `egress.connect`.
+/// Connects to the first of the destination's addresses that accepts, within the timeout
+/// `egress.connect`.
 pub(crate) async fn connect(
     dialer: &dyn Dialer,
     destination: &Destination,
     buffers: &BufferPool,
 ) -> Result<DialledStream, DialError> {
     let attempts = destination.addresses.iter().map(|&address| async move {
-        match dialer.dial(SocketAddr::new(address, destination.authority.port), buffers).await {
+        match dialer
+            .dial(
+                SocketAddr::new(address, destination.authority.port),
+                buffers,
+            )
+            .await
+        {
             Ok(stream) => Ok(DialledStream { stream, address }),
             Err(error) => Err(DialError::Io(error.kind())),
         }
     });
-    first_success(Deadline::total(buffers.limits(), egress::CONNECT), attempts.collect()).await
+    first_success(
+        Deadline::total(buffers.limits(), egress::CONNECT),
+        attempts.collect(),
+    )
+    .await
 }
 
 /// Runs `attempts` one after another, and returns the first success, or else the first error.
 ///
-/// Each attempt gets an equal share of the remaining time, so that an unresponsive address cannot use it all.
+/// Each attempt gets an equal share of the remaining time, so that an unresponsive address cannot
+/// use it all.
 pub(crate) async fn first_success<T>(
     deadline: Deadline<'_>,
     attempts: Vec<impl Future<Output = Result<T, DialError>>>,
@@ -86,7 +111,9 @@ pub(crate) async fn first_success<T>(
             deadline.run(attempt).await?
         } else {
             let share = deadline.remaining() / attempts_left;
-            timeout(share, attempt).await.unwrap_or(Err(DialError::Io(ErrorKind::TimedOut)))
+            timeout(share, attempt)
+                .await
+                .unwrap_or(Err(DialError::Io(ErrorKind::TimedOut)))
         };
         match result {
             Ok(value) => return Ok(value),
@@ -126,13 +153,22 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn addresses_share_the_connect_deadline() {
         let buffers = BufferPool::new(&Limits::default());
-        // Each of the three addresses gets 10 of the 30 seconds that `egress.connect` allows by default.
+        // Each of the three addresses gets 10 of the 30 seconds that `egress.connect` allows by
+        // default.
         for (last_octets, seconds, reached) in [([2, 3, 1], 20, true), ([2, 3, 4], 30, false)] {
-            let addresses = last_octets.map(|last| IpAddr::from([192, 0, 2, last])).into();
-            let destination =
-                Destination { authority: Authority::parse("a:1", None).unwrap(), addresses, connect_by_address: false };
+            let addresses = last_octets
+                .map(|last| IpAddr::from([192, 0, 2, last]))
+                .into();
+            let destination = Destination {
+                authority: Authority::parse("a:1", None).unwrap(),
+                addresses,
+                connect_by_address: false,
+            };
             let started = Instant::now();
-            assert_eq!(connect(&MockDialer, &destination, &buffers).await.is_ok(), reached);
+            assert_eq!(
+                connect(&MockDialer, &destination, &buffers).await.is_ok(),
+                reached
+            );
             assert_eq!(started.elapsed(), Duration::from_secs(seconds));
         }
         assert_eq!(buffers.limits().reading(egress::CONNECT).hits, 1);

@@ -1,7 +1,8 @@
 //! This module defines the errors of resolving, dialling, TLS and I/O.
 //!
-//! They are small `Copy` values that cannot hold any text from a peer, so they are safe to log and to put into an
-//! error response. For the same reason, an I/O error is reduced to its [`ErrorKind`].
+//! They are small `Copy` values that cannot hold any text from a peer, so they are safe to log and
+//! to put into an error response. For the same reason, an I/O error is reduced to its
+//! [`ErrorKind`].
 
 use std::io::{self, ErrorKind};
 
@@ -57,7 +58,8 @@ pub enum DialError {
     Proxy(#[from] UpstreamProxyError),
 }
 
-/// The reason why the corporate proxy opened no tunnel. Each message follows the words "the corporate proxy".
+/// The reason why the corporate proxy opened no tunnel. Each message follows the words "the
+/// corporate proxy".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum UpstreamProxyError {
@@ -125,7 +127,8 @@ pub enum TransportError {
     Tls(TlsError),
 }
 
-/// Classifies the error of a handshake, in which tokio-rustls wraps a [`rustls::Error`] in an [`io::Error`].
+/// Classifies the error of a handshake, in which tokio-rustls wraps a [`rustls::Error`] in an
+/// [`io::Error`].
 impl From<io::Error> for TlsError {
     fn from(error: io::Error) -> Self {
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
@@ -144,7 +147,9 @@ impl TlsError {
         match error {
             UnknownIssuer => Self::UnknownIssuer,
             NotValidForName | NotValidForNameContext { .. } => Self::WrongName,
-            Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. } => Self::Expired,
+            Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. } => {
+                Self::Expired
+            }
             _ => Self::Certificate,
         }
     }

@@ -1,9 +1,10 @@
-//! This module receives DNS queries over UDP fairly, so that a flood from one socket does not delay the others.
+//! This module receives DNS queries over UDP fairly, so that a flood from one socket does not delay
+//! the others.
 //!
-//! Once a socket's buffer is full, the kernel drops datagrams regardless of their sender, and a client that loses a
-//! query waits five seconds to retry. So the receiver empties the buffer into a queue for each sender, and serves
-//! those queues round-robin. A sender that overfills its queue is throttled by a socket filter, which drops its
-//! datagrams before they can fill the buffer.
+//! Once a socket's buffer is full, the kernel drops datagrams regardless of their sender, and a
+//! client that loses a query waits five seconds to retry. So the receiver empties the buffer into a
+//! queue for each sender, and serves those queues round-robin. A sender that overfills its queue is
+//! throttled by a socket filter, which drops its datagrams before they can fill the buffer.
 
 mod filter;
 #[cfg(test)]
@@ -23,9 +24,11 @@ use weir_limits::egress::{FLOOD_PAUSE, QUERY_BYTES, QUERY_QUEUE, THROTTLED_SOCKE
 const SERVED_PER_YIELD: usize = 8;
 /// The receiver reads at most this many datagrams at a time.
 const READS_PER_BATCH: usize = 512;
-/// The kernel doubles this size. The buffer then holds more than one sender may queue, so a flood is always noticed.
+/// The kernel doubles this size. The buffer then holds more than one sender may queue, so a flood
+/// is always noticed.
 const RECEIVE_BUFFER_BYTES: usize = 208 * 1024;
-/// A stub resolver asks for A and AAAA together, so a sender with this many queued queries is not flooding.
+/// A stub resolver asks for A and AAAA together, so a sender with this many queued queries is not
+/// flooding.
 const ORDINARY_BACKLOG: usize = 2;
 /// One sender may fill at most the queue's capacity divided by this number.
 const QUEUE_SHARES: usize = 4;
@@ -81,13 +84,16 @@ impl<'a> FairUdpReceiver<'a> {
             } else {
                 // The timeout lets a throttle be lifted even if no datagram arrives.
                 let pause = self.limits.time(FLOOD_PAUSE);
-                timeout(pause, self.socket.readable()).await.unwrap_or(Ok(()))?;
+                timeout(pause, self.socket.readable())
+                    .await
+                    .unwrap_or(Ok(()))?;
             }
             self.read_available()?;
         }
     }
 
-    /// Moves datagrams from the socket into the queues, and lifts the throttle of each port that has paused.
+    /// Moves datagrams from the socket into the queues, and lifts the throttle of each port that
+    /// has paused.
     fn read_available(&mut self) -> io::Result<()> {
         let now = Instant::now();
         for _ in 0..READS_PER_BATCH {
@@ -95,13 +101,16 @@ impl<'a> FairUdpReceiver<'a> {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 received => received?,
             };
-            self.throttled.entry(sender.port()).and_modify(|last_seen| *last_seen = now);
+            self.throttled
+                .entry(sender.port())
+                .and_modify(|last_seen| *last_seen = now);
             self.push(sender, self.buffer[..length].to_vec(), now);
         }
 
         let throttled_before = self.throttled.len();
         let pause = self.limits.time(FLOOD_PAUSE);
-        self.throttled.retain(|_, last_seen| now - *last_seen < pause);
+        self.throttled
+            .retain(|_, last_seen| now - *last_seen < pause);
         if self.throttled.len() != throttled_before {
             self.install_filter();
         }
@@ -151,7 +160,11 @@ impl<'a> FairUdpReceiver<'a> {
         if self.throttled.contains_key(&port) {
             return;
         }
-        if self.limits.check(THROTTLED_SOCKETS, self.throttled.len() + 1).is_ok() {
+        if self
+            .limits
+            .check(THROTTLED_SOCKETS, self.throttled.len() + 1)
+            .is_ok()
+        {
             self.throttled.insert(port, now);
             self.install_filter();
         }

@@ -1,6 +1,8 @@
-//! This module parses `fake_ip_range`, the range of addresses that the sandbox's name server hands out.
+//! This module parses `fake_ip_range`, the range of addresses that the sandbox's name server hands
+//! out.
 //!
-//! A fake IP means nothing outside the sandbox. The supervisor maps it back to a name when a client connects to it.
+//! A fake IP means nothing outside the sandbox. The supervisor maps it back to a name when a client
+//! connects to it.
 
 use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
@@ -11,7 +13,8 @@ use ipnet::Ipv4Net;
 /// A range must be at least a /16, and at most a /8.
 const PREFIX_LENGTHS: RangeInclusive<u8> = 8..=16;
 
-/// Connections to these ranges never reach the supervisor, or cannot be made. 192.0.0.8 is the sandbox's own address.
+/// Connections to these ranges never reach the supervisor, or cannot be made. 192.0.0.8 is the
+/// sandbox's own address.
 const UNUSABLE: [Ipv4Net; 5] = [
     Ipv4Net::new_assert(Ipv4Addr::new(0, 0, 0, 0), 8),
     Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8),
@@ -20,7 +23,8 @@ const UNUSABLE: [Ipv4Net; 5] = [
     Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 3),
 ];
 
-/// An IPv4 range, from /8 to /16, whose lower half is for allowed names and whose upper half is for denied ones.
+/// An IPv4 range, from /8 to /16, whose lower half is for allowed names and whose upper half is for
+/// denied ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FakeIpRange(Ipv4Net);
 
@@ -52,14 +56,15 @@ impl FakeIpRange {
         self.0.contains(&address)
     }
 
-    /// Returns the first address of the upper half. Like the range's first and last addresses, it is never handed out.
+    /// Returns the first address of the upper half. Like the range's first and last addresses, it
+    /// is never handed out.
     fn middle(self) -> u32 {
         self.0.network().to_bits() + self.0.hostmask().to_bits() / 2 + 1
     }
 }
 
-/// The default is 28.0.0.0/8. It has no public services, yet clients that reject private and reserved addresses
-/// accept it as public.
+/// The default is 28.0.0.0/8. It has no public services, yet clients that reject private and
+/// reserved addresses accept it as public.
 impl Default for FakeIpRange {
     fn default() -> Self {
         Self(Ipv4Net::new_assert(Ipv4Addr::new(28, 0, 0, 0), 8))
@@ -75,7 +80,10 @@ impl FromStr for FakeIpRange {
         if !PREFIX_LENGTHS.contains(&range.prefix_len()) || has_host_bits {
             return Err(FakeIpRangeError::Invalid);
         }
-        match UNUSABLE.into_iter().find(|other| other.contains(&range) || range.contains(other)) {
+        match UNUSABLE
+            .into_iter()
+            .find(|other| other.contains(&range) || range.contains(other))
+        {
             Some(other) => Err(FakeIpRangeError::Overlap(other)),
             None => Ok(Self(range)),
         }
@@ -90,14 +98,40 @@ mod tests {
     fn a_range_must_be_large_and_must_reach_the_supervisor() {
         let range: FakeIpRange = "198.18.0.0/15".parse().unwrap();
         let bounds = [range.lower_half(), range.upper_half()].map(RangeInclusive::into_inner);
-        let bounds = bounds.map(|(first, last)| format!("{} {}", Ipv4Addr::from(first), Ipv4Addr::from(last)));
-        assert_eq!(bounds, ["198.18.0.1 198.18.255.255", "198.19.0.1 198.19.255.254"]);
+        let bounds = bounds
+            .map(|(first, last)| format!("{} {}", Ipv4Addr::from(first), Ipv4Addr::from(last)));
+        assert_eq!(
+            bounds,
+            ["198.18.0.1 198.18.255.255", "198.19.0.1 198.19.255.254"]
+        );
 
-        for text in ["10.0.0.0/17", "10.0.0.0/7", "10.0.0.1/8", "fd00::/16", "10.0.0.0"] {
-            assert_eq!(text.parse::<FakeIpRange>(), Err(FakeIpRangeError::Invalid), "{text}");
+        for text in [
+            "10.0.0.0/17",
+            "10.0.0.0/7",
+            "10.0.0.1/8",
+            "fd00::/16",
+            "10.0.0.0",
+        ] {
+            assert_eq!(
+                text.parse::<FakeIpRange>(),
+                Err(FakeIpRangeError::Invalid),
+                "{text}"
+            );
         }
-        for text in ["127.5.0.0/16", "169.0.0.0/8", "192.0.0.0/16", "240.0.0.0/8", "0.0.0.0/8"] {
-            assert!(matches!(text.parse::<FakeIpRange>(), Err(FakeIpRangeError::Overlap(_))), "{text}");
+        for text in [
+            "127.5.0.0/16",
+            "169.0.0.0/8",
+            "192.0.0.0/16",
+            "240.0.0.0/8",
+            "0.0.0.0/8",
+        ] {
+            assert!(
+                matches!(
+                    text.parse::<FakeIpRange>(),
+                    Err(FakeIpRangeError::Overlap(_))
+                ),
+                "{text}"
+            );
         }
     }
 }

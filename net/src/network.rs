@@ -1,7 +1,7 @@
 //! This module takes the supervisor from a host that the policy allows to an upstream connection.
 //!
-//! The steps are [`Network::check_destination`], then [`Network::take_idle`] or [`Network::dial`], then perhaps
-//! [`Network::start_tls`], and [`Network::release`] after the response.
+//! The steps are [`Network::check_destination`], then [`Network::take_idle`] or [`Network::dial`],
+//! then perhaps [`Network::start_tls`], and [`Network::release`] after the response.
 
 mod check;
 mod connect;
@@ -47,7 +47,8 @@ pub struct NetworkConfig {
     pub fake_ip_range: FakeIpRange,
 }
 
-/// The version of HTTP that an upstream has turned out to speak, although it selected nothing in ALPN.
+/// The version of HTTP that an upstream has turned out to speak, although it selected nothing in
+/// ALPN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OriginProtocol {
     /// The upstream speaks HTTP/1.1.
@@ -59,7 +60,8 @@ pub enum OriginProtocol {
 /// Resolves, checks, dials and pools the upstream connections of one supervisor.
 pub struct Network {
     config: Mutex<Arc<NetworkConfig>>,
-    /// The flag that every connection made under `config` shares. It is set when `config` is replaced.
+    /// The flag that every connection made under `config` shares. It is set when `config` is
+    /// replaced.
     revoked: Mutex<Arc<AtomicBool>>,
     origin_protocols: Mutex<LruCache<Authority, OriginProtocol>>,
     buffers: BufferPool,
@@ -71,10 +73,16 @@ pub struct Network {
 impl Network {
     /// Creates a network that uses the system's name servers, and TCP.
     pub fn new(config: NetworkConfig, buffers: &BufferPool) -> Self {
-        Self::with_transport(SystemLookup::new(buffers.limits()), TcpDialer, config, buffers)
+        Self::with_transport(
+            SystemLookup::new(buffers.limits()),
+            TcpDialer,
+            config,
+            buffers,
+        )
     }
 
-    /// Creates a network that gets its addresses from `lookup` and its connections from `dialer`, as tests do.
+    /// Creates a network that gets its addresses from `lookup` and its connections from `dialer`,
+    /// as tests do.
     pub fn with_transport(
         lookup: impl DnsLookup,
         dialer: impl Dialer,
@@ -92,7 +100,8 @@ impl Network {
         }
     }
 
-    /// Replaces the settings. Connections that were made under the old ones take no further request.
+    /// Replaces the settings. Connections that were made under the old ones take no further
+    /// request.
     pub fn reconfigure(&self, config: NetworkConfig) {
         *lock(&self.config) = Arc::new(config);
         let old_flag = std::mem::take(&mut *lock(&self.revoked));
@@ -100,7 +109,8 @@ impl Network {
         self.pool.clear();
     }
 
-    /// Returns the period in which a new connection may be reused. Take it before reading the settings, so that a reload in between ends it.
+    /// Returns the period in which a new connection may be reused. Take it before reading the
+    /// settings, so that a reload in between ends it.
     fn lease(&self) -> ConnectionLease {
         ConnectionLease::new(&lock(&self.revoked), self.buffers.limits())
     }
@@ -131,16 +141,29 @@ impl Network {
 
     /// Returns whether `full` is `short` with one of the search domains appended.
     pub fn is_short_name(&self, short: &Host, full: &Host) -> bool {
-        let suffix = full.as_str().strip_prefix(short.as_str()).and_then(|rest| rest.strip_prefix('.'));
-        short.ip().is_none() && self.search_domains().iter().any(|domain| suffix == Some(domain.as_str()))
+        let suffix = full
+            .as_str()
+            .strip_prefix(short.as_str())
+            .and_then(|rest| rest.strip_prefix('.'));
+        short.ip().is_none()
+            && self
+                .search_domains()
+                .iter()
+                .any(|domain| suffix == Some(domain.as_str()))
     }
 
-    /// Looks up SRV or TXT records. The name leaves the host, so call this only if the policy allows it.
-    pub async fn lookup_records(&self, name: &Host, record_type: RecordType) -> Result<DnsReply, DestinationError> {
+    /// Looks up SRV or TXT records. The name leaves the host, so call this only if the policy
+    /// allows it.
+    pub async fn lookup_records(
+        &self,
+        name: &Host,
+        record_type: RecordType,
+    ) -> Result<DnsReply, DestinationError> {
         self.resolver.records(name, record_type).await
     }
 
-    /// Returns the version of HTTP that `origin` is known to speak, although it selects nothing in ALPN.
+    /// Returns the version of HTTP that `origin` is known to speak, although it selects nothing in
+    /// ALPN.
     pub fn origin_protocol(&self, origin: &Authority) -> Option<OriginProtocol> {
         lock(&self.origin_protocols).get(origin).copied()
     }
@@ -150,26 +173,33 @@ impl Network {
         let limits = self.buffers.limits();
         let mut protocols = lock(&self.origin_protocols);
         protocols.put(origin.clone(), protocol);
-        while limits.check(egress::ORIGIN_PROTOCOLS, protocols.len()).is_err() {
+        while limits
+            .check(egress::ORIGIN_PROTOCOLS, protocols.len())
+            .is_err()
+        {
             protocols.pop_lru();
         }
         limits.level(egress::ORIGIN_PROTOCOLS, protocols.len());
     }
 
-    /// Takes an idle HTTP/1 connection to `destination` out of the pool, with or without TLS as `tls` says.
+    /// Takes an idle HTTP/1 connection to `destination` out of the pool, with or without TLS as
+    /// `tls` says.
     pub fn take_idle(&self, destination: &Destination, tls: bool) -> Option<Upstream> {
         self.pool.take(destination, tls)
     }
 
-    /// Returns whether the pool has a connection to `destination`, which shows that the destination speaks HTTP.
+    /// Returns whether the pool has a connection to `destination`, which shows that the destination
+    /// speaks HTTP.
     pub fn has_idle(&self, destination: &Destination) -> bool {
         self.pool.has_idle(destination)
     }
 
-    /// Puts a connection that has finished a request into the pool, or closes it if it is too old or predates a reload.
+    /// Puts a connection that has finished a request into the pool, or closes it if it is too old
+    /// or predates a reload.
     ///
-    /// A connection that is exclusive to one client is returned instead, for the caller to keep. So is one that would only evict another
-    /// connection to the same host from a full pool, so that each of a busy host's many clients keeps its own.
+    /// A connection that is exclusive to one client is returned instead, for the caller to keep. So
+    /// is one that would only evict another connection to the same host from a full pool, so that
+    /// each of a busy host's many clients keeps its own.
     #[must_use]
     pub fn release(&self, mut upstream: Upstream) -> Option<Upstream> {
         if upstream.is_protocol_unknown() {

@@ -29,15 +29,21 @@ struct IdleConnection {
 impl ConnectionPool {
     /// Creates an empty pool.
     pub(crate) fn new(limits: &Limits) -> Self {
-        Self { limits: limits.clone(), idle: Mutex::default(), added: Notify::new() }
+        Self {
+            limits: limits.clone(),
+            idle: Mutex::default(),
+            added: Notify::new(),
+        }
     }
 
-    /// Takes the newest usable connection that serves `destination`, and closes any dead ones that it comes across.
+    /// Takes the newest usable connection that serves `destination`, and closes any dead ones that
+    /// it comes across.
     pub(crate) fn take(&self, destination: &Destination, tls: bool) -> Option<Upstream> {
         let mut idle = lock(&self.idle);
         loop {
-            let index =
-                idle.iter().rposition(|entry| entry.upstream.serves(destination) && entry.upstream.tls == tls)?;
+            let index = idle.iter().rposition(|entry| {
+                entry.upstream.serves(destination) && entry.upstream.tls == tls
+            })?;
             let mut upstream = idle.remove(index)?.upstream;
             self.limits.level(IDLE_UPSTREAMS, idle.len());
             if upstream.is_ready() {
@@ -48,21 +54,30 @@ impl ConnectionPool {
 
     /// Returns whether any idle connection serves `destination`.
     pub(crate) fn has_idle(&self, destination: &Destination) -> bool {
-        lock(&self.idle).iter().any(|entry| entry.upstream.serves(destination))
+        lock(&self.idle)
+            .iter()
+            .any(|entry| entry.upstream.serves(destination))
     }
 
-    /// Returns whether the pool is full, and the next connection to be evicted is one to `authority`.
+    /// Returns whether the pool is full, and the next connection to be evicted is one to
+    /// `authority`.
     pub(crate) fn would_evict_one_of(&self, authority: &Authority) -> bool {
         let idle = lock(&self.idle);
         let is_full = idle.len() >= self.limits.size(IDLE_UPSTREAMS);
-        is_full && idle.front().is_some_and(|oldest| oldest.upstream.authority == *authority)
+        is_full
+            && idle
+                .front()
+                .is_some_and(|oldest| oldest.upstream.authority == *authority)
     }
 
     /// Adds a connection, and evicts the oldest if the pool is full.
     pub(crate) fn put(&self, upstream: Upstream) {
         let expires_at = Instant::now() + self.limits.time(UPSTREAM_IDLE);
         let mut idle = lock(&self.idle);
-        idle.push_back(IdleConnection { upstream, expires_at });
+        idle.push_back(IdleConnection {
+            upstream,
+            expires_at,
+        });
         while self.limits.check(IDLE_UPSTREAMS, idle.len()).is_err() {
             idle.pop_front();
         }
@@ -89,7 +104,10 @@ impl ConnectionPool {
     /// Closes the connections that have expired, and returns the time at which the next one will.
     fn drop_expired(&self) -> Option<Instant> {
         let mut idle = lock(&self.idle);
-        while idle.pop_front_if(|oldest| oldest.expires_at <= Instant::now()).is_some() {
+        while idle
+            .pop_front_if(|oldest| oldest.expires_at <= Instant::now())
+            .is_some()
+        {
             self.limits.hit(UPSTREAM_IDLE);
         }
         self.limits.level(IDLE_UPSTREAMS, idle.len());

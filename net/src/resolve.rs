@@ -1,7 +1,8 @@
 //! This module resolves host names without the C library, and therefore without NSS.
 //!
-//! A [`DnsLookup`] is a source of answers, and [`SystemLookup`] is the real one. The [`Resolver`] adds a cache and
-//! limits for the names that a sandbox asks for. A [`ServiceResolver`] serves weir's own clients.
+//! A [`DnsLookup`] is a source of answers, and [`SystemLookup`] is the real one. The [`Resolver`]
+//! adds a cache and limits for the names that a sandbox asks for. A [`ServiceResolver`] serves
+//! weir's own clients.
 
 mod hosts;
 mod lookup;

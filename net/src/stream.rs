@@ -1,7 +1,8 @@
-//! This module defines [`BufferedStream`], through which the supervisor reads and writes every connection.
+//! This module defines [`BufferedStream`], through which the supervisor reads and writes every
+//! connection.
 //!
-//! The stream has a reader and a writer that can be driven at the same time. It borrows its read buffer from a pool
-//! only while there is data, so an idle connection costs almost no memory.
+//! The stream has a reader and a writer that can be driven at the same time. It borrows its read
+//! buffer from a pool only while there is data, so an idle connection costs almost no memory.
 
 mod buffered;
 mod reader;

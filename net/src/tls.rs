@@ -1,5 +1,6 @@
-//! This module has both sides of TLS. The supervisor terminates a client's TLS with a certificate from the sandbox's
-//! CA (`accept`), and makes its own verified connection to the upstream (`connect`, `trust` and `verify`).
+//! This module has both sides of TLS. The supervisor terminates a client's TLS with a certificate
+//! from the sandbox's CA (`accept`), and makes its own verified connection to the upstream
+//! (`connect`, `trust` and `verify`).
 
 mod accept;
 mod alpn;

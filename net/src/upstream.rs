@@ -1,4 +1,5 @@
-//! This module defines an open connection to an upstream, and the conditions under which it may be reused.
+//! This module defines an open connection to an upstream, and the conditions under which it may be
+//! reused.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -37,21 +38,27 @@ pub struct Upstream {
 
 /// The period in which a connection may take new requests.
 ///
-/// It ends at the connection's maximum age, or when a reload replaces the network settings that the connection was made under.
+/// It ends at the connection's maximum age, or when a reload replaces the network settings that the
+/// connection was made under.
 #[derive(Clone)]
 pub struct ConnectionLease {
     revoked: Arc<AtomicBool>,
-    /// The time at which the connection reaches its maximum age, or `None` if it has no maximum age.
+    /// The time at which the connection reaches its maximum age, or `None` if it has no maximum
+    /// age.
     expiry: Option<Instant>,
 }
 
 impl ConnectionLease {
     /// Starts a lease that ends at the maximum age, or when `revoked` is set.
     pub(crate) fn new(revoked: &Arc<AtomicBool>, limits: &Limits) -> Self {
-        Self { revoked: Arc::clone(revoked), expiry: Some(Instant::now() + limits.time(UPSTREAM_AGE)) }
+        Self {
+            revoked: Arc::clone(revoked),
+            expiry: Some(Instant::now() + limits.time(UPSTREAM_AGE)),
+        }
     }
 
-    /// Returns whether the connection may take another request. A request in progress may always finish.
+    /// Returns whether the connection may take another request. A request in progress may always
+    /// finish.
     pub fn is_valid(&self, limits: &Limits) -> bool {
         if self.expiry.is_some_and(|expiry| Instant::now() >= expiry) {
             limits.hit(UPSTREAM_AGE);
@@ -63,7 +70,11 @@ impl ConnectionLease {
 
 impl Upstream {
     /// Wraps a connection that has just been dialled.
-    pub(crate) fn new(destination: &Destination, dialled: DialledStream, lease: ConnectionLease) -> Self {
+    pub(crate) fn new(
+        destination: &Destination,
+        dialled: DialledStream,
+        lease: ConnectionLease,
+    ) -> Self {
         Self {
             stream: dialled.stream,
             authority: destination.authority.clone(),
@@ -91,7 +102,8 @@ impl Upstream {
         self.alpn() == Some(ALPN_HTTP2)
     }
 
-    /// Returns whether TLS has been started, but neither ALPN nor a response has shown the upstream's HTTP version.
+    /// Returns whether TLS has been started, but neither ALPN nor a response has shown the
+    /// upstream's HTTP version.
     pub fn is_protocol_unknown(&self) -> bool {
         self.tls && self.alpn.is_none() && !self.used
     }
@@ -101,12 +113,14 @@ impl Upstream {
         !self.tls && !self.used
     }
 
-    /// Returns whether the upstream asked for a client certificate, and has not yet shown that it can do without one.
+    /// Returns whether the upstream asked for a client certificate, and has not yet shown that it
+    /// can do without one.
     pub fn awaits_client_certificate(&self) -> bool {
         self.stream.reader.certificate_withheld
     }
 
-    /// Returns whether the connection may take a request: its lease is valid, and the peer has not sent data or closed.
+    /// Returns whether the connection may take a request: its lease is valid, and the peer has not
+    /// sent data or closed.
     pub fn is_ready(&mut self) -> bool {
         self.lease.is_valid(self.stream.reader.limits()) && self.stream.reader.is_idle()
     }
@@ -116,15 +130,18 @@ impl Upstream {
         self.lease.clone()
     }
 
-    /// Marks the connection as authenticated for one client, as NTLM does, so that it is never pooled.
+    /// Marks the connection as authenticated for one client, as NTLM does, so that it is never
+    /// pooled.
     ///
-    /// The connection then has no maximum age, because that could pass between two steps of the authentication.
+    /// The connection then has no maximum age, because that could pass between two steps of the
+    /// authentication.
     pub fn make_exclusive(&mut self) {
         self.exclusive = true;
         self.lease.expiry = None;
     }
 
-    /// Returns whether the connection is for the destination's host and port, and leads to one of the destination's checked addresses.
+    /// Returns whether the connection is for the destination's host and port, and leads to one of
+    /// the destination's checked addresses.
     pub(crate) fn serves(&self, destination: &Destination) -> bool {
         self.authority == destination.authority && destination.addresses.contains(&self.address)
     }

@@ -1,5 +1,5 @@
-//! This module supports a corporate HTTP proxy: it decides which destinations go through the proxy, and opens CONNECT
-//! tunnels to them.
+//! This module supports a corporate HTTP proxy: it decides which destinations go through the proxy,
+//! and opens CONNECT tunnels to them.
 
 mod no_proxy;
 #[cfg(test)]
@@ -40,7 +40,8 @@ pub(crate) struct ConnectTarget {
     pub(crate) address: IpAddr,
 }
 
-/// The reason why a setting of the proxy is invalid. No message repeats the setting, which may hold a password.
+/// The reason why a setting of the proxy is invalid. No message repeats the setting, which may hold
+/// a password.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum UpstreamProxyConfigError {
@@ -61,19 +62,33 @@ pub enum UpstreamProxyConfigError {
 impl UpstreamProxy {
     /// Parses a URL of the form `http://HOST:PORT`.
     pub fn new(url: &str) -> Result<Self, UpstreamProxyConfigError> {
-        let (scheme, rest) = url.trim().split_once("://").ok_or(UpstreamProxyConfigError::Url)?;
+        let (scheme, rest) = url
+            .trim()
+            .split_once("://")
+            .ok_or(UpstreamProxyConfigError::Url)?;
         if !scheme.eq_ignore_ascii_case("http") {
             return Err(UpstreamProxyConfigError::Url);
         }
         let authority = rest.strip_suffix('/').unwrap_or(rest);
-        let address = Authority::parse(authority, None).map_err(|_| UpstreamProxyConfigError::Url)?;
-        Ok(Self { address, authorization: None, no_proxy: Vec::new(), by_name: false })
+        let address =
+            Authority::parse(authority, None).map_err(|_| UpstreamProxyConfigError::Url)?;
+        Ok(Self {
+            address,
+            authorization: None,
+            no_proxy: Vec::new(),
+            by_name: false,
+        })
     }
 
-    /// Adds a comma-separated list of destinations that bypass the proxy. The list must not be empty.
+    /// Adds a comma-separated list of destinations that bypass the proxy. The list must not be
+    /// empty.
     pub fn add_no_proxy(&mut self, list: &str) -> Result<(), UpstreamProxyConfigError> {
         let mut entries = Vec::new();
-        for text in list.split(',').map(str::trim).filter(|text| !text.is_empty()) {
+        for text in list
+            .split(',')
+            .map(str::trim)
+            .filter(|text| !text.is_empty())
+        {
             entries.push(NoProxyEntry::parse(text).ok_or(UpstreamProxyConfigError::NoProxy)?);
         }
         if entries.is_empty() {
@@ -86,7 +101,9 @@ impl UpstreamProxy {
     /// Sets the `USER:PASSWORD` that is sent to the proxy with Basic authentication.
     pub fn set_basic_auth(&mut self, login: &str) -> Result<(), UpstreamProxyConfigError> {
         let login = login.trim();
-        let has_user = login.split_once(':').is_some_and(|(user, _password)| !user.is_empty());
+        let has_user = login
+            .split_once(':')
+            .is_some_and(|(user, _password)| !user.is_empty());
         if !has_user || login.contains(char::is_control) {
             return Err(UpstreamProxyConfigError::Credentials);
         }
@@ -94,12 +111,14 @@ impl UpstreamProxy {
         Ok(())
     }
 
-    /// Makes CONNECT name the host instead of a checked address, for a proxy whose own rules go by name.
+    /// Makes CONNECT name the host instead of a checked address, for a proxy whose own rules go by
+    /// name.
     pub fn connect_by_name(&mut self) {
         self.by_name = true;
     }
 
-    /// Returns the proxy's URL, `http://HOST:PORT`, for an HTTP client that makes its own connections.
+    /// Returns the proxy's URL, `http://HOST:PORT`, for an HTTP client that makes its own
+    /// connections.
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
     }
@@ -109,41 +128,72 @@ impl UpstreamProxy {
         self.authorization.as_deref()
     }
 
-    /// Returns whether a service is reached directly, because it is on loopback or a no-proxy entry matches it.
+    /// Returns whether a service is reached directly, because it is on loopback or a no-proxy entry
+    /// matches it.
     ///
-    /// `addresses` are those that `host` resolved to. If there are none, only `*` and domains can match.
+    /// `addresses` are those that `host` resolved to. If there are none, only `*` and domains can
+    /// match.
     pub fn is_exempt(&self, host: &str, port: u16, addresses: &[IpAddr]) -> bool {
-        let Ok(host) = Host::parse(host) else { return false };
+        let Ok(host) = Host::parse(host) else {
+            return false;
+        };
         let authority = Authority { host, port };
-        self.no_proxy.iter().any(|entry| entry.matches(&authority, None))
-            || addresses.iter().any(|address| self.is_direct(&authority, *address))
+        self.no_proxy
+            .iter()
+            .any(|entry| entry.matches(&authority, None))
+            || addresses
+                .iter()
+                .any(|address| self.is_direct(&authority, *address))
     }
 
-    /// Returns whether `address` bypasses the proxy. Loopback always does, since the proxy would reach its own loopback.
+    /// Returns whether `address` bypasses the proxy. Loopback always does, since the proxy would
+    /// reach its own loopback.
     fn is_direct(&self, authority: &Authority, address: IpAddr) -> bool {
         AddressClass::of(address) == AddressClass::Loopback
-            || self.no_proxy.iter().any(|entry| entry.matches(authority, Some(address)))
+            || self
+                .no_proxy
+                .iter()
+                .any(|entry| entry.matches(authority, Some(address)))
     }
 
-    /// Returns the destination with only the addresses that bypass the proxy, or `None` if there are none.
+    /// Returns the destination with only the addresses that bypass the proxy, or `None` if there
+    /// are none.
     pub(crate) fn direct_destination(&self, destination: &Destination) -> Option<Destination> {
         let is_direct = |address: &IpAddr| self.is_direct(&destination.authority, *address);
-        let addresses: Vec<_> = destination.addresses.iter().copied().filter(is_direct).collect();
+        let addresses: Vec<_> = destination
+            .addresses
+            .iter()
+            .copied()
+            .filter(is_direct)
+            .collect();
         if addresses.is_empty() {
             return None;
         }
-        Some(Destination { addresses: addresses.into(), ..destination.clone() })
+        Some(Destination {
+            addresses: addresses.into(),
+            ..destination.clone()
+        })
     }
 
-    /// Returns the targets to ask the proxy for, in turn: the name alone, or else each checked address.
+    /// Returns the targets to ask the proxy for, in turn: the name alone, or else each checked
+    /// address.
     pub(crate) fn connect_targets(&self, destination: &Destination) -> Vec<ConnectTarget> {
         let addresses = destination.addresses.iter().copied();
         if self.by_name && !destination.connect_by_address {
-            let by_name = |address| ConnectTarget { authority: destination.authority.clone(), address };
+            let by_name = |address| ConnectTarget {
+                authority: destination.authority.clone(),
+                address,
+            };
             return addresses.take(1).map(by_name).collect();
         }
         let port = destination.authority.port;
-        let by_address = |address| ConnectTarget { authority: Authority { host: Host::from(address), port }, address };
+        let by_address = |address| ConnectTarget {
+            authority: Authority {
+                host: Host::from(address),
+                port,
+            },
+            address,
+        };
         addresses.map(by_address).collect()
     }
 
@@ -174,12 +224,16 @@ impl UpstreamProxy {
     }
 }
 
-/// Reads until the stream's buffer holds a whole response head, and returns the length of that head.
+/// Reads until the stream's buffer holds a whole response head, and returns the length of that
+/// head.
 async fn read_response_head(stream: &mut BufferedStream) -> Result<usize, DialError> {
     loop {
         let bytes = stream.reader.bytes();
         let limits = stream.reader.limits();
-        if let Some(offset) = bytes.windows(END_OF_HEAD.len()).position(|window| window == END_OF_HEAD) {
+        if let Some(offset) = bytes
+            .windows(END_OF_HEAD.len())
+            .position(|window| window == END_OF_HEAD)
+        {
             let head_len = offset + END_OF_HEAD.len();
             limits.check(PROXY_HEAD_BYTES, head_len)?;
             return Ok(head_len);
@@ -195,7 +249,9 @@ async fn read_response_head(stream: &mut BufferedStream) -> Result<usize, DialEr
 
 /// Parses the status code of `HTTP/1.x NNN`. The proxy's header fields are of no interest.
 fn parse_status(head: &[u8]) -> Option<u16> {
-    let [b'0' | b'1', b' ', hundreds, tens, ones, b' ' | b'\r', ..] = *head.strip_prefix(b"HTTP/1.")? else {
+    let [b'0' | b'1', b' ', hundreds, tens, ones, b' ' | b'\r', ..] =
+        *head.strip_prefix(b"HTTP/1.")?
+    else {
         return None;
     };
     str::from_utf8(&[hundreds, tens, ones]).ok()?.parse().ok()

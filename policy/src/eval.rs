@@ -1,6 +1,8 @@
 //! This layer evaluates traffic against a loaded policy.
 //!
-//! `connection` decides on a destination and a caller, and creates a `grant`. With that grant, `request` evaluates the head of each request. What follows the head is evaluated by `body`, `websocket` or `push`, of which the first two use `message` for each call or operation.
+//! `connection` decides on a destination and a caller, and creates a `grant`. With that grant,
+//! `request` evaluates the head of each request. What follows the head is evaluated by `body`,
+//! `websocket` or `push`, of which the first two use `message` for each call or operation.
 
 pub(crate) mod body;
 mod connection;

@@ -1,6 +1,10 @@
-//! This crate compiles policy files, and evaluates traffic against them. It does no I/O and reads no clock.
+//! This crate compiles policy files, and evaluates traffic against them. It does no I/O and reads
+//! no clock.
 //!
-//! [`Policy::parse`] loads a file. [`Policy::evaluate_connection`] decides on a destination and a caller, and returns a [`Grant`]. The grant evaluates each request on that connection: first its head, and then its body if the [`Decision`] has a [`BodyInspection`]. Every decision names the policy line that made it.
+//! [`Policy::parse`] loads a file. [`Policy::evaluate_connection`] decides on a destination and a
+//! caller, and returns a [`Grant`]. The grant evaluates each request on that connection: first its
+//! head, and then its body if the [`Decision`] has a [`BodyInspection`]. Every decision names the
+//! policy line that made it.
 //!
 //! The modules form layers, and each uses only those that are listed before it:
 //!
@@ -37,7 +41,9 @@ pub use model::binding::Binding;
 pub use model::filesystem::FilesystemSection;
 pub use model::middleware::MiddlewareConfig;
 pub use model::policy::Policy;
-pub use model::profile::{AgentSpec, AuthStyle, CredentialSpec, Profile, RefreshSpec, TokenAudience, TokenGrant};
+pub use model::profile::{
+    AgentSpec, AuthStyle, CredentialSpec, Profile, RefreshSpec, TokenAudience, TokenGrant,
+};
 pub use syntax::diagnostic::Diagnostic;
 pub use syntax::encoding::decode_text;
 pub use syntax::mask::mask_keys;

@@ -1,6 +1,9 @@
-//! This layer defines the compiled form of a policy: its patterns, rules and endpoints, and the indexes that find them.
+//! This layer defines the compiled form of a policy: its patterns, rules and endpoints, and the
+//! indexes that find them.
 //!
-//! A lookup goes from a host to its endpoints through `endpoint_index`, from a port and a caller to an `endpoint_group`, and from a path to a `rule` through `path_index`. The last step runs for every request.
+//! A lookup goes from a host to its endpoints through `endpoint_index`, from a port and a caller to
+//! an `endpoint_group`, and from a path to a `rule` through `path_index`. The last step runs for
+//! every request.
 
 pub(crate) mod allow_flag;
 pub(crate) mod binaries;

@@ -1,4 +1,5 @@
-//! This layer defines a loaded policy and a loaded provider profile, with their sections. `load` creates these values, and `eval` makes decisions with them.
+//! This layer defines a loaded policy and a loaded provider profile, with their sections. `load`
+//! creates these values, and `eval` makes decisions with them.
 
 pub(crate) mod binding;
 pub(crate) mod filesystem;

@@ -1,6 +1,8 @@
 //! This layer reads the text of a policy or a profile, and reports what is wrong with it and where.
 //!
-//! `encoding` decodes the bytes and `yaml` parses the text. `document`, `node` and `fields` give the loader typed access to the tree, and add each mistake to a `report` so that loading can continue. `keys` lists the keys of the format, and `schema` publishes them as a JSON Schema.
+//! `encoding` decodes the bytes and `yaml` parses the text. `document`, `node` and `fields` give
+//! the loader typed access to the tree, and add each mistake to a `report` so that loading can
+//! continue. `keys` lists the keys of the format, and `schema` publishes them as a JSON Schema.
 
 pub(crate) mod diagnostic;
 pub(crate) mod document;

@@ -1,4 +1,5 @@
-//! These tests cover the whole crate, from the text of a file to a decision. This file has their shared helpers.
+//! These tests cover the whole crate, from the text of a file to a decision. This file has their
+//! shared helpers.
 
 mod bodies;
 mod bounds;
@@ -19,7 +20,8 @@ use crate::{Caller, Decision, Diagnostic, Grant, Policy, Verdict};
 
 const CURL: &str = "/usr/bin/curl";
 
-/// These values of `evaluate_request`'s last argument say whether the request is a WebSocket upgrade.
+/// These values of `evaluate_request`'s last argument say whether the request is a WebSocket
+/// upgrade.
 const UPGRADE: bool = true;
 const NO_UPGRADE: bool = false;
 
@@ -33,12 +35,19 @@ fn parse_with_limits(text: &str, operator: &Settings) -> Result<Policy, String> 
 }
 
 fn render(diagnostics: &[Diagnostic]) -> String {
-    diagnostics.iter().map(|diagnostic| format!("{diagnostic}\n")).collect()
+    diagnostics
+        .iter()
+        .map(|diagnostic| format!("{diagnostic}\n"))
+        .collect()
 }
 
-/// Returns the text of a policy with one entry, `e`, for every program. Its endpoints start on line 6.
+/// Returns the text of a policy with one entry, `e`, for every program. Its endpoints start on line
+/// 6.
 fn policy_with_endpoints(endpoints: &[&str]) -> String {
-    let endpoints: String = endpoints.iter().map(|fields| format!("      - {{ {fields} }}\n")).collect();
+    let endpoints: String = endpoints
+        .iter()
+        .map(|fields| format!("      - {{ {fields} }}\n"))
+        .collect();
     format!(
         "version: 1\nnetwork_policies:\n  e:\n    \
          binaries: [{{ path: \"/**\" }}]\n    endpoints:\n{endpoints}"
@@ -52,18 +61,27 @@ fn policy_with_endpoint(fields: &str) -> String {
 
 /// Loads a policy whose one endpoint is an enforcing REST endpoint at a.test:443.
 fn rest_policy(fields: &str) -> Policy {
-    parse(&policy_with_endpoint(&format!("protocol: rest, enforcement: enforce, {fields}"))).unwrap()
+    parse(&policy_with_endpoint(&format!(
+        "protocol: rest, enforcement: enforce, {fields}"
+    )))
+    .unwrap()
 }
 
 /// Parses a URL. A bare path is taken to be on `https://a.test`.
 fn url(text: &str) -> Url {
-    let text = if text.starts_with('/') { format!("https://a.test{text}") } else { text.to_owned() };
+    let text = if text.starts_with('/') {
+        format!("https://a.test{text}")
+    } else {
+        text.to_owned()
+    };
     Url::parse(text.as_bytes(), &Limits::default()).unwrap()
 }
 
 /// Evaluates a connection from curl, which must be allowed.
 fn grant(policy: &Policy, to: &str) -> Grant {
-    policy.evaluate_connection(&url(to).authority, Caller::Programs(&[CURL.into()])).unwrap()
+    policy
+        .evaluate_connection(&url(to).authority, Caller::Programs(&[CURL.into()]))
+        .unwrap()
 }
 
 /// Evaluates the head of a request from curl.
@@ -73,7 +91,9 @@ fn decide(policy: &Policy, method: &str, to: &str) -> Decision {
 
 /// Returns the verdict on the connection and the request together.
 fn verdict_for(policy: &Policy, program: &str, method: &str, to: &str) -> Verdict {
-    let Url { authority, target, .. } = url(to);
+    let Url {
+        authority, target, ..
+    } = url(to);
     match policy.evaluate_connection(&authority, Caller::Programs(&[PathBuf::from(program)])) {
         Ok(grant) => grant.evaluate_request(method, &target, NO_UPGRADE).verdict,
         Err(denial) => Verdict::Deny(denial.reason),
@@ -108,6 +128,9 @@ impl Random {
 
     /// Joins between `min` and `max` randomly chosen pieces.
     fn join(&mut self, pieces: &[&str], min: usize, max: usize, separator: &str) -> String {
-        (0..min + self.below(max - min + 1)).map(|_| self.pick(pieces)).collect::<Vec<_>>().join(separator)
+        (0..min + self.below(max - min + 1))
+            .map(|_| self.pick(pieces))
+            .collect::<Vec<_>>()
+            .join(separator)
     }
 }

@@ -37,14 +37,22 @@ pub enum SecretReadError {
 }
 
 /// Returns the secret in `value`, which is an environment variable's. `limit` bounds its size.
-pub fn read_variable(value: Option<OsString>, limit: Limit, limits: &Limits) -> Result<SecretString, SecretReadError> {
+pub fn read_variable(
+    value: Option<OsString>,
+    limit: Limit,
+    limits: &Limits,
+) -> Result<SecretString, SecretReadError> {
     let bytes = Zeroizing::new(value.ok_or(SecretReadError::Unset)?.into_encoded_bytes());
     limits.check(limit, bytes.len())?;
     parse_secret(&bytes)
 }
 
 /// Reads the secret in a file. `limit` bounds its size. This blocks on the file system.
-pub fn read_file(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretString, SecretReadError> {
+pub fn read_file(
+    path: &Path,
+    limit: Limit,
+    limits: &Limits,
+) -> Result<SecretString, SecretReadError> {
     match weir_files::read(path, limits.get(limit)) {
         Ok(bytes) => parse_secret(&Zeroizing::new(bytes)),
         Err(error) if error.kind() == ErrorKind::FileTooLarge => Err(limits.hit(limit).into()),
@@ -52,27 +60,38 @@ pub fn read_file(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretStr
     }
 }
 
-/// Runs a command and returns the secret that it prints. `limit` bounds its size, and the command is killed if it runs
-/// for longer than `credentials.command_wait`.
+/// Runs a command and returns the secret that it prints. `limit` bounds its size, and the command
+/// is killed if it runs for longer than `credentials.command_wait`.
 pub async fn read_command_output(
     command: &HostCommand,
     limit: Limit,
     limits: &Limits,
 ) -> Result<SecretString, SecretReadError> {
-    Deadline::total(limits, COMMAND_WAIT).run(run_command(command, limit, limits)).await?
+    Deadline::total(limits, COMMAND_WAIT)
+        .run(run_command(command, limit, limits))
+        .await?
 }
 
-async fn run_command(command: &HostCommand, limit: Limit, limits: &Limits) -> Result<SecretString, SecretReadError> {
-    // A worker starts the program, because that blocks on the program's file, which may be on a stalled disk.
+async fn run_command(
+    command: &HostCommand,
+    limit: Limit,
+    limits: &Limits,
+) -> Result<SecretString, SecretReadError> {
+    // A worker starts the program, because that blocks on the program's file, which may be on a
+    // stalled disk.
     let mut process = command.to_command()?;
     let runtime = Handle::current();
     let spawn = move || {
         let _context = runtime.enter();
         process.stdin(Stdio::null()).spawn()
     };
-    let mut child = limits.file_workers().run("secret commands", spawn).await??;
+    let mut child = limits
+        .file_workers()
+        .run("secret commands", spawn)
+        .await??;
 
-    // The buffer never grows, so it leaves no copy of the secret in freed memory. The extra byte reveals too long an output.
+    // The buffer never grows, so it leaves no copy of the secret in freed memory. The extra byte
+    // reveals too long an output.
     let mut output = Zeroizing::new(vec![0; limits.size(limit) + 1]);
     let mut length = 0;
     while let Some(stdout) = &mut child.stdout {
@@ -84,7 +103,11 @@ async fn run_command(command: &HostCommand, limit: Limit, limits: &Limits) -> Re
     }
 
     let status = child.wait().await?;
-    if status.success() { parse_secret(&output[..length]) } else { Err(SecretReadError::Failed(status)) }
+    if status.success() {
+        parse_secret(&output[..length])
+    } else {
+        Err(SecretReadError::Failed(status))
+    }
 }
 
 /// Decodes UTF-8, and removes a byte-order mark and the surrounding whitespace.

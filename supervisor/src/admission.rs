@@ -1,4 +1,5 @@
-//! Admission control decides whether a new connection or HTTP/2 stream is served now, queued or shed.
+//! Admission control decides whether a new connection or HTTP/2 stream is served now, queued or
+//! shed.
 
 pub(crate) mod connections;
 pub(crate) mod listener_health;

@@ -1,7 +1,8 @@
-//! This module represents HTTP bodies independently of their framing, so that one pipeline serves HTTP/1 and HTTP/2.
+//! This module represents HTTP bodies independently of their framing, so that one pipeline serves
+//! HTTP/1 and HTTP/2.
 //!
-//! A body is normally streamed from a [`BodySource`] to a [`BodySink`]. It is read into a [`BufferedBody`] only when a
-//! rule, middleware or credential injection needs all of it.
+//! A body is normally streamed from a [`BodySource`] to a [`BodySink`]. It is read into a
+//! [`BufferedBody`] only when a rule, middleware or credential injection needs all of it.
 
 mod buffered;
 mod pacer;
@@ -14,5 +15,6 @@ pub(crate) use self::pacer::{Pacer, TURN_BYTES};
 pub(crate) use self::prefixed::{BodyPrefix, PrefixedBody};
 pub(crate) use self::replay::ReplayBody;
 pub(crate) use self::stream::{
-    BodyFrame, BodySink, BodySource, PumpError, RequestBody, ResponseWriter, continue_response, pump,
+    BodyFrame, BodySink, BodySource, PumpError, RequestBody, ResponseWriter, continue_response,
+    pump,
 };

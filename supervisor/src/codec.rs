@@ -1,4 +1,5 @@
-//! This module adapts HTTP/1 and HTTP/2 to the version-independent heads and bodies that the pipeline works with.
+//! This module adapts HTTP/1 and HTTP/2 to the version-independent heads and bodies that the
+//! pipeline works with.
 //!
 //! The same adapters serve client connections and upstream connections.
 

@@ -1,10 +1,12 @@
 //! This module keeps the table of fake IPs.
 //!
-//! The sandbox's name server answers each name with an address from `fake_ip_range`, which means nothing outside the
-//! sandbox. When a client connects to that address, the table maps it back to the name.
+//! The sandbox's name server answers each name with an address from `fake_ip_range`, which means
+//! nothing outside the sandbox. When a client connects to that address, the table maps it back to
+//! the name.
 //!
-//! A client may cache an address for as long as it likes, and a tunnel carries no name that could reveal a mix-up. So
-//! an address that has been assigned to one name never opens a connection to another.
+//! A client may cache an address for as long as it likes, and a tunnel carries no name that could
+//! reveal a mix-up. So an address that has been assigned to one name never opens a connection to
+//! another.
 
 mod allowed;
 mod denied;
@@ -55,10 +57,14 @@ impl FakeIpTable {
             denied: DeniedNames::new(limits),
             journal: None,
         };
-        Self { limits: limits.clone(), state: Arc::new(Mutex::new(state)) }
+        Self {
+            limits: limits.clone(),
+            state: Arc::new(Mutex::new(state)),
+        }
     }
 
-    /// Returns the address of a name that `pattern` allows, or `None` if the pattern has used up its share of `range`.
+    /// Returns the address of a name that `pattern` allows, or `None` if the pattern has used up
+    /// its share of `range`.
     pub(crate) fn assign_allowed(
         &self,
         name: &Host,
@@ -68,27 +74,40 @@ impl FakeIpTable {
         let mut state = lock(&self.state);
         state.set_range(range);
 
-        let TableState { allowed, journal, .. } = &mut *state;
+        let TableState {
+            allowed, journal, ..
+        } = &mut *state;
         let address = allowed.assign(name, pattern, range, |change| {
             if let Some(journal) = journal {
                 journal.record(change);
             }
         })?;
-        let is_unsaved = journal.as_ref().is_some_and(|journal| journal.is_unsaved(address));
-        Some(AssignedIp { address, is_unsaved })
+        let is_unsaved = journal
+            .as_ref()
+            .is_some_and(|journal| journal.is_unsaved(address));
+        Some(AssignedIp {
+            address,
+            is_unsaved,
+        })
     }
 
-    /// Returns the address of a name that the policy denies. A client that connects to it is told why it is denied.
+    /// Returns the address of a name that the policy denies. A client that connects to it is told
+    /// why it is denied.
     pub(crate) fn assign_denied(&self, name: &Host, range: FakeIpRange) -> Option<Ipv4Addr> {
         let mut state = lock(&self.state);
         state.set_range(range);
-        let TableState { allowed, denied, .. } = &mut *state;
+        let TableState {
+            allowed, denied, ..
+        } = &mut *state;
         denied.assign(name, |address| allowed.contains(address))
     }
 
-    /// Returns what `address` stands for. This counts as a use of its name, which delays the name's eviction.
+    /// Returns what `address` stands for. This counts as a use of its name, which delays the name's
+    /// eviction.
     pub(crate) fn lookup(&self, address: IpAddr, range: FakeIpRange) -> FakeIpLookup {
-        let IpAddr::V4(address) = address.to_canonical() else { return FakeIpLookup::Literal };
+        let IpAddr::V4(address) = address.to_canonical() else {
+            return FakeIpLookup::Literal;
+        };
         let mut state = lock(&self.state);
         if let Some(name) = state.allowed.touch(address) {
             return FakeIpLookup::Name(name);
@@ -98,7 +117,11 @@ impl FakeIpTable {
         }
         // An address of an earlier range is still a fake IP.
         let is_fake = range.contains(address) || state.allowed.used.contains(address.to_bits());
-        if is_fake { FakeIpLookup::Stale } else { FakeIpLookup::Literal }
+        if is_fake {
+            FakeIpLookup::Stale
+        } else {
+            FakeIpLookup::Literal
+        }
     }
 
     /// Returns the table as lines of text, for [`FakeIpTable::restore`].
@@ -113,7 +136,8 @@ impl FakeIpTable {
         format::parse(lines, |line| state.allowed.replay(line)).map_err(io::Error::other)
     }
 
-    /// Fills a new table from the journal at `path`, if there is one, and saves it there from now on.
+    /// Fills a new table from the journal at `path`, if there is one, and saves it there from now
+    /// on.
     pub(crate) fn persist_to(&self, path: &Path, range: FakeIpRange) -> io::Result<()> {
         let saved = journal::read(path)?;
         if let Some(text) = &saved {
@@ -126,7 +150,8 @@ impl FakeIpTable {
         drop(state);
 
         match self.write_journal() {
-            // On a full disk, the names that were loaded keep working, and the next new name retries the write.
+            // On a full disk, the names that were loaded keep working, and the next new name
+            // retries the write.
             Err(_) if saved.is_some() => Ok(()),
             outcome => outcome,
         }
@@ -136,13 +161,18 @@ impl FakeIpTable {
     pub(crate) async fn save(&self) -> io::Result<()> {
         let table = self.clone();
         // Jobs with the same key run one at a time, so two writes never overlap.
-        let job = self.limits.file_workers().run("fake IPs", move || table.write_journal());
+        let job = self
+            .limits
+            .file_workers()
+            .run("fake IPs", move || table.write_journal());
         job.await.map_err(io::Error::other)?
     }
 
     /// Brings the journal's file up to date. The table is not locked while the file is written.
     fn write_journal(&self) -> io::Result<()> {
-        let Some(write) = lock(&self.state).next_journal_write() else { return Ok(()) };
+        let Some(write) = lock(&self.state).next_journal_write() else {
+            return Ok(());
+        };
         let outcome = write.run();
         if let Some(journal) = &mut lock(&self.state).journal {
             journal.finish(&write, outcome.is_ok());
@@ -159,8 +189,8 @@ impl TableState {
         }
         self.range = Some(range);
 
-        // Denied names are not saved, so their whole half is marked as used: after a restart, any address in it may
-        // have belonged to some name.
+        // Denied names are not saved, so their whole half is marked as used: after a restart, any
+        // address in it may have belonged to some name.
         let denied_half = range.upper_half();
         let was_used = self.allowed.used.overlaps(&denied_half);
         self.denied.set_range(denied_half.clone(), was_used);
@@ -171,6 +201,8 @@ impl TableState {
     }
 
     fn next_journal_write(&mut self) -> Option<journal::JournalWrite> {
-        self.journal.as_mut()?.next_write(|| self.allowed.snapshot())
+        self.journal
+            .as_mut()?
+            .next_write(|| self.allowed.snapshot())
     }
 }

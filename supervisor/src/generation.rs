@@ -1,4 +1,5 @@
-//! A generation is one loaded configuration. This module stores the current one and signals each reload.
+//! A generation is one loaded configuration. This module stores the current one and signals each
+//! reload.
 
 use std::sync::Arc;
 
@@ -30,12 +31,16 @@ pub(crate) struct NumberedGeneration {
 
 /// Stores the current generation, and wakes subscribers when a reload replaces it.
 ///
-/// Do not keep a generation across a long wait, because that keeps its policy and secrets in memory after a reload.
+/// Do not keep a generation across a long wait, because that keeps its policy and secrets in memory
+/// after a reload.
 pub(crate) struct GenerationStore(watch::Sender<NumberedGeneration>);
 
 impl GenerationStore {
     pub(crate) fn new(first: Generation) -> Self {
-        Self(watch::Sender::new(NumberedGeneration { number: 1, generation: Arc::new(first) }))
+        Self(watch::Sender::new(NumberedGeneration {
+            number: 1,
+            generation: Arc::new(first),
+        }))
     }
 
     /// Returns the current generation.
@@ -71,6 +76,10 @@ impl GenerationStore {
 impl Generation {
     /// Creates a generation with no middleware and no credentials.
     pub(crate) fn from_policy(policy: Policy) -> Self {
-        Self { policy: Arc::new(policy), middleware: Arc::default(), credentials: Arc::default() }
+        Self {
+            policy: Arc::new(policy),
+            middleware: Arc::default(),
+            credentials: Arc::default(),
+        }
     }
 }

@@ -1,7 +1,9 @@
-//! This stage accepts connections, works out what protocol each one carries, and hands its traffic to a later stage.
+//! This stage accepts connections, works out what protocol each one carries, and hands its traffic
+//! to a later stage.
 //!
-//! A connection passes through `listener`, `connection` and, if it uses TLS, `tls`. Its requests are then read by `http1`
-//! or `http2` and given to the pipeline. A connection that carries another protocol leaves for a relay in `sniff`.
+//! A connection passes through `listener`, `connection` and, if it uses TLS, `tls`. Its requests
+//! are then read by `http1` or `http2` and given to the pipeline. A connection that carries another
+//! protocol leaves for a relay in `sniff`.
 
 pub(crate) mod admin;
 pub(crate) mod client;

@@ -1,4 +1,5 @@
-//! This stage is the one path that every HTTP request takes, whatever its version and however its connection arrived.
+//! This stage is the one path that every HTTP request takes, whatever its version and however its
+//! connection arrived.
 //!
 //! [`Pipeline::handle`] calls the steps in this order:
 //!
@@ -59,7 +60,8 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    /// Handles one request: sends its client the upstream's response or an error, and writes its audit record.
+    /// Handles one request: sends its client the upstream's response or an error, and writes its
+    /// audit record.
     pub(crate) async fn handle(
         &self,
         session: &ClientSession,
@@ -70,7 +72,10 @@ impl Pipeline {
     ) -> Completion {
         if let RoutingMode::Rejected { authority, error } = routing {
             // The error was recorded when the connection was rejected.
-            let context = AuditContext { request: Some(&request), ..session.audit_context(Some(authority)) };
+            let context = AuditContext {
+                request: Some(&request),
+                ..session.audit_context(Some(authority))
+            };
             session.reporter().retract_if_expected(&context, error);
             return match send_error(&context, error, writer).await {
                 Ok(_) => Completion::Complete,
@@ -90,7 +95,11 @@ impl Pipeline {
 
         // Once a response has started, an error response can no longer replace it.
         if exchange.status.is_some() {
-            return if exchange.error_was_sent { Completion::Complete } else { Completion::Aborted };
+            return if exchange.error_was_sent {
+                Completion::Complete
+            } else {
+                Completion::Aborted
+            };
         }
         match Box::pin(self.respond_with_error(&exchange, &error, writer)).await {
             Ok(status) => {
@@ -104,7 +113,8 @@ impl Pipeline {
         }
     }
 
-    /// Routes the request and evaluates its head, and then runs the later steps until they end or a reload denies it.
+    /// Routes the request and evaluates its head, and then runs the later steps until they end or a
+    /// reload denies it.
     async fn run(
         &self,
         exchange: &mut Exchange<'_>,
@@ -113,7 +123,10 @@ impl Pipeline {
         writer: &mut impl ResponseWriter,
     ) -> Result<Completion, ProxyError> {
         let session = exchange.session;
-        let authority = exchange.authority.as_ref().ok_or(ErrorKind::NoDestination)?;
+        let authority = exchange
+            .authority
+            .as_ref()
+            .ok_or(ErrorKind::NoDestination)?;
         if authority.host.as_str() == POLICY_LOCAL_HOST {
             Box::pin(policy_local::serve(exchange, body, writer)).await?;
             return Ok(Completion::Complete);
@@ -122,7 +135,10 @@ impl Pipeline {
         let advice = match session.router().advisor_mode(authority) {
             Some(mode) => {
                 let authority = authority.clone();
-                Box::pin(advice::consult(exchange, mode, authority, routing, body, writer)).await?
+                Box::pin(advice::consult(
+                    exchange, mode, authority, routing, body, writer,
+                ))
+                .await?
             }
             None => Advice::default(),
         };
@@ -132,7 +148,8 @@ impl Pipeline {
             None => find_route(session, routing, exchange.authority.as_ref()).await?,
         };
 
-        // This is where the request reads the current configuration. Every later step uses this snapshot of it.
+        // This is where the request reads the current configuration. Every later step uses this
+        // snapshot of it.
         let snapshot = session.snapshot(&route).await?;
         let route = Arc::clone(&snapshot.route);
         head::check_authority(exchange, &route, routing)?;
@@ -143,9 +160,16 @@ impl Pipeline {
         let target = exchange.request.target.clone();
         let is_websocket = exchange.request.websocket;
         let recheck = |reloaded: &RouteSnapshot| {
-            let decision = reloaded.route.grant.evaluate_request(method.as_str(), &target, is_websocket);
+            let decision =
+                reloaded
+                    .route
+                    .grant
+                    .evaluate_request(method.as_str(), &target, is_websocket);
             match decision.verdict {
-                Verdict::Deny(reason) => Err(ProxyError::new(ErrorKind::Policy(reason), Some(decision.source))),
+                Verdict::Deny(reason) => Err(ProxyError::new(
+                    ErrorKind::Policy(reason),
+                    Some(decision.source),
+                )),
                 Verdict::Allow | Verdict::Audit(_) => Ok(()),
             }
         };
@@ -167,17 +191,27 @@ impl Pipeline {
     ) -> Result<Completion, ProxyError> {
         let push_rules = git_push::rules_for(exchange, &snapshot.route);
         let ref_updates = match &push_rules {
-            Some(rules) => Some(Box::pin(git_push::authorize(exchange, rules, body, writer)).await?),
+            Some(rules) => {
+                Some(Box::pin(git_push::authorize(exchange, rules, body, writer)).await?)
+            }
             None => None,
         };
         let body = &mut PrefixedBody::new(body, ref_updates);
 
-        let head = AuthorizedHead { snapshot, inspection, push_rules };
-        let authorized = inspect::inspect_body(exchange, &self.middleware, head, body, writer).await?;
-        self.dispatcher.dispatch(exchange, authorized, body, writer).await
+        let head = AuthorizedHead {
+            snapshot,
+            inspection,
+            push_rules,
+        };
+        let authorized =
+            inspect::inspect_body(exchange, &self.middleware, head, body, writer).await?;
+        self.dispatcher
+            .dispatch(exchange, authorized, body, writer)
+            .await
     }
 
-    /// Sends an error response, as JSON-RPC errors if the request's calls are known. Returns the status.
+    /// Sends an error response, as JSON-RPC errors if the request's calls are known. Returns the
+    /// status.
     async fn respond_with_error(
         &self,
         exchange: &Exchange<'_>,
@@ -185,14 +219,23 @@ impl Pipeline {
         writer: &mut impl ResponseWriter,
     ) -> Result<u16, StreamError> {
         let context = exchange.audit_context();
-        let Some(calls) = &exchange.denied_calls else { return send_error(&context, error, writer).await };
+        let Some(calls) = &exchange.denied_calls else {
+            return send_error(&context, error, writer).await;
+        };
 
         let resources = exchange.session.resources();
         let response = RpcErrorResponse::new(&context, error, &calls.ids);
         if let Some(authority) = &exchange.authority {
-            self.sse_sessions.deliver(authority, &exchange.request.target, response.messages(), &resources.buffers);
+            self.sse_sessions.deliver(
+                authority,
+                &exchange.request.target,
+                response.messages(),
+                &resources.buffers,
+            );
         }
-        Deadline::total(&resources.limits, BODY_FORWARD).run(response.send(writer)).await?
+        Deadline::total(&resources.limits, BODY_FORWARD)
+            .run(response.send(writer))
+            .await?
     }
 }
 
@@ -204,8 +247,13 @@ async fn find_route(
 ) -> Result<Arc<Route>, ProxyError> {
     match (routing, authority) {
         (RoutingMode::Routed { route, .. }, _) => Ok(Arc::clone(route)),
-        (RoutingMode::ForwardProxy { cache } | RoutingMode::Undecided { cache, .. }, Some(authority)) => {
-            session.cached_route(cache, authority, RouteBasis::Policy).await
+        (
+            RoutingMode::ForwardProxy { cache } | RoutingMode::Undecided { cache, .. },
+            Some(authority),
+        ) => {
+            session
+                .cached_route(cache, authority, RouteBasis::Policy)
+                .await
         }
         _ => Err(ErrorKind::NoDestination.into()),
     }

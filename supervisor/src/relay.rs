@@ -1,4 +1,5 @@
-//! This stage carries traffic that is not a series of HTTP requests: tunnels and WebSocket sessions.
+//! This stage carries traffic that is not a series of HTTP requests: tunnels and WebSocket
+//! sessions.
 
 mod direction;
 pub(crate) mod tunnel;

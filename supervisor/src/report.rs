@@ -1,5 +1,5 @@
-//! This stage makes each decision visible: in the audit log, in the metrics, in the summary that is printed at exit,
-//! and in the error response that the client gets.
+//! This stage makes each decision visible: in the audit log, in the metrics, in the summary that is
+//! printed at exit, and in the error response that the client gets.
 
 pub(crate) mod context;
 pub(crate) mod counters;

@@ -1,8 +1,10 @@
-//! This module groups the limits and the memory pools, which every stage of the supervisor draws on.
+//! This module groups the limits and the memory pools, which every stage of the supervisor draws
+//! on.
 
 use weir_limits::{BodyPools, BufferPool, Limits};
 
-/// The limits and memory pools of one supervisor. They outlive every reload, which only changes their sizes.
+/// The limits and memory pools of one supervisor. They outlive every reload, which only changes
+/// their sizes.
 pub(crate) struct Resources {
     pub(crate) limits: Limits,
     /// The memory for data in transit, such as read buffers and large heads.
@@ -16,6 +18,10 @@ impl Resources {
     pub(crate) fn new(buffers: BufferPool) -> Self {
         let limits = buffers.limits().clone();
         let pools = BodyPools::new(&limits);
-        Self { limits, buffers, pools }
+        Self {
+            limits,
+            buffers,
+            pools,
+        }
     }
 }

@@ -1,6 +1,8 @@
-//! These tests run the supervisor between scripted clients and upstreams, in memory and on a paused clock.
+//! These tests run the supervisor between scripted clients and upstreams, in memory and on a paused
+//! clock.
 //!
-//! `harness` sets that up. Because the clock is paused, a test can wait out a timeout of hours at once.
+//! `harness` sets that up. Because the clock is paused, a test can wait out a timeout of hours at
+//! once.
 
 mod advice;
 mod audit;

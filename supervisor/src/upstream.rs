@@ -1,6 +1,7 @@
 //! This stage sends an authorized request to its upstream, and streams the response back.
 //!
-//! `forward` is the entry point. It gets a connection from `connector`, and runs the exchange in `http1` or `http2`.
+//! `forward` is the entry point. It gets a connection from `connector`, and runs the exchange in
+//! `http1` or `http2`.
 
 pub(crate) mod connections;
 pub(crate) mod connector;

@@ -1,5 +1,9 @@
-//! These end-to-end tests run the `weir` binary as its users do. They form one test binary, because linking is slow.
-#![allow(clippy::unwrap_used, reason = "a fixture that fails should fail its test")]
+//! These end-to-end tests run the `weir` binary as its users do. They form one test binary, because
+//! linking is slow.
+#![allow(
+    clippy::unwrap_used,
+    reason = "a fixture that fails should fail its test"
+)]
 
 mod config;
 mod confinement;

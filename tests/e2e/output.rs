@@ -1,4 +1,5 @@
-//! These tests check that redirected streams pass through `weir run` intact, and that a failed write fails the command.
+//! These tests check that redirected streams pass through `weir run` intact, and that a failed
+//! write fails the command.
 
 use std::fs;
 use std::io::Write;
@@ -12,8 +13,12 @@ use crate::user::{EXIT_WEIR_FAILED, User, assert_fails, assert_success};
 fn piped_bytes_pass_unchanged() {
     let bytes: Vec<u8> = (0..=u8::MAX).cycle().take(1 << 20).collect();
     for user in User::all() {
-        let mut weir =
-            user.sandbox_command(&[], "exec cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut weir = user
+            .sandbox_command(&[], "exec cat")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut stdin = weir.stdin.take().unwrap();
         let sent = bytes.clone();
         let writer = std::thread::spawn(move || stdin.write_all(&sent).unwrap());
@@ -30,7 +35,10 @@ fn a_log_file_keeps_its_order_and_earlier_contents() {
             $WEIR run -- sh -ec 'echo 1 >/dev/stdout; echo 2 >/dev/stderr; cat /dev/stdin' \
                 <$TOP/input >>$TOP/log 2>&1
             cat $TOP/log"#;
-        assert_eq!(assert_success(user.command("sh").args(["-ec", script])), "old\n1\n2\n3\n");
+        assert_eq!(
+            assert_success(user.command("sh").args(["-ec", script])),
+            "old\n1\n2\n3\n"
+        );
     }
 }
 
@@ -46,7 +54,11 @@ fn output_truncated_by_a_full_disk_exits_125() {
         );
         let cause = "cannot write the command's standard output, \
              so it is incomplete: No space left on device";
-        assert_fails(user.command("unshare").args(["-Urm", "sh", "-ec", &script]), EXIT_WEIR_FAILED, cause);
+        assert_fails(
+            user.command("unshare").args(["-Urm", "sh", "-ec", &script]),
+            EXIT_WEIR_FAILED,
+            cause,
+        );
     }
 }
 
@@ -69,13 +81,28 @@ fn a_file_size_limit_fails_weirs_write_and_still_signals_the_command() {
     let user = User::current();
     let limited = |command: &str| {
         let mut prlimit = user.command("prlimit");
-        prlimit.args(["--fsize=5000000", "--core=0", "sh", "-c", &format!("exec $WEIR run -- {command}")]);
+        prlimit.args([
+            "--fsize=5000000",
+            "--core=0",
+            "sh",
+            "-c",
+            &format!("exec $WEIR run -- {command}"),
+        ]);
         prlimit
     };
-    assert_fails(&mut limited("yes >$TOP/file"), EXIT_WEIR_FAILED, "File too large");
-    assert_fails(&mut limited("sh -c 'exec yes >file'"), 128 + Signal::XFSZ.as_raw(), "");
     assert_fails(
-        user.command("prlimit").args(["--fsize=1000", "sh", "-c", "exec $WEIR run -- true"]),
+        &mut limited("yes >$TOP/file"),
+        EXIT_WEIR_FAILED,
+        "File too large",
+    );
+    assert_fails(
+        &mut limited("sh -c 'exec yes >file'"),
+        128 + Signal::XFSZ.as_raw(),
+        "",
+    );
+    assert_fails(
+        user.command("prlimit")
+            .args(["--fsize=1000", "sh", "-c", "exec $WEIR run -- true"]),
         EXIT_WEIR_FAILED,
         "ulimit -f",
     );
@@ -98,7 +125,10 @@ fn a_command_fails_if_its_output_cannot_be_written_but_not_on_a_closed_pipe() {
         ("sandbox ls --json", 1),
         ("logs $TOP/audit.log", 1),
         ("policy check policy.yaml", 1),
-        ("policy explain --policy policy.yaml GET https://example.test/", 2),
+        (
+            "policy explain --policy policy.yaml GET https://example.test/",
+            2,
+        ),
         ("run --dry-run -- true", EXIT_WEIR_FAILED),
     ] {
         let full = &format!("exec $WEIR {arguments} >/dev/full");

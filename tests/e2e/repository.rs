@@ -1,7 +1,9 @@
-//! These tests check that git works inside `weir run`, and that nothing the sandbox leaves in the project runs on the
-//! host before the user has seen it.
+//! These tests check that git works inside `weir run`, and that nothing the sandbox leaves in the
+//! project runs on the host before the user has seen it.
 //!
-//! A hook or a setting such as `core.fsmonitor` makes git run a command, so a sandbox that can write to a repository could use one to run code on the host. weir's *git guard* watches the project and disables them.
+//! A hook or a setting such as `core.fsmonitor` makes git run a command, so a sandbox that can
+//! write to a repository could use one to run code on the host. weir's *git guard* watches the
+//! project and disables them.
 
 mod everyday;
 mod guard;

@@ -1,4 +1,5 @@
-//! These tests check the sandboxed command's terminal, job control and signals, by typing at an interactive shell.
+//! These tests check the sandboxed command's terminal, job control and signals, by typing at an
+//! interactive shell.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -12,13 +13,17 @@ use rustix::termios::{self, Winsize};
 use crate::user::User;
 
 /// This only bounds how long a failing test hangs.
-const READ_TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
+const READ_TIMEOUT: Timespec = Timespec {
+    tv_sec: 60,
+    tv_nsec: 0,
+};
 
 const CTRL_C: &str = "\x03";
 const CTRL_D: &str = "\x04";
 const CTRL_Z: &str = "\x1a";
 
-/// An interactive shell on the host, running on a pseudo-terminal whose master side the test reads and writes.
+/// An interactive shell on the host, running on a pseudo-terminal whose master side the test reads
+/// and writes.
 struct TestTerminal {
     master: File,
     shell: Child,
@@ -35,16 +40,37 @@ impl TestTerminal {
         let open_slave = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
         // Unlike bash, sh does not repair the modes that a job leaves behind.
         let mut shell = user.command("setsid");
-        shell.args(["--ctty", "sh", "-i"]).env("PS1", "host> ").env("TERM", "dumb");
-        let shell = shell.stdin(open_slave()).stdout(open_slave()).stderr(open_slave()).spawn().unwrap();
-        let mut terminal = TestTerminal { master: master.into(), shell, unread: String::new() };
+        shell
+            .args(["--ctty", "sh", "-i"])
+            .env("PS1", "host> ")
+            .env("TERM", "dumb");
+        let shell = shell
+            .stdin(open_slave())
+            .stdout(open_slave())
+            .stderr(open_slave())
+            .spawn()
+            .unwrap();
+        let mut terminal = TestTerminal {
+            master: master.into(),
+            shell,
+            unread: String::new(),
+        };
         terminal.resize(24, 80);
         terminal.expect("host> ");
         terminal
     }
 
     fn resize(&self, ws_row: u16, ws_col: u16) {
-        termios::tcsetwinsize(&self.master, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+        termios::tcsetwinsize(
+            &self.master,
+            Winsize {
+                ws_row,
+                ws_col,
+                ws_xpixel: 0,
+                ws_ypixel: 0,
+            },
+        )
+        .unwrap();
     }
 
     /// Returns the terminal's modes, as text that can be compared.
@@ -68,7 +94,10 @@ impl TestTerminal {
                 self.unread = after.to_owned();
                 return before;
             }
-            let ready = rustix::event::poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&READ_TIMEOUT));
+            let ready = rustix::event::poll(
+                &mut [PollFd::new(&self.master, PollFlags::IN)],
+                Some(&READ_TIMEOUT),
+            );
             assert_eq!(ready, Ok(1), "no {expected:?} in {:?}", self.unread);
             let mut buffer = [0; 4096];
             let count = self.master.read(&mut buffer).unwrap();
@@ -84,17 +113,21 @@ impl Drop for TestTerminal {
     }
 }
 
-// The terminal echoes what is typed. So a word that a test waits for is typed with an empty pair of quotes in it, as in
-// rea''dy, and only the command's output has the plain word.
+// The terminal echoes what is typed. So a word that a test waits for is typed with an empty pair of
+// quotes in it, as in rea''dy, and only the command's output has the plain word.
 //
-// A shell reports death by a signal as 128 plus its number, which is 130 for SIGINT and 143 for SIGTERM.
+// A shell reports death by a signal as 128 plus its number, which is 130 for SIGINT and 143 for
+// SIGTERM.
 
 #[test]
 fn a_shell_inside_has_a_size_and_job_control() {
     for user in User::all() {
         let mut terminal = TestTerminal::new(&user);
         let modes = terminal.modes();
-        terminal.send_and_expect("$WEIR run --env PS1=in''side: -- bash --norc -i\n", "inside:");
+        terminal.send_and_expect(
+            "$WEIR run --env PS1=in''side: -- bash --norc -i\n",
+            "inside:",
+        );
         terminal.send_and_expect("stty size\n", "24 80");
         terminal.send_and_expect(
             "sh -c 'trap \"stty size; exit\" WINCH; echo wai''ting; while sleep .05; do :; \
@@ -122,7 +155,10 @@ fn ctrl_z_stops_weir_with_its_command_and_fg_resumes_both() {
     for user in User::all() {
         let mut terminal = TestTerminal::new(&user);
         let modes = terminal.modes();
-        terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; read line; stty size; exec cat'\n", "ready");
+        terminal.send_and_expect(
+            "$WEIR run -- sh -c 'echo rea''dy; read line; stty size; exec cat'\n",
+            "ready",
+        );
         assert_ne!(terminal.modes(), modes);
         terminal.send_and_expect(CTRL_Z, "host> ");
         assert_eq!(terminal.modes(), modes);
@@ -139,7 +175,10 @@ fn a_background_job_takes_the_keyboard_after_fg() {
     let user = User::current();
     let mut terminal = TestTerminal::new(&user);
     let modes = terminal.modes();
-    terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; read line; echo \"<$line>\"' &\n", "ready");
+    terminal.send_and_expect(
+        "$WEIR run -- sh -c 'echo rea''dy; read line; echo \"<$line>\"' &\n",
+        "ready",
+    );
     assert_eq!(terminal.modes(), modes);
     terminal.send_and_expect("fg\ntyped\n", "<typed>");
 }
@@ -148,16 +187,26 @@ fn a_background_job_takes_the_keyboard_after_fg() {
 fn the_host_terminal_is_never_passed_into_the_sandbox() {
     for user in User::all() {
         let mut terminal = TestTerminal::new(&user);
-        // This counts the distinct devices behind the sandbox's own /dev/pts and the descriptor `$1`. One means that the descriptor is a terminal of the sandbox.
+        // This counts the distinct devices behind the sandbox's own /dev/pts and the descriptor
+        // `$1`. One means that the descriptor is a terminal of the sandbox.
         let probe = "stat -L -c %d /dev/pts/ptmx /proc/$$/fd/$1 | uniq | wc -l | \
              sed s/^/devices=/ >/dev/tty";
         fs::write(user.path("home/repo/probe"), probe).unwrap();
-        for redirections in ["0 >/dev/null 2>&1", "1 </dev/null 2>/dev/null", "2 </dev/null >/dev/null"] {
-            terminal.send_and_expect(&format!("$WEIR run -- sh probe {redirections}\n"), "devices=1\r\n");
+        for redirections in [
+            "0 >/dev/null 2>&1",
+            "1 </dev/null 2>/dev/null",
+            "2 </dev/null >/dev/null",
+        ] {
+            terminal.send_and_expect(
+                &format!("$WEIR run -- sh probe {redirections}\n"),
+                "devices=1\r\n",
+            );
             terminal.expect("host> ");
         }
-        let shown = terminal
-            .send_and_expect("$WEIR run -- sh -c 'echo le''ak >/dev/tty' </dev/null >/dev/null 2>&1\n", "host> ");
+        let shown = terminal.send_and_expect(
+            "$WEIR run -- sh -c 'echo le''ak >/dev/tty' </dev/null >/dev/null 2>&1\n",
+            "host> ",
+        );
         assert!(!shown.contains("leak"), "{shown}");
     }
 }
@@ -170,7 +219,10 @@ fn in_a_pipeline_the_terminal_keeps_its_modes_and_keys() {
         terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; wc -l' | cat\n", "ready");
         assert_eq!(terminal.modes(), modes);
         terminal.send_and_expect(&format!("a\nb\n{CTRL_D}"), "2\r\nhost> ");
-        terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; exec sleep 1000' </dev/null\n", "ready");
+        terminal.send_and_expect(
+            "$WEIR run -- sh -c 'echo rea''dy; exec sleep 1000' </dev/null\n",
+            "ready",
+        );
         terminal.send_and_expect(CTRL_Z, "host> ");
         terminal.send_and_expect("kill %1; fg; echo status $?\n", "status 143");
     }
@@ -180,8 +232,13 @@ fn in_a_pipeline_the_terminal_keeps_its_modes_and_keys() {
 fn the_terminal_is_not_asked_for_its_clipboard_and_still_copies() {
     let user = User::current();
     let mut terminal = TestTerminal::new(&user);
-    // These are two OSC 52 sequences. The first asks for the clipboard's content, and the second copies `hi` to it.
-    fs::write(user.path("home/repo/output"), "<\x1b]52;c;?\x07|\x1b]52;c;aGk=\x07>\n").unwrap();
+    // These are two OSC 52 sequences. The first asks for the clipboard's content, and the second
+    // copies `hi` to it.
+    fs::write(
+        user.path("home/repo/output"),
+        "<\x1b]52;c;?\x07|\x1b]52;c;aGk=\x07>\n",
+    )
+    .unwrap();
     for command in [
         "$WEIR run -- cat output",
         "$WEIR run -- sh -c 'cat output >&2' </dev/null | cat",
@@ -196,7 +253,11 @@ fn the_terminal_is_not_asked_for_its_clipboard_and_still_copies() {
 #[test]
 fn signals_reach_the_command() {
     for user in User::all() {
-        for (signal, name) in [(Signal::TERM, "TERM"), (Signal::INT, "INT"), (Signal::USR1, "USR1")] {
+        for (signal, name) in [
+            (Signal::TERM, "TERM"),
+            (Signal::INT, "INT"),
+            (Signal::USR1, "USR1"),
+        ] {
             let handle = format!("signal.signal(signal.SIG{name}, lambda *_: os._exit(42))");
             let script = format!(
                 "import os, signal, time\n{handle}\nprint(flush=True)\n\

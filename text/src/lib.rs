@@ -1,7 +1,7 @@
 //! Escapes untrusted text and bytes for display.
 //!
-//! Text from a sandbox or a remote peer may contain terminal escape sequences, or Unicode controls that reorder a line.
-//! There are three ways to neutralize them:
+//! Text from a sandbox or a remote peer may contain terminal escape sequences, or Unicode controls
+//! that reorder a line. There are three ways to neutralize them:
 //!
 //! | | Output | Non-ASCII letters |
 //! |---|---|---|
@@ -23,8 +23,8 @@ impl Display for Escaped<'_> {
     }
 }
 
-/// Escapes everything except printable ASCII, so that the text cannot move the cursor, reorder a line or imitate
-/// another letter. Each character of the result is one column wide.
+/// Escapes everything except printable ASCII, so that the text cannot move the cursor, reorder a
+/// line or imitate another letter. Each character of the result is one column wide.
 pub fn escape_to_ascii(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
@@ -36,7 +36,8 @@ pub fn escape_to_ascii(text: &str) -> String {
     escaped
 }
 
-/// Replaces terminal controls and bidirectional overrides in `text` with U+FFFD. Newlines and tabs are kept.
+/// Replaces terminal controls and bidirectional overrides in `text` with U+FFFD. Newlines and tabs
+/// are kept.
 pub fn printable(text: &str) -> String {
     text.replace(is_terminal_control, "\u{fffd}")
 }

@@ -1,6 +1,7 @@
 //! These helpers read values from the YAML tree of a policy that is being edited.
 //!
-//! The policy is known to load, so a key that is missing or has the wrong type simply reads as empty.
+//! The policy is known to load, so a key that is missing or has the wrong type simply reads as
+//! empty.
 
 use weir_policy::yaml::YamlNode;
 
@@ -22,14 +23,18 @@ pub(super) trait NodeLookup<'a>: Copy {
         self.get(name).map_or("", NodeLookup::text)
     }
 
-    /// Returns the text under the key `name` in lower case, since a policy may spell keywords in any case.
+    /// Returns the text under the key `name` in lower case, since a policy may spell keywords in
+    /// any case.
     fn keyword_of(self, name: &str) -> String {
         self.text_of(name).to_ascii_lowercase()
     }
 
     /// Returns the items of the list under the key `name`.
     fn items_of(self, name: &str) -> Vec<YamlNode<'a>> {
-        self.get(name).into_iter().flat_map(YamlNode::items).collect()
+        self.get(name)
+            .into_iter()
+            .flat_map(YamlNode::items)
+            .collect()
     }
 }
 
@@ -39,6 +44,10 @@ impl<'a> NodeLookup<'a> for YamlNode<'a> {
     }
 
     fn text(self) -> &'a str {
-        if self.is_null() { "" } else { self.scalar().unwrap_or_default().trim() }
+        if self.is_null() {
+            ""
+        } else {
+            self.scalar().unwrap_or_default().trim()
+        }
     }
 }

@@ -1,6 +1,9 @@
-//! This module defines the state of an [`Advisor`], and the access to the policy that all its features share.
+//! This module defines the state of an [`Advisor`], and the access to the policy that all its
+//! features share.
 //!
-//! Each supervisor has one advisor, which turns denials into policy rules. It learns them from traffic (`--learn`), asks the operator questions (`--ask`), or takes proposals from the AI agent in the sandbox.
+//! Each supervisor has one advisor, which turns denials into policy rules. It learns them from
+//! traffic (`--learn`), asks the operator questions (`--ask`), or takes proposals from the AI agent
+//! in the sandbox.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -33,7 +36,8 @@ pub enum AdvisorMode {
 }
 
 impl AdvisorMode {
-    /// Returns the flag that turns the mode on. The audit log shows it as the rule for the traffic that the mode allows.
+    /// Returns the flag that turns the mode on. The audit log shows it as the rule for the traffic
+    /// that the mode allows.
     pub fn flag(self) -> &'static str {
         match self {
             Self::Learn => "--learn",
@@ -56,7 +60,8 @@ pub struct Advisor {
     pub(super) question_budget: Budget,
     pub(super) local_request_budget: Budget,
     pub(super) long_poll_budget: Budget,
-    /// Serializes changes to the policy. It is locked from reading the policy's text until the new text is applied.
+    /// Serializes changes to the policy. It is locked from reading the policy's text until the new
+    /// text is applied.
     pub(super) amend_lock: tokio::sync::Mutex<()>,
     change_signal: watch::Sender<()>,
 }
@@ -105,7 +110,8 @@ impl Advisor {
         self.mode.get().copied()
     }
 
-    /// Returns a receiver that is notified whenever a question or a proposal is added, removed or decided.
+    /// Returns a receiver that is notified whenever a question or a proposal is added, removed or
+    /// decided.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.change_signal.subscribe()
     }
@@ -120,7 +126,8 @@ impl Advisor {
         lock(&self.learner).record(missing, &self.limits);
     }
 
-    /// Returns the running policy with rules added for everything that was passed to [`Self::learn`].
+    /// Returns the running policy with rules added for everything that was passed to
+    /// [`Self::learn`].
     pub fn learned_policy(&self) -> Result<LearnedPolicy, AdvisorError> {
         Ok(lock(&self.learner).build_policy(self.store()?.as_ref()))
     }
@@ -128,8 +135,13 @@ impl Advisor {
     /// Returns the message that tells the operator where an approved rule has been saved.
     pub fn approval_message(&self) -> String {
         match self.store.get().and_then(|store| store.file()) {
-            Some(file) => format!("the rule is in force, and in {}", escape_to_ascii(&file.to_string_lossy())),
-            None => "the rule is in force until this supervisor ends, as it has no policy file".into(),
+            Some(file) => format!(
+                "the rule is in force, and in {}",
+                escape_to_ascii(&file.to_string_lossy())
+            ),
+            None => {
+                "the rule is in force until this supervisor ends, as it has no policy file".into()
+            }
         }
     }
 
@@ -145,17 +157,26 @@ impl Advisor {
 
     /// Runs `job` on a worker thread, because parsing or compiling a large policy takes seconds.
     ///
-    /// All such jobs use the same queue key, so only one copy of the policy is being built at a time.
+    /// All such jobs use the same queue key, so only one copy of the policy is being built at a
+    /// time.
     pub(super) async fn run_on_worker<T: Send + 'static>(
         &self,
         job: impl FnOnce(&dyn PolicyStore) -> Result<T, AdvisorError> + Send + 'static,
     ) -> Result<T, AdvisorError> {
         let store = Arc::clone(self.store()?);
-        self.limits.workers().run(POLICY_LOCAL_HOST, move || job(store.as_ref())).await?
+        self.limits
+            .workers()
+            .run(POLICY_LOCAL_HOST, move || job(store.as_ref()))
+            .await?
     }
 
-    /// Applies `new_text`, provided that the running policy is still the `base_text` from which it was made.
-    pub(super) async fn apply_policy(&self, base_text: &str, new_text: String) -> Result<(), AdvisorError> {
+    /// Applies `new_text`, provided that the running policy is still the `base_text` from which it
+    /// was made.
+    pub(super) async fn apply_policy(
+        &self,
+        base_text: &str,
+        new_text: String,
+    ) -> Result<(), AdvisorError> {
         let store = self.store()?;
         if *store.text() != *base_text {
             return Err(AdvisorError::PolicyChanged);

@@ -1,6 +1,8 @@
-//! This module serves `http://policy.local`, where the AI agent in a sandbox reads its policy and its denials, and proposes rules.
+//! This module serves `http://policy.local`, where the AI agent in a sandbox reads its policy and
+//! its denials, and proposes rules.
 //!
-//! The routes and JSON keys are those of OpenShell, the sandbox whose formats weir is compatible with. OpenShell calls a proposal a chunk.
+//! The routes and JSON keys are those of OpenShell, the sandbox whose formats weir is compatible
+//! with. OpenShell calls a proposal a chunk.
 
 use std::path::Path;
 use std::time::Duration;
@@ -31,7 +33,8 @@ const AGENT_GUIDANCE: &str = "This is a decision, and not an outage: \
     {method, path}}]}]}}}]}. Tell the user, GET /v1/proposals/ID/wait, \
     and try again once it is approved.";
 
-/// Returns the keys and values that a denial's JSON body gains in order to tell the agent about policy.local.
+/// Returns the keys and values that a denial's JSON body gains in order to tell the agent about
+/// policy.local.
 pub fn denial_guidance() -> [(&'static str, Value); 2] {
     let url = |route: &str| format!("http://{POLICY_LOCAL_HOST}/v1/{route}");
     let next_steps = json!([
@@ -44,15 +47,23 @@ pub fn denial_guidance() -> [(&'static str, Value); 2] {
             "body_type": "PolicyMergeOperation",
         },
     ]);
-    [("next_steps", next_steps), ("agent_guidance", AGENT_GUIDANCE.into())]
+    [
+        ("next_steps", next_steps),
+        ("agent_guidance", AGENT_GUIDANCE.into()),
+    ]
 }
 
 impl Advisor {
-    /// Acquires the permit for one request to policy.local. The caller keeps it from before it reads the body until it has sent the response.
+    /// Acquires the permit for one request to policy.local. The caller keeps it from before it
+    /// reads the body until it has sent the response.
     ///
     /// Long polls have a budget of their own, so that they cannot starve other requests.
     pub fn acquire_local_permit(&self, target: &Target) -> Result<Permit, Exceeded> {
-        let budget = if target.path().ends_with("/wait") { &self.long_poll_budget } else { &self.local_request_budget };
+        let budget = if target.path().ends_with("/wait") {
+            &self.long_poll_budget
+        } else {
+            &self.local_request_budget
+        };
         budget.try_acquire(1)
     }
 
@@ -76,13 +87,21 @@ impl Advisor {
         match (method, &segments[..]) {
             ("GET", ["", "v1", "policy", "current"]) => {
                 let text = store.text();
-                LocalResponse::policy(if text.is_empty() { EMPTY_POLICY.into() } else { text })
+                LocalResponse::policy(if text.is_empty() {
+                    EMPTY_POLICY.into()
+                } else {
+                    text
+                })
             }
             ("GET", ["", "v1", "denials"]) => self.list_denials(numeric_parameter(target, "last")),
             ("POST", ["", "v1", "proposals"]) => self.submit_proposals(body, program).await,
-            ("GET", ["", "v1", "proposals", id]) => self.proposal_response(id, PollResult::NotPolled),
+            ("GET", ["", "v1", "proposals", id]) => {
+                self.proposal_response(id, PollResult::NotPolled)
+            }
             ("GET", ["", "v1", "proposals", id, "wait"]) => {
-                let poll = self.wait_for_decision(id, numeric_parameter(target, "timeout")).await;
+                let poll = self
+                    .wait_for_decision(id, numeric_parameter(target, "timeout"))
+                    .await;
                 self.proposal_response(id, poll)
             }
             _ => LocalResponse::error(404, "not_found", ROUTES_HELP),
@@ -90,13 +109,18 @@ impl Advisor {
     }
 
     fn list_denials(&self, requested_count: Option<u64>) -> LocalResponse {
-        let count = requested_count.map_or(DEFAULT_DENIAL_COUNT, |count| usize::try_from(count).unwrap_or(usize::MAX));
-        let denials = self.traffic.denial_lines(count.clamp(1, self.limits.size(DENIALS)));
+        let count = requested_count.map_or(DEFAULT_DENIAL_COUNT, |count| {
+            usize::try_from(count).unwrap_or(usize::MAX)
+        });
+        let denials = self
+            .traffic
+            .denial_lines(count.clamp(1, self.limits.size(DENIALS)));
         LocalResponse::json(200, json!({ "denials": denials, "log_available": true }))
     }
 
     async fn submit_proposals(&self, body: &[u8], program: Option<&Path>) -> LocalResponse {
-        let Submission { intent, entries } = match Submission::parse(body, &binary_pattern(program)) {
+        let Submission { intent, entries } = match Submission::parse(body, &binary_pattern(program))
+        {
             Ok(submission) => submission,
             Err(error) => return LocalResponse::error(400, "invalid_proposal", error),
         };
@@ -121,12 +145,14 @@ impl Advisor {
             "accepted_chunk_ids": accepted_ids,
         });
         if let Some(id) = accepted_ids.first() {
-            document["message"] = format!("A person decides. Ask the user to run `weir proposals show {id}`.").into();
+            document["message"] =
+                format!("A person decides. Ask the user to run `weir proposals show {id}`.").into();
         }
         LocalResponse::json(202, document)
     }
 
-    /// Waits until the proposal `id` is no longer pending, or until the timeout, which is clamped to the limits.
+    /// Waits until the proposal `id` is no longer pending, or until the timeout, which is clamped
+    /// to the limits.
     async fn wait_for_decision(&self, id: &str, timeout_seconds: Option<u64>) -> PollResult {
         let requested = timeout_seconds.map_or(self.limits.time(LONG_POLL), Duration::from_secs);
         let timeout = requested.clamp(MIN_LONG_POLL, self.limits.time(LONG_POLL_MOST));
@@ -135,8 +161,15 @@ impl Advisor {
         }
 
         let mut changes = self.changes();
-        let decided = changes.wait_for(|()| !self.find_proposal(id).is_ok_and(|proposal| proposal.is_pending()));
-        match Deadline::within(&self.limits, LONG_POLL, timeout).run(decided).await {
+        let decided = changes.wait_for(|()| {
+            !self
+                .find_proposal(id)
+                .is_ok_and(|proposal| proposal.is_pending())
+        });
+        match Deadline::within(&self.limits, LONG_POLL, timeout)
+            .run(decided)
+            .await
+        {
             Ok(_) => PollResult::Finished,
             Err(_) => PollResult::TimedOut,
         }
@@ -159,15 +192,22 @@ enum PollResult {
 }
 
 fn numeric_parameter(target: &Target, name: &str) -> Option<u64> {
-    let (_, value) = target.query_pairs().flatten().find(|(key, _)| key == name)?;
+    let (_, value) = target
+        .query_pairs()
+        .flatten()
+        .find(|(key, _)| key == name)?;
     value.parse().ok()
 }
 
 fn proposal_json(proposal: &Proposal, poll: PollResult) -> Value {
     let [current_hash, candidate_hash] = &proposal.hashes;
-    // The agent is not shown the warnings themselves, because they name credential providers and internal addresses that its policy does not reveal.
-    let validation_result =
-        if proposal.review.warnings.is_empty() { "valid" } else { "valid, with notes for the reviewer" };
+    // The agent is not shown the warnings themselves, because they name credential providers and
+    // internal addresses that its policy does not reveal.
+    let validation_result = if proposal.review.warnings.is_empty() {
+        "valid"
+    } else {
+        "valid, with notes for the reviewer"
+    };
     let mut document = json!({
         "chunk_id": proposal.id,
         "status": proposal.status,
@@ -181,8 +221,12 @@ fn proposal_json(proposal: &Proposal, poll: PollResult) -> Value {
         "candidate_effective_policy_hash": candidate_hash,
     });
     match proposal.status {
-        ProposalStatus::Approved => document["policy_reloaded"] = (poll != PollResult::NotPolled).into(),
-        ProposalStatus::Pending if poll == PollResult::TimedOut => document["timed_out"] = true.into(),
+        ProposalStatus::Approved => {
+            document["policy_reloaded"] = (poll != PollResult::NotPolled).into()
+        }
+        ProposalStatus::Pending if poll == PollResult::TimedOut => {
+            document["timed_out"] = true.into()
+        }
         _ => {}
     }
     document

@@ -1,4 +1,5 @@
-//! This module stores proposals, which are policy entries that the AI agent in the sandbox asks for, from their submission until a person approves or rejects them.
+//! This module stores proposals, which are policy entries that the AI agent in the sandbox asks
+//! for, from their submission until a person approves or rejects them.
 
 use sha2::{Digest, Sha256};
 use weir_limits::advisor::{DECIDED_PROPOSALS, PENDING_PROPOSALS, PROPOSAL_PARTS};
@@ -32,21 +33,33 @@ impl Advisor {
 
     /// Counts the proposals that are waiting for a decision.
     pub(super) fn pending_proposal_count(&self) -> usize {
-        lock(&self.proposals).iter().filter(|proposal| proposal.is_pending()).count()
+        lock(&self.proposals)
+            .iter()
+            .filter(|proposal| proposal.is_pending())
+            .count()
     }
 
     /// Returns a copy of the proposal `id`.
     pub(super) fn find_proposal(&self, id: &str) -> Result<Proposal, AdvisorError> {
-        let found = lock(&self.proposals).iter().find(|proposal| proposal.id == id).cloned();
+        let found = lock(&self.proposals)
+            .iter()
+            .find(|proposal| proposal.id == id)
+            .cloned();
         found.ok_or_else(|| AdvisorError::UnknownProposal(id.into()))
     }
 
-    /// Stores a new proposal and returns its id. If the same entry is already pending, it returns that proposal's id.
-    pub(super) async fn propose(&self, entry: EntryDraft, intent: &str) -> Result<String, AdvisorError> {
+    /// Stores a new proposal and returns its id. If the same entry is already pending, it returns
+    /// that proposal's id.
+    pub(super) async fn propose(
+        &self,
+        entry: EntryDraft,
+        intent: &str,
+    ) -> Result<String, AdvisorError> {
         if let Some(id) = self.find_pending_duplicate(&entry) {
             return Ok(id);
         }
-        self.limits.check(PENDING_PROPOSALS, self.pending_proposal_count() + 1)?;
+        self.limits
+            .check(PENDING_PROPOSALS, self.pending_proposal_count() + 1)?;
         self.limits.check(PROPOSAL_PARTS, entry.part_count())?;
         entry.validate_proposal()?;
         let DryRun { review, hashes, .. } = self.dry_run(&entry).await?;
@@ -55,7 +68,8 @@ impl Advisor {
         if let Some(id) = self.find_pending_duplicate(&entry) {
             return Ok(id);
         }
-        self.limits.check(PENDING_PROPOSALS, self.pending_proposal_count() + 1)?;
+        self.limits
+            .check(PENDING_PROPOSALS, self.pending_proposal_count() + 1)?;
 
         let id = new_id();
         lock(&self.proposals).push(Proposal {
@@ -73,11 +87,14 @@ impl Advisor {
 
     fn find_pending_duplicate(&self, entry: &EntryDraft) -> Option<String> {
         let proposals = lock(&self.proposals);
-        let duplicate = proposals.iter().find(|proposal| proposal.is_pending() && proposal.entry == *entry)?;
+        let duplicate = proposals
+            .iter()
+            .find(|proposal| proposal.is_pending() && proposal.entry == *entry)?;
         Some(duplicate.id.clone())
     }
 
-    /// Returns the proposal `id`. If it is pending, its review is first updated against the current policy.
+    /// Returns the proposal `id`. If it is pending, its review is first updated against the current
+    /// policy.
     pub async fn show(&self, id: &str) -> Result<Proposal, AdvisorError> {
         let proposal = self.find_proposal(id)?;
         if !proposal.is_pending() {
@@ -100,14 +117,20 @@ impl Advisor {
         })
     }
 
-    /// Adds the proposed entry to the running policy, unless its effect has changed since it was last shown.
+    /// Adds the proposed entry to the running policy, unless its effect has changed since it was
+    /// last shown.
     pub async fn approve(&self, id: &str) -> Result<Proposal, AdvisorError> {
         let _amend_guard = self.amend_lock.lock().await;
         let proposal = self.require_pending(id)?;
         let base_text = self.store()?.text();
 
-        let DryRun { new_text, review, hashes } = self.dry_run(&proposal.entry).await?;
-        if review.changes != proposal.review.changes || review.warnings != proposal.review.warnings {
+        let DryRun {
+            new_text,
+            review,
+            hashes,
+        } = self.dry_run(&proposal.entry).await?;
+        if review.changes != proposal.review.changes || review.warnings != proposal.review.warnings
+        {
             return Err(AdvisorError::ReviewOutdated(id.into()));
         }
         // It may have been rejected during the dry run.
@@ -121,7 +144,8 @@ impl Advisor {
         })
     }
 
-    /// Marks a proposal as approved without changing the policy. This is for an entry that the gateway, the server that holds a fleet's policies, has already added.
+    /// Marks a proposal as approved without changing the policy. This is for an entry that the
+    /// gateway, the server that holds a fleet's policies, has already added.
     pub fn mark_approved(&self, id: &str) -> Result<Proposal, AdvisorError> {
         self.require_pending(id)?;
         self.update_proposal(id, |proposal| proposal.status = ProposalStatus::Approved)
@@ -139,12 +163,16 @@ impl Advisor {
     fn require_pending(&self, id: &str) -> Result<Proposal, AdvisorError> {
         let proposal = self.find_proposal(id)?;
         if !proposal.is_pending() {
-            return Err(AdvisorError::AlreadyDecided { id: id.into(), status: proposal.status });
+            return Err(AdvisorError::AlreadyDecided {
+                id: id.into(),
+                status: proposal.status,
+            });
         }
         Ok(proposal)
     }
 
-    /// Adds `entry` to a copy of the running policy, checks that the copy loads, and reviews the difference.
+    /// Adds `entry` to a copy of the running policy, checks that the copy loads, and reviews the
+    /// difference.
     async fn dry_run(&self, entry: &EntryDraft) -> Result<DryRun, AdvisorError> {
         let entry = entry.clone();
         self.run_on_worker(move |store| {
@@ -160,16 +188,29 @@ impl Advisor {
         .await
     }
 
-    /// Applies `change` to the proposal `id` and returns the result. If too many decided proposals are then stored, the oldest other one is evicted.
-    fn update_proposal(&self, id: &str, change: impl FnOnce(&mut Proposal)) -> Result<Proposal, AdvisorError> {
+    /// Applies `change` to the proposal `id` and returns the result. If too many decided proposals
+    /// are then stored, the oldest other one is evicted.
+    fn update_proposal(
+        &self,
+        id: &str,
+        change: impl FnOnce(&mut Proposal),
+    ) -> Result<Proposal, AdvisorError> {
         let mut proposals = lock(&self.proposals);
-        let proposal = proposals.iter_mut().find(|proposal| proposal.id == id).ok_or(AdvisorError::ProposalEvicted)?;
+        let proposal = proposals
+            .iter_mut()
+            .find(|proposal| proposal.id == id)
+            .ok_or(AdvisorError::ProposalEvicted)?;
         change(proposal);
         let updated = proposal.clone();
 
-        let decided_count = proposals.iter().filter(|proposal| !proposal.is_pending()).count();
+        let decided_count = proposals
+            .iter()
+            .filter(|proposal| !proposal.is_pending())
+            .count();
         if self.limits.check(DECIDED_PROPOSALS, decided_count).is_err()
-            && let Some(oldest) = proposals.iter().position(|proposal| !proposal.is_pending() && proposal.id != id)
+            && let Some(oldest) = proposals
+                .iter()
+                .position(|proposal| !proposal.is_pending() && proposal.id != id)
         {
             proposals.remove(oldest);
         }
@@ -180,7 +221,8 @@ impl Advisor {
     }
 
     fn notify_proposals_changed(&self) {
-        self.limits.level(PENDING_PROPOSALS, self.pending_proposal_count());
+        self.limits
+            .level(PENDING_PROPOSALS, self.pending_proposal_count());
         self.notify_change();
     }
 }

@@ -1,4 +1,5 @@
-//! This module implements `--ask`, under which a request that has no rule waits until the operator answers.
+//! This module implements `--ask`, under which a request that has no rule waits until the operator
+//! answers.
 
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -25,7 +26,8 @@ struct RulePreview {
     warnings: Vec<String>,
 }
 
-/// Removes a question when it is dropped, so that a timed-out or cancelled request leaves no question behind.
+/// Removes a question when it is dropped, so that a timed-out or cancelled request leaves no
+/// question behind.
 struct QuestionGuard<'a> {
     advisor: &'a Advisor,
     id: String,
@@ -38,7 +40,8 @@ impl Drop for QuestionGuard<'_> {
 }
 
 impl Advisor {
-    /// Asks the operator about denied traffic, and waits for the answer. Dropping the future withdraws the question.
+    /// Asks the operator about denied traffic, and waits for the answer. Dropping the future
+    /// withdraws the question.
     ///
     /// It fails if too many questions are waiting, or if no answer comes in time.
     pub async fn ask(&self, missing: &MissingRule, deny_reason: &str) -> Result<Answer, Exceeded> {
@@ -49,7 +52,10 @@ impl Advisor {
         let question = Question {
             id: new_id(),
             request: escape_to_ascii(&missing.to_string()),
-            program: clipped(&review::describe_program(&missing.requester.program), PROGRAM_COLUMNS),
+            program: clipped(
+                &review::describe_program(&missing.requester.program),
+                PROGRAM_COLUMNS,
+            ),
             reason: escape_to_ascii(deny_reason),
             added_lines: preview.added_lines,
             warnings: preview.warnings,
@@ -59,12 +65,21 @@ impl Advisor {
         let timeout = Deadline::total(&self.limits, ANSWER_WAIT);
         let deadline = Instant::now() + timeout.remaining();
         let (answer_sender, answer_receiver) = oneshot::channel();
-        let _guard = QuestionGuard { advisor: self, id: question.id.clone() };
-        lock(&self.questions).push(PendingQuestion { question, entry, deadline, answer_sender });
+        let _guard = QuestionGuard {
+            advisor: self,
+            id: question.id.clone(),
+        };
+        lock(&self.questions).push(PendingQuestion {
+            question,
+            entry,
+            deadline,
+            answer_sender,
+        });
         self.notify_change();
 
         let answer = timeout.run(answer_receiver).await?;
-        // The sender is dropped only if the question is removed unanswered, which counts as a denial.
+        // The sender is dropped only if the question is removed unanswered, which counts as a
+        // denial.
         Ok(answer.unwrap_or(Answer::No(String::new())))
     }
 
@@ -73,14 +88,20 @@ impl Advisor {
         let mut learner = Learner::default();
         learner.record(missing, &self.limits);
         let entry = learner.entries().pop()?;
-        Some(EntryDraft { name: entry_key(missing.destination.host.as_str()), ..entry })
+        Some(EntryDraft {
+            name: entry_key(missing.destination.host.as_str()),
+            ..entry
+        })
     }
 
     async fn preview(&self, entry: Option<EntryDraft>) -> Result<RulePreview, AdvisorError> {
         self.run_on_worker(move |store| {
             let amended = add_entry(&store.text(), &entry.ok_or(AdvisorError::NoRuleForRequest)?)?;
             let warnings = review::warnings(&amended, &store.operator_context());
-            Ok(RulePreview { added_lines: amended.added, warnings })
+            Ok(RulePreview {
+                added_lines: amended.added,
+                warnings,
+            })
         })
         .await
     }
@@ -100,7 +121,10 @@ impl Advisor {
     /// If the rule for [`Answer::Always`] cannot be added, the question keeps waiting.
     pub async fn answer(&self, id: &str, answer: Answer) -> Result<String, AdvisorError> {
         let _amend_guard = self.amend_lock.lock().await;
-        let entry = match lock(&self.questions).iter().find(|pending| pending.question.id == id) {
+        let entry = match lock(&self.questions)
+            .iter()
+            .find(|pending| pending.question.id == id)
+        {
             Some(pending) => pending.entry.clone(),
             None => return Err(AdvisorError::UnknownQuestion(id.into())),
         };
@@ -111,7 +135,9 @@ impl Advisor {
             Answer::Always => {
                 let entry = entry.ok_or(AdvisorError::NoRuleForRequest)?;
                 let base_text = self.store()?.text();
-                let amended = self.run_on_worker(move |store| Ok(add_entry(&store.text(), &entry)?)).await?;
+                let amended = self
+                    .run_on_worker(move |store| Ok(add_entry(&store.text(), &entry)?))
+                    .await?;
                 self.apply_policy(&base_text, amended.text).await?;
                 format!("allowed always: {}", self.approval_message())
             }
@@ -125,7 +151,9 @@ impl Advisor {
     }
 
     fn remove_question(&self, id: &str) -> Option<PendingQuestion> {
-        let removed = lock(&self.questions).extract_if(.., |pending| pending.question.id == id).next();
+        let removed = lock(&self.questions)
+            .extract_if(.., |pending| pending.question.id == id)
+            .next();
         self.notify_change();
         removed
     }

@@ -1,4 +1,5 @@
-//! This module collects the snapshot of a supervisor's traffic, questions and limit usage that `weir top` shows.
+//! This module collects the snapshot of a supervisor's traffic, questions and limit usage that
+//! `weir top` shows.
 
 use weir_limits::{Limit, LimitKind, LimitScope, Limits};
 
@@ -6,7 +7,8 @@ use super::advisor::{Advisor, AdvisorMode};
 use crate::operator::{LimitGauge, StatusSnapshot};
 
 impl Advisor {
-    /// Returns the current status. The caller fills in `id` and `command`, which the advisor does not know.
+    /// Returns the current status. The caller fills in `id` and `command`, which the advisor does
+    /// not know.
     pub fn status(&self) -> StatusSnapshot {
         StatusSnapshot {
             mode: self.mode().map_or("", AdvisorMode::flag).into(),
@@ -15,17 +17,23 @@ impl Advisor {
             denials: self.traffic.denials(),
             questions: self.questions(),
             proposals: self.pending_proposal_count(),
-            gauges: Limit::all().filter_map(|limit| gauge(&self.limits, limit)).collect(),
+            gauges: Limit::all()
+                .filter_map(|limit| gauge(&self.limits, limit))
+                .collect(),
             ..StatusSnapshot::default()
         }
     }
 }
 
-/// Returns the gauge of a sandbox-wide budget, or of any other limit that is in use or has been hit.
+/// Returns the gauge of a sandbox-wide budget, or of any other limit that is in use or has been
+/// hit.
 fn gauge(limits: &Limits, limit: Limit) -> Option<LimitGauge> {
     let row = limit.row();
     let reading = limits.reading(limit);
-    let is_budget = matches!(row.kind, LimitKind::Budget | LimitKind::Pool | LimitKind::Share);
+    let is_budget = matches!(
+        row.kind,
+        LimitKind::Budget | LimitKind::Pool | LimitKind::Share
+    );
     let is_always_shown = is_budget && row.scope == LimitScope::Sandbox;
     if !is_always_shown && reading.hits == 0 && reading.in_use == 0 {
         return None;

@@ -1,4 +1,5 @@
-//! This module defines the reasons for rejecting a proposal, which is a policy entry that the AI agent in the sandbox asks for. The messages are sent back to the agent.
+//! This module defines the reasons for rejecting a proposal, which is a policy entry that the AI
+//! agent in the sandbox asks for. The messages are sent back to the agent.
 
 use weir_policy::AllowFlagError;
 

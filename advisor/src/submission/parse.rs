@@ -1,6 +1,9 @@
-//! This module converts the JSON body of `POST /v1/proposals`, in which the AI agent in the sandbox asks for new rules, into draft policy entries.
+//! This module converts the JSON body of `POST /v1/proposals`, in which the AI agent in the sandbox
+//! asks for new rules, into draft policy entries.
 //!
-//! The JSON has the field names of OpenShell, the sandbox whose formats weir is compatible with, in both of the spellings that protobuf's JSON mapping allows. Unknown keys are ignored, as they are in OpenShell.
+//! The JSON has the field names of OpenShell, the sandbox whose formats weir is compatible with, in
+//! both of the spellings that protobuf's JSON mapping allows. Unknown keys are ignored, as they are
+//! in OpenShell.
 
 use serde::Deserialize;
 use weir_l7::Host;
@@ -97,15 +100,29 @@ impl Submission {
         if json.operations.is_empty() {
             return Err(ProposalError::NoOperations);
         }
-        let entries = json.operations.into_iter().map(|operation| operation.add_rule.into_draft(proposer));
-        Ok(Self { intent: clipped(&json.intent_summary, INTENT_COLUMNS), entries: entries.collect::<Result<_, _>>()? })
+        let entries = json
+            .operations
+            .into_iter()
+            .map(|operation| operation.add_rule.into_draft(proposer));
+        Ok(Self {
+            intent: clipped(&json.intent_summary, INTENT_COLUMNS),
+            entries: entries.collect::<Result<_, _>>()?,
+        })
     }
 }
 
 impl AddRuleJson {
     fn into_draft(self, proposer: &str) -> Result<EntryDraft, ProposalError> {
-        let EntryJson { name, endpoints, binaries } = self.rule;
-        let name = if self.rule_name.trim().is_empty() { name } else { self.rule_name };
+        let EntryJson {
+            name,
+            endpoints,
+            binaries,
+        } = self.rule;
+        let name = if self.rule_name.trim().is_empty() {
+            name
+        } else {
+            self.rule_name
+        };
         if name.trim().is_empty() {
             return Err(ProposalError::NoName);
         }
@@ -117,8 +134,16 @@ impl AddRuleJson {
         if binaries.is_empty() {
             binaries.push(proposer.into());
         }
-        let endpoints = endpoints.into_iter().map(EndpointJson::into_draft).collect::<Result<_, _>>()?;
-        Ok(EntryDraft { name: entry_key(&name), binaries, endpoints, extends: None })
+        let endpoints = endpoints
+            .into_iter()
+            .map(EndpointJson::into_draft)
+            .collect::<Result<_, _>>()?;
+        Ok(EntryDraft {
+            name: entry_key(&name),
+            binaries,
+            endpoints,
+            extends: None,
+        })
     }
 }
 
@@ -132,17 +157,34 @@ impl EndpointJson {
         };
         let mut endpoint = EndpointDraft {
             host,
-            ports: if self.ports.is_empty() { vec![self.port] } else { self.ports },
+            ports: if self.ports.is_empty() {
+                vec![self.port]
+            } else {
+                self.ports
+            },
             path: self.path,
             protocol: normalize(&self.protocol),
-            tls: if normalize(&self.tls) == "skip" { "skip" } else { "" }.into(),
+            tls: if normalize(&self.tls) == "skip" {
+                "skip"
+            } else {
+                ""
+            }
+            .into(),
             enforcement: normalize(&self.enforcement),
             access: normalize(&self.access),
             allowed_ips: self.allowed_ips,
             allow_encoded_slash: self.allow_encoded_slash,
             proposed: true,
-            rules: self.rules.into_iter().map(|rule| rule.allow.into_draft()).collect(),
-            deny_rules: self.deny_rules.into_iter().map(RuleJson::into_draft).collect(),
+            rules: self
+                .rules
+                .into_iter()
+                .map(|rule| rule.allow.into_draft())
+                .collect(),
+            deny_rules: self
+                .deny_rules
+                .into_iter()
+                .map(RuleJson::into_draft)
+                .collect(),
             extra_settings: Vec::new(),
         };
         if endpoint.host.is_empty() || endpoint.ports.contains(&0) {
@@ -153,7 +195,9 @@ impl EndpointJson {
         }
 
         // Without `protocol` and `enforcement`, rules that look strict could allow everything.
-        let has_rules = !endpoint.rules.is_empty() || !endpoint.deny_rules.is_empty() || !endpoint.access.is_empty();
+        let has_rules = !endpoint.rules.is_empty()
+            || !endpoint.deny_rules.is_empty()
+            || !endpoint.access.is_empty();
         if endpoint.protocol.is_empty() && has_rules {
             endpoint.protocol = "rest".into();
         }
@@ -166,7 +210,18 @@ impl EndpointJson {
 
 impl RuleJson {
     fn into_draft(self) -> RuleDraft {
-        let Self { method, path, command, tool } = self;
-        RuleDraft { method, path, command, tool, ..RuleDraft::default() }
+        let Self {
+            method,
+            path,
+            command,
+            tool,
+        } = self;
+        RuleDraft {
+            method,
+            path,
+            command,
+            tool,
+            ..RuleDraft::default()
+        }
     }
 }

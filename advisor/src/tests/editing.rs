@@ -4,13 +4,19 @@ use super::*;
 
 const ENDPOINT: &str = "host: a.test, port: 443, protocol: rest, enforcement: enforce";
 
-/// Returns `policy` with a rule added for one request. `entry` names the entry that allowed the connection.
+/// Returns `policy` with a rule added for one request. `entry` names the entry that allowed the
+/// connection.
 fn amend_to_allow(policy: &str, entry: Option<&str>, line: &str, body: &str) -> String {
     let (advisor, _) = new_advisor(policy, &[]);
     assert!(policy.is_empty() || !allows(policy, line, body));
     advisor.learn(&missing_rule_for("/bin/agent", entry, line, body));
     let learned = advisor.learned_policy().unwrap();
-    assert!(allows(&learned.text, line, body), "{:?}\n{}", learned.warnings, learned.text);
+    assert!(
+        allows(&learned.text, line, body),
+        "{:?}\n{}",
+        learned.warnings,
+        learned.text
+    );
     learned.text
 }
 
@@ -49,7 +55,10 @@ network_policies:
     for newline in ["\n", "\r\n"] {
         let text = |rule| policy.replace("@\n", rule).replace('\n', newline);
         let expected = text("            - allow: { method: PUT, path: /x }\n");
-        assert_eq!(amend_to_allow(&text(""), Some("ours"), "PUT a.test/x", ""), expected);
+        assert_eq!(
+            amend_to_allow(&text(""), Some("ours"), "PUT a.test/x", ""),
+            expected
+        );
     }
 }
 
@@ -77,8 +86,12 @@ fn an_entry_can_be_added_to_any_yaml_layout() {
     }
 
     // A policy that was written as JSON stays valid JSON.
-    for json in [r#"{"version": 1}"#, "{\n \"version\": 1,\n \"network_policies\": {}\n}"] {
-        serde_json::from_str::<serde_json::Value>(&amend_to_allow(json, None, "GET a.test/x", "")).unwrap();
+    for json in [
+        r#"{"version": 1}"#,
+        "{\n \"version\": 1,\n \"network_policies\": {}\n}",
+    ] {
+        serde_json::from_str::<serde_json::Value>(&amend_to_allow(json, None, "GET a.test/x", ""))
+            .unwrap();
     }
 }
 
@@ -88,12 +101,20 @@ fn a_new_rule_applies_to_no_other_destination() {
     // The existing endpoint is a wildcard, has another port, or shares its rules through an anchor.
     for endpoints in [
         format!("    - {{ {ENDPOINT}, {rules} }}\n").replace("a.test,", "'*.a.test',"),
-        format!("    - {{ {ENDPOINT}, {rules} }}\n").replace("a.test, port: 443", "w.a.test, ports: [443, 8443]"),
-        format!("    - {{ {ENDPOINT}, {} }}\n", rules.replace("[", "&same [")).replace("a.test", "w.a.test")
+        format!("    - {{ {ENDPOINT}, {rules} }}\n")
+            .replace("a.test, port: 443", "w.a.test, ports: [443, 8443]"),
+        format!(
+            "    - {{ {ENDPOINT}, {} }}\n",
+            rules.replace("[", "&same [")
+        )
+        .replace("a.test", "w.a.test")
             + &format!("    - {{ {ENDPOINT}, rules: *same }}\n").replace("a.test", "v.a.test"),
     ] {
         let text = amend_to_allow(&policy_with(&endpoints), Some("ours"), "PUT w.a.test/x", "");
-        assert!(!allows(&text, "PUT v.a.test/x", "") && !allows(&text, "PUT w.a.test:8443/x", ""), "{text}");
+        assert!(
+            !allows(&text, "PUT v.a.test/x", "") && !allows(&text, "PUT w.a.test:8443/x", ""),
+            "{text}"
+        );
     }
 }
 
@@ -102,7 +123,9 @@ fn a_new_endpoint_agrees_with_those_that_it_overlaps() {
     let settings = "allowed_ips: [10.1.0.0/16], allow_encoded_slash: true, \
         request_body_credential_rewrite: true";
     let text = amend_to_allow(
-        &policy_with(&format!("    - {{ {ENDPOINT}, access: read-only, {settings} }}\n")),
+        &policy_with(&format!(
+            "    - {{ {ENDPOINT}, access: read-only, {settings} }}\n"
+        )),
         Some("ours"),
         "PUT a.test/x",
         "",
@@ -112,8 +135,17 @@ fn a_new_endpoint_agrees_with_those_that_it_overlaps() {
     let mcp = "{ host: a.test, port: 443, path: /mcp, protocol: mcp, enforcement: enforce, \
         mcp: { max_body_bytes: 1MiB, allow_all_known_mcp_methods: true } }";
     let policy = policy_with(&format!("    - {mcp}\n")).replace("/bin/agent", "/bin/other");
-    let text = amend_to_allow(&policy, None, "POST a.test/mcp", &mcp_call("resources/list", ""));
-    assert!(!allows(&text, "POST a.test/mcp", &mcp_call("tools/call", "send")));
+    let text = amend_to_allow(
+        &policy,
+        None,
+        "POST a.test/mcp",
+        &mcp_call("resources/list", ""),
+    );
+    assert!(!allows(
+        &text,
+        "POST a.test/mcp",
+        &mcp_call("tools/call", "send")
+    ));
 }
 
 #[test]
@@ -126,7 +158,18 @@ fn a_graphql_preset_becomes_its_rules() {
       enforcement: enforce
 ",
     );
-    let text = amend_to_allow(&policy, Some("ours"), "POST a.test/graphql", r#"{"query":"mutation { star }"}"#);
-    assert!(allows(&text, "POST a.test/graphql", r#"{"query":"{ any }"}"#) && text.contains("# ro"));
-    assert!(!allows(&text, "POST a.test/graphql", r#"{"query":"mutation { drop }"}"#));
+    let text = amend_to_allow(
+        &policy,
+        Some("ours"),
+        "POST a.test/graphql",
+        r#"{"query":"mutation { star }"}"#,
+    );
+    assert!(
+        allows(&text, "POST a.test/graphql", r#"{"query":"{ any }"}"#) && text.contains("# ro")
+    );
+    assert!(!allows(
+        &text,
+        "POST a.test/graphql",
+        r#"{"query":"mutation { drop }"}"#
+    ));
 }

@@ -5,7 +5,8 @@ use crate::learn::path_patterns::{PathPatterns, generalize_path};
 
 const ACCEPT_SSE: &str = "\nAccept: text/event-stream";
 
-/// Returns the policy learned from `traffic`, after checking that it has no warnings and allows all of that traffic.
+/// Returns the policy learned from `traffic`, after checking that it has no warnings and allows all
+/// of that traffic.
 fn learn_policy(traffic: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
     let (advisor, _) = new_advisor("", &[]);
     for (line, body) in traffic {
@@ -15,7 +16,11 @@ fn learn_policy(traffic: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
     let text = advisor.learned_policy().unwrap().text;
     assert!(load(&text).unwrap().warnings().is_empty(), "{text}");
     for (line, body) in traffic {
-        assert!(allows(&text, line.as_ref(), body.as_ref()), "{}\n{text}", line.as_ref());
+        assert!(
+            allows(&text, line.as_ref(), body.as_ref()),
+            "{}\n{text}",
+            line.as_ref()
+        );
     }
     text
 }
@@ -26,15 +31,27 @@ fn ids_versions_and_secrets_become_wildcards_and_words_are_kept() {
     for (path, pattern) in [
         ("/", "/"),
         ("/simple/requests/", "/simple/requests/"),
-        ("/v1/oauth2/authenticationMethods", "/v1/oauth2/authenticationMethods"),
-        ("/acme/app.git/git-upload-pack", "/acme/app.git/git-upload-pack"),
+        (
+            "/v1/oauth2/authenticationMethods",
+            "/v1/oauth2/authenticationMethods",
+        ),
+        (
+            "/acme/app.git/git-upload-pack",
+            "/acme/app.git/git-upload-pack",
+        ),
         ("/@types%2Fnode", "/@types%2Fnode"),
         ("/db/issues/42/comments", "/db/issues/*/comments"),
         ("/jobs/3f2b8c1e-9d4a-4b6f-8e2a-1c5d7f9b0a3e", "/jobs/*"),
         ("/commit/9fceb02", "/commit/*"),
         ("/crates/serde/1.0.200/download", "/crates/serde/*/download"),
-        (&format!("/packages/7c/e4/{digest}/requests-2.32.3-py3-none-any.whl"), "/packages/*/*/*/*"),
-        ("/hooks/T0123ABCD/B0456EFGH/qWeRtYuIoPaSdFgHjKlZxCvB", "/hooks/*/*/*"),
+        (
+            &format!("/packages/7c/e4/{digest}/requests-2.32.3-py3-none-any.whl"),
+            "/packages/*/*/*/*",
+        ),
+        (
+            "/hooks/T0123ABCD/B0456EFGH/qWeRtYuIoPaSdFgHjKlZxCvB",
+            "/hooks/*/*/*",
+        ),
         ("/bot123456:ABC-DEF/getMe", "/*/getMe"),
         ("/users/ann@example.com/key=abc", "/users/*/*"),
         ("/k/openshell:resolve:env:KEY", "/k/*"),
@@ -47,7 +64,13 @@ fn ids_versions_and_secrets_become_wildcards_and_words_are_kept() {
 #[test]
 fn many_paths_become_few_patterns_and_the_rest_stay_exact() {
     // These two-letter names look like neither numbers nor hex.
-    let name = |n: usize| format!("{}{}", char::from(b"ghijklmnop"[n % 10]), char::from(b"qrstuvwxyz"[n / 10 % 10]));
+    let name = |n: usize| {
+        format!(
+            "{}{}",
+            char::from(b"ghijklmnop"[n % 10]),
+            char::from(b"qrstuvwxyz"[n / 10 % 10])
+        )
+    };
     let mut paths = PathPatterns::default();
     paths.insert("/login");
     // Eight siblings stay exact, beside `/login`. The ninth merges them into one wildcard.
@@ -110,8 +133,16 @@ network_policies:
 "#
     );
     assert!(!allows(&text, "DELETE a.test/repos/7", ""));
-    assert!(!allows(&text, "POST a.test/mcp", &mcp_call("tools/call", "send")));
-    assert!(!allows(&text, "POST a.test/graphql", &query.replace("viewer", "secrets")));
+    assert!(!allows(
+        &text,
+        "POST a.test/mcp",
+        &mcp_call("tools/call", "send")
+    ));
+    assert!(!allows(
+        &text,
+        "POST a.test/graphql",
+        &query.replace("viewer", "secrets")
+    ));
 }
 
 #[test]
@@ -125,14 +156,25 @@ fn the_learned_policy_allows_unusual_traffic() {
         ("POST mixed.test/api", &mcp_call("tools/call", "search")),
         ("POST mixed.test/api", "{}"),
         (&format!("GET old.test/sse{ACCEPT_SSE}"), ""),
-        ("POST old.test/messages/?session_id=1", &mcp_call("tools/call", "search")),
+        (
+            "POST old.test/messages/?session_id=1",
+            &mcp_call("tools/call", "search"),
+        ),
         (&format!("GET events.test/feed{ACCEPT_SSE}"), ""),
         ("POST quiet.test/", &mcp_call("initialize", "")),
         ("POST stored.test/graphql", r#"{"id":"abc"}"#),
         ("GET [2001:db8::1]/", ""),
     ]);
-    assert!(!allows(&text, "POST large.test/mcp", &mcp_call("tools/call", "send")));
-    assert!(!allows(&text, "POST old.test/messages/", &mcp_call("tools/call", "send")));
+    assert!(!allows(
+        &text,
+        "POST large.test/mcp",
+        &mcp_call("tools/call", "send")
+    ));
+    assert!(!allows(
+        &text,
+        "POST old.test/messages/",
+        &mcp_call("tools/call", "send")
+    ));
 }
 
 #[test]
@@ -146,18 +188,36 @@ fn a_call_that_opens_every_tool_gets_a_warning() {
     let (advisor, _) = new_advisor("", &[]);
     // No rule can name the second tool, so the path falls back to a rule on its HTTP method.
     for tool in ["good", "my tool"] {
-        advisor.learn(&missing_rule("POST a.test/mcp", &mcp_call("tools/call", tool)));
+        advisor.learn(&missing_rule(
+            "POST a.test/mcp",
+            &mcp_call("tools/call", tool),
+        ));
     }
     let warnings = advisor.learned_policy().unwrap().warnings;
-    assert!(warnings.iter().any(|warning| warning.starts_with("a.test/mcp took a request")), "{warnings:?}");
+    assert!(
+        warnings
+            .iter()
+            .any(|warning| warning.starts_with("a.test/mcp took a request")),
+        "{warnings:?}"
+    );
 }
 
 #[test]
 fn an_oversized_batch_gets_a_rule_on_method_and_path() {
     // By default, the rules for one request may have at most 64 names.
-    let batch = |n| format!("[{}]", (0..n).map(|n| mcp_call(&format!("m{n}"), "")).collect::<Vec<_>>().join(","));
+    let batch = |n| {
+        format!(
+            "[{}]",
+            (0..n)
+                .map(|n| mcp_call(&format!("m{n}"), ""))
+                .collect::<Vec<_>>()
+                .join(",")
+        )
+    };
     assert!(learn_policy(&[("POST a.test/rpc", batch(64))]).contains("m63"));
-    assert!(learn_policy(&[("POST a.test/rpc", batch(65))]).contains("{ method: POST, path: /rpc }"));
+    assert!(
+        learn_policy(&[("POST a.test/rpc", batch(65))]).contains("{ method: POST, path: /rpc }")
+    );
 }
 
 #[test]
@@ -166,21 +226,49 @@ fn programs_that_needed_the_same_share_an_entry() {
     for program in ["/bin/a", "/bin/b\n  evil: {}"] {
         advisor.learn(&missing_rule_for(program, None, "GET a.test/", ""));
     }
-    advisor.learn(&MissingRule::new(None, &Authority::parse("db.test:5432", None).unwrap(), None));
+    advisor.learn(&MissingRule::new(
+        None,
+        &Authority::parse("db.test:5432", None).unwrap(),
+        None,
+    ));
     let learned = advisor.learned_policy().unwrap();
-    assert!(learned.text.contains("- path: /bin/a\n      - path: \"/bin/b\\u000a  evil: {}\"\n"), "{}", learned.text);
-    assert_eq!(load(&learned.text).unwrap().destinations(), ["a.test:443", "db.test:5432"]);
-    assert_eq!(learned.warnings, ["no rule applies to what is sent to db.test"]);
+    assert!(
+        learned
+            .text
+            .contains("- path: /bin/a\n      - path: \"/bin/b\\u000a  evil: {}\"\n"),
+        "{}",
+        learned.text
+    );
+    assert_eq!(
+        load(&learned.text).unwrap().destinations(),
+        ["a.test:443", "db.test:5432"]
+    );
+    assert_eq!(
+        learned.warnings,
+        ["no rule applies to what is sent to db.test"]
+    );
 }
 
 #[test]
 fn learning_is_bounded_and_warns_of_skipped_requests() {
-    let (advisor, _) = new_advisor("", &[("advisor.learnt_destinations", "2"), ("advisor.learnt_rules", "3")]);
+    let (advisor, _) = new_advisor(
+        "",
+        &[
+            ("advisor.learnt_destinations", "2"),
+            ("advisor.learnt_rules", "3"),
+        ],
+    );
     let learn = |line: &str| advisor.learn(&missing_rule(line, ""));
-    ["GET a.test/x", "GET b.test/x", "GET b.test/z/1"].into_iter().for_each(learn);
-    // These all match the pattern `/z/*` that is already stored, so they use up no more of the limit.
+    ["GET a.test/x", "GET b.test/x", "GET b.test/z/1"]
+        .into_iter()
+        .for_each(learn);
+    // These all match the pattern `/z/*` that is already stored, so they use up no more of the
+    // limit.
     (0..1000).for_each(|n| learn(&format!("GET b.test/z/{n}")));
-    assert_eq!(advisor.learned_policy().unwrap().warnings, Vec::<String>::new());
+    assert_eq!(
+        advisor.learned_policy().unwrap().warnings,
+        Vec::<String>::new()
+    );
 
     // The first of these is a third destination, and the second is a fourth rule.
     ["GET c.test/x", "PUT a.test/x"].into_iter().for_each(learn);

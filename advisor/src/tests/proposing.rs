@@ -1,17 +1,27 @@
-//! These tests cover proposals, the policy entries that the AI agent in a sandbox asks for, from their submission through `http://policy.local` to the operator's decision.
+//! These tests cover proposals, the policy entries that the AI agent in a sandbox asks for, from
+//! their submission through `http://policy.local` to the operator's decision.
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::*;
 
-/// Sends a request such as `GET /v1/denials` to policy.local, and returns the status and the JSON body.
+/// Sends a request such as `GET /v1/denials` to policy.local, and returns the status and the JSON
+/// body.
 async fn request_local(advisor: &Advisor, line: &str, body: &str) -> (u16, Value) {
     let (_, request) = request(&line.replacen(' ', " policy.local", 1), body);
     let response = advisor
-        .serve_local(request.method.as_str(), &request.target, body.as_bytes(), Some("/bin/agent".as_ref()))
+        .serve_local(
+            request.method.as_str(),
+            &request.target,
+            body.as_bytes(),
+            Some("/bin/agent".as_ref()),
+        )
         .await;
-    (response.status, serde_json::from_str(&response.body_chunks().collect::<String>()).unwrap())
+    (
+        response.status,
+        serde_json::from_str(&response.body_chunks().collect::<String>()).unwrap(),
+    )
 }
 
 /// Wraps an endpoint in an `addRule` operation.
@@ -19,12 +29,23 @@ fn operation(endpoint: &Value) -> Value {
     json!({ "addRule": { "ruleName": "wanted", "rule": { "endpoints": [endpoint] } } })
 }
 
-/// Proposes one endpoint. It returns the proposal's id, or the reason for rejection that the agent was sent.
+/// Proposes one endpoint. It returns the proposal's id, or the reason for rejection that the agent
+/// was sent.
 async fn propose(advisor: &Advisor, endpoint: Value) -> Result<String, String> {
-    let body = json!({ "intent_summary": "to \u{1b}[2J\nfinish", "operations": [operation(&endpoint)] });
+    let body =
+        json!({ "intent_summary": "to \u{1b}[2J\nfinish", "operations": [operation(&endpoint)] });
     let (_, response) = request_local(advisor, "POST /v1/proposals", &body.to_string()).await;
-    let rejection = || response["rejection_reasons"][0].as_str().or(response["detail"].as_str()).unwrap().to_owned();
-    response["accepted_chunk_ids"][0].as_str().map(Into::into).ok_or_else(rejection)
+    let rejection = || {
+        response["rejection_reasons"][0]
+            .as_str()
+            .or(response["detail"].as_str())
+            .unwrap()
+            .to_owned()
+    };
+    response["accepted_chunk_ids"][0]
+        .as_str()
+        .map(Into::into)
+        .ok_or_else(rejection)
 }
 
 /// Returns an endpoint that allows `GET /x/*` on `host`.
@@ -38,23 +59,51 @@ async fn a_proposal_is_shown_in_words_and_waits_for_a_person() {
     let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
     assert_eq!(propose(&advisor, get_endpoint("A.test")).await.unwrap(), id);
     let shown = advisor.show(&id).await.unwrap().to_string();
-    assert!(shown.contains("  to \\u{1b}[2J\\nfinish\n") && !shown.contains("Take care"), "{shown}");
-    assert!(shown.contains("/bin/agent may reach a.test:443, to\n    send GET for any path like /x/*\n"), "{shown}");
+    assert!(
+        shown.contains("  to \\u{1b}[2J\\nfinish\n") && !shown.contains("Take care"),
+        "{shown}"
+    );
+    assert!(
+        shown
+            .contains("/bin/agent may reach a.test:443, to\n    send GET for any path like /x/*\n"),
+        "{shown}"
+    );
     assert!(!allows(&store.text(), "GET a.test/x/1", ""));
 
     let route = format!("GET /v1/proposals/{id}/wait");
-    let ((_, state), _) = tokio::join!(biased; request_local(&advisor, &route, ""), advisor.approve(&id));
-    assert_eq!((&state["status"], &state["policy_reloaded"]), (&json!("approved"), &json!(true)));
-    assert!(allows(&store.text(), "GET a.test/x/1", "") && !allows(&store.text(), "PUT a.test/x/1", ""));
-    assert!(advisor.reject(&id, "").unwrap_err().to_string().contains("approved already"));
+    let ((_, state), _) =
+        tokio::join!(biased; request_local(&advisor, &route, ""), advisor.approve(&id));
+    assert_eq!(
+        (&state["status"], &state["policy_reloaded"]),
+        (&json!("approved"), &json!(true))
+    );
+    assert!(
+        allows(&store.text(), "GET a.test/x/1", "") && !allows(&store.text(), "PUT a.test/x/1", "")
+    );
+    assert!(
+        advisor
+            .reject(&id, "")
+            .unwrap_err()
+            .to_string()
+            .contains("approved already")
+    );
     let (destination, _) = request("GET a.test/", "");
-    let grant = load(&store.text()).unwrap().evaluate_connection(&destination, Caller::Unchecked).unwrap();
-    assert!(!grant.is_named_exactly(), "a proposed name may not have an internal address");
+    let grant = load(&store.text())
+        .unwrap()
+        .evaluate_connection(&destination, Caller::Unchecked)
+        .unwrap();
+    assert!(
+        !grant.is_named_exactly(),
+        "a proposed name may not have an internal address"
+    );
 
     let id = propose(&advisor, get_endpoint("b.test")).await.unwrap();
     advisor.reject(&id, "use a.test").unwrap();
     let (_, state) = request_local(&advisor, &format!("GET /v1/proposals/{id}"), "").await;
-    assert_eq!((&state["status"], &state["rejection_reason"]), (&json!("rejected"), &json!("use a.test")));
+    assert_eq!(
+        (&state["status"], &state["rejection_reason"]),
+        (&json!("rejected"), &json!("use a.test"))
+    );
 }
 
 #[tokio::test]
@@ -66,32 +115,78 @@ async fn new_access_to_credentials_and_internal_addresses_is_flagged() {
         endpoint
     };
     for (endpoint, expected) in [
-        (get_endpoint("api.vault.test"), "a credential: requests to api.vault.test can carry that of work"),
+        (
+            get_endpoint("api.vault.test"),
+            "a credential: requests to api.vault.test can carry that of work",
+        ),
         (get_endpoint("**.vault.test"), "a credential"),
         (get_endpoint("10.1.2.3"), "an internal address"),
-        (get_endpoint("pinned.test"), "an internal address: the operator file pins pinned.test to 10.0.0.1"),
-        (with_setting("a.test", "allowed_ips", json!(["10.0.0.0/8"])), "an internal address"),
-        (with_setting("a.test", "enforcement", json!("audit")), "only audited"),
-        (with_setting("a.test", "tls", json!("skip")), "no rule applies"),
+        (
+            get_endpoint("pinned.test"),
+            "an internal address: the operator file pins pinned.test to 10.0.0.1",
+        ),
+        (
+            with_setting("a.test", "allowed_ips", json!(["10.0.0.0/8"])),
+            "an internal address",
+        ),
+        (
+            with_setting("a.test", "enforcement", json!("audit")),
+            "only audited",
+        ),
+        (
+            with_setting("a.test", "tls", json!("skip")),
+            "no rule applies",
+        ),
     ] {
         let id = propose(&advisor, endpoint).await.unwrap();
         let warnings = advisor.show(&id).await.unwrap().review.warnings;
-        assert!(warnings.iter().any(|warning| warning.contains(expected)), "{warnings:?}");
+        assert!(
+            warnings.iter().any(|warning| warning.contains(expected)),
+            "{warnings:?}"
+        );
     }
 }
 
 #[tokio::test]
 async fn loopback_and_blocked_addresses_cannot_be_proposed() {
     let (advisor, _) = new_advisor("", &[]);
-    let names = ["localhost", "LOCALHOST.", "a.localhost", "host.openshell.internal", "*.openshell.internal"];
-    for host in names.into_iter().chain(["127.0.0.2", "[::1]", "[::ffff:127.0.0.1]", "169.254.0.1", "0.0.0.0"]) {
-        assert!(propose(&advisor, get_endpoint(host)).await.unwrap_err().contains("no proposal opens"), "{host}");
+    let names = [
+        "localhost",
+        "LOCALHOST.",
+        "a.localhost",
+        "host.openshell.internal",
+        "*.openshell.internal",
+    ];
+    for host in names.into_iter().chain([
+        "127.0.0.2",
+        "[::1]",
+        "[::ffff:127.0.0.1]",
+        "169.254.0.1",
+        "0.0.0.0",
+    ]) {
+        assert!(
+            propose(&advisor, get_endpoint(host))
+                .await
+                .unwrap_err()
+                .contains("no proposal opens"),
+            "{host}"
+        );
     }
     for host in ["2130706433", "*", "*.com", "a.test/x", "a.test\nb: c"] {
-        assert!(propose(&advisor, get_endpoint(host)).await.is_err(), "{host}");
+        assert!(
+            propose(&advisor, get_endpoint(host)).await.is_err(),
+            "{host}"
+        );
     }
     for range in ["127.0.0.1", "0.0.0.0/0", "64.0.0.0/2", "::/0", "nonsense"] {
-        assert!(propose(&advisor, json!({ "host": "a.test", "port": 1, "allowed_ips": [range] })).await.is_err());
+        assert!(
+            propose(
+                &advisor,
+                json!({ "host": "a.test", "port": 1, "allowed_ips": [range] })
+            )
+            .await
+            .is_err()
+        );
     }
     assert!(advisor.proposals().is_empty());
 }
@@ -102,9 +197,26 @@ async fn a_proposal_whose_effect_changed_must_be_reviewed_again() {
     let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
     let other = "{ binaries: [{ path: /bin/b }], \
         endpoints: [{ host: a.test, port: 443, tls: skip }] }";
-    store.apply(format!("version: 1\nnetwork_policies:\n  b: {other}\n")).await.unwrap();
-    assert!(advisor.approve(&id).await.unwrap_err().to_string().contains("weir proposals show"));
-    assert!(advisor.show(&id).await.unwrap().to_string().contains("send anything, unseen"));
+    store
+        .apply(format!("version: 1\nnetwork_policies:\n  b: {other}\n"))
+        .await
+        .unwrap();
+    assert!(
+        advisor
+            .approve(&id)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("weir proposals show")
+    );
+    assert!(
+        advisor
+            .show(&id)
+            .await
+            .unwrap()
+            .to_string()
+            .contains("send anything, unseen")
+    );
     advisor.approve(&id).await.unwrap();
 }
 
@@ -120,11 +232,23 @@ async fn each_invalid_request_has_its_error_code() {
     let query = json!({ "host": "a.test", "port": 1, "rules": [{ "allow": { "method": "GET", "path": "/?a=b" } }] });
     let body_with = |operation: Value| json!({ "operations": [operation] }).to_string();
     let unnamed = json!({ "addRule": { "rule": { "endpoints": [get_endpoint("a.test")] } } });
-    let invalid_operations =
-        [operation(&query), operation(&json!({ "host": "a.test" })), unnamed, json!({ "removeRule": {} })];
-    for body in invalid_operations.map(body_with).into_iter().chain(["{".into(), r#"{"operations":[]}"#.into()]) {
+    let invalid_operations = [
+        operation(&query),
+        operation(&json!({ "host": "a.test" })),
+        unnamed,
+        json!({ "removeRule": {} }),
+    ];
+    for body in invalid_operations
+        .map(body_with)
+        .into_iter()
+        .chain(["{".into(), r#"{"operations":[]}"#.into()])
+    {
         let (status, response) = request_local(&enabled, "POST /v1/proposals", &body).await;
-        assert_eq!((status, &response["error"]), (400, &json!("invalid_proposal")), "{body}");
+        assert_eq!(
+            (status, &response["error"]),
+            (400, &json!("invalid_proposal")),
+            "{body}"
+        );
     }
     let (disabled, _) = new_advisor("", &[("advisor.pending_proposals", "0")]);
     for (advisor, line, error) in [
@@ -144,11 +268,25 @@ async fn a_long_poll_is_clamped() {
     let (advisor, _) = new_advisor("", &[]);
     let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
     // The timeout is 60 seconds by default, and is clamped to between 1 and 300.
-    for (timeout, seconds) in [("", 60), ("x", 60), ("0", 1), ("7", 7), ("300", 300), ("301", 300)] {
+    for (timeout, seconds) in [
+        ("", 60),
+        ("x", 60),
+        ("0", 1),
+        ("7", 7),
+        ("300", 300),
+        ("301", 300),
+    ] {
         let started = Instant::now();
-        let (status, state) =
-            request_local(&advisor, &format!("GET /v1/proposals/{id}/wait?timeout={timeout}"), "").await;
-        assert_eq!((status, &state["timed_out"], started.elapsed().as_secs()), (200, &json!(true), seconds));
+        let (status, state) = request_local(
+            &advisor,
+            &format!("GET /v1/proposals/{id}/wait?timeout={timeout}"),
+            "",
+        )
+        .await;
+        assert_eq!(
+            (status, &state["timed_out"], started.elapsed().as_secs()),
+            (200, &json!(true), seconds)
+        );
     }
 }
 
@@ -156,7 +294,9 @@ async fn a_long_poll_is_clamped() {
 async fn proposals_are_bounded() {
     let (advisor, _) = new_advisor("", &[]);
     let many = |count| {
-        let operations: Vec<_> = (0..count).map(|n| operation(&get_endpoint(&format!("h{n}.test")))).collect();
+        let operations: Vec<_> = (0..count)
+            .map(|n| operation(&get_endpoint(&format!("h{n}.test"))))
+            .collect();
         json!({ "operations": operations }).to_string()
     };
     // By default, a request may have 16 operations, and 16 proposals may be pending.
@@ -164,7 +304,12 @@ async fn proposals_are_bounded() {
     assert_eq!(too_many["limit"], "advisor.proposal_operations");
     let (_, accepted) = request_local(&advisor, "POST /v1/proposals", &many(16)).await;
     assert_eq!(accepted["accepted_chunks"], 16);
-    assert!(propose(&advisor, get_endpoint("a.test")).await.unwrap_err().contains("advisor.pending_proposals"));
+    assert!(
+        propose(&advisor, get_endpoint("a.test"))
+            .await
+            .unwrap_err()
+            .contains("advisor.pending_proposals")
+    );
 
     let first = advisor.proposals();
     for proposal in &first {
@@ -172,12 +317,25 @@ async fn proposals_are_bounded() {
     }
     // A proposal may have 64 parts, and its one program counts as a part beside the ports.
     let ports = |count: u16| json!({ "host": "a.test", "ports": (1..=count).collect::<Vec<_>>() });
-    assert!(propose(&advisor, ports(64)).await.unwrap_err().contains("advisor.proposal_parts"));
+    assert!(
+        propose(&advisor, ports(64))
+            .await
+            .unwrap_err()
+            .contains("advisor.proposal_parts")
+    );
 
     // The oldest decided proposal is kept until a 33rd is decided.
     for decided in 16..33 {
         assert!(advisor.show(&first[0].id).await.is_ok(), "{decided}");
-        advisor.reject(&propose(&advisor, ports(63)).await.unwrap(), "").unwrap();
+        advisor
+            .reject(&propose(&advisor, ports(63)).await.unwrap(), "")
+            .unwrap();
     }
-    assert_eq!((advisor.proposals().len(), advisor.show(&first[0].id).await.is_ok()), (32, false));
+    assert_eq!(
+        (
+            advisor.proposals().len(),
+            advisor.show(&first[0].id).await.is_ok()
+        ),
+        (32, false)
+    );
 }

@@ -1,6 +1,10 @@
-//! This module deletes a log's oldest file without losing its *changes*, which are the records of traffic that may have had a side effect, such as a POST.
+//! This module deletes a log's oldest file without losing its *changes*, which are the records of
+//! traffic that may have had a side effect, such as a POST.
 //!
-//! Those records move to `NAME.changes`. When that file reaches half of `audit.file_bytes` it replaces `NAME.changes.1`, so only later changes can push a change out. The work is done in slices, and new records are written between them. The progress is stored on disk, so whichever process holds the log's lock can do the next slice.
+//! Those records move to `NAME.changes`. When that file reaches half of `audit.file_bytes` it
+//! replaces `NAME.changes.1`, so only later changes can push a change out. The work is done in
+//! slices, and new records are written between them. The progress is stored on disk, so whichever
+//! process holds the log's lock can do the next slice.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
@@ -18,10 +22,12 @@ use crate::ocsf::loss::Loss;
 const SLICE_BYTES: u64 = 1024 * 1024;
 const READ_BYTES: usize = 64 * 1024;
 
-/// This is the version of the progress file. A file with another version is ignored, and the work starts again.
+/// This is the version of the progress file. A file with another version is ignored, and the work
+/// starts again.
 const VERSION: u64 = 1;
 
-/// Records how much of `NAME.expiring` has been processed. It is stored as four little-endian 64-bit words.
+/// Records how much of `NAME.expiring` has been processed. It is stored as four little-endian
+/// 64-bit words.
 #[derive(Clone, Copy, Default)]
 struct ExpiryProgress {
     offset: u64,
@@ -37,7 +43,8 @@ pub(super) fn begin(directory: &LogDirectory, oldest: &str) -> io::Result<()> {
     }
 }
 
-/// Does one slice of the work, and adds the records that it deletes to `loss`. It returns whether there is more to do.
+/// Does one slice of the work, and adds the records that it deletes to `loss`. It returns whether
+/// there is more to do.
 pub(super) fn step(directory: &LogDirectory, limits: &Limits, loss: &mut Loss) -> io::Result<bool> {
     let mut source = match directory.open_read(EXPIRING) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
@@ -52,7 +59,8 @@ pub(super) fn step(directory: &LogDirectory, limits: &Limits, loss: &mut Loss) -
     let slice_end = progress.offset.saturating_add(SLICE_BYTES);
     let mut line = Vec::new();
     let mut changes = Vec::new();
-    // Each checkpoint pairs a length of `changes` with the progress to store once that much has been saved.
+    // Each checkpoint pairs a length of `changes` with the progress to store once that much has
+    // been saved.
     let mut checkpoints = Vec::new();
     while progress.offset < slice_end && read_line(&mut source, &mut line, limits)? {
         progress.offset += line.len() as u64;
@@ -84,8 +92,14 @@ pub(super) fn step(directory: &LogDirectory, limits: &Limits, loss: &mut Loss) -
     Ok(false)
 }
 
-/// Appends as many of the `changes` as fit, and returns their length. If none fits, it rotates the file of changes and returns 0.
-fn save_changes(directory: &LogDirectory, changes: &[u8], limits: &Limits, loss: &mut Loss) -> io::Result<usize> {
+/// Appends as many of the `changes` as fit, and returns their length. If none fits, it rotates the
+/// file of changes and returns 0.
+fn save_changes(
+    directory: &LogDirectory,
+    changes: &[u8],
+    limits: &Limits,
+    loss: &mut Loss,
+) -> io::Result<usize> {
     let file = directory.open_append(CHANGES)?;
     let length = fitting_len(changes, file.metadata()?.len(), max_file_bytes(limits) / 2);
     if length > 0 {
@@ -110,20 +124,34 @@ fn save_changes(directory: &LogDirectory, changes: &[u8], limits: &Limits, loss:
 /// Replaces `line` with the next line, and returns false at the end of the file.
 fn read_line(source: &mut impl BufRead, line: &mut Vec<u8>, limits: &Limits) -> io::Result<bool> {
     line.clear();
-    Ok(source.take(limits.get(LOG_LINE_BYTES)).read_until(b'\n', line)? > 0)
+    Ok(source
+        .take(limits.get(LOG_LINE_BYTES))
+        .read_until(b'\n', line)?
+        > 0)
 }
 
 impl ExpiryProgress {
     fn load(file: &File) -> Self {
         let mut words = [[0; 8]; 4];
-        match file.read_exact_at(words.as_flattened_mut(), 0).map(|()| words.map(u64::from_le_bytes)) {
-            Ok([VERSION, offset, records, changes]) => Self { offset, removed: Loss { records, changes } },
+        match file
+            .read_exact_at(words.as_flattened_mut(), 0)
+            .map(|()| words.map(u64::from_le_bytes))
+        {
+            Ok([VERSION, offset, records, changes]) => Self {
+                offset,
+                removed: Loss { records, changes },
+            },
             _ => Self::default(),
         }
     }
 
     fn store(&self, file: &File) -> io::Result<()> {
-        let words = [VERSION, self.offset, self.removed.records, self.removed.changes];
+        let words = [
+            VERSION,
+            self.offset,
+            self.removed.records,
+            self.removed.changes,
+        ];
         file.write_all_at(words.map(u64::to_le_bytes).as_flattened(), 0)
     }
 }

@@ -1,9 +1,16 @@
-//! This module writes to a log file that is rotated at a bounded size, and that several processes may share.
+//! This module writes to a log file that is rotated at a bounded size, and that several processes
+//! may share.
 //!
-//! Each write takes a file lock, and checks that the log's name still refers to the open file, since another process may have rotated it.
+//! Each write takes a file lock, and checks that the log's name still refers to the open file,
+//! since another process may have rotated it.
 //!
-//! The oldest file is not simply deleted. It *expires*: `expiry` first copies out the records that must be kept longer, in slices between writes. If a sandbox can write to the log's directory, the older files are in a *protected* directory, `NAME.d`, that is hidden from the sandbox.
-#![expect(clippy::disallowed_methods, reason = "these waits block a thread, and no runtime's clock governs them")]
+//! The oldest file is not simply deleted. It *expires*: `expiry` first copies out the records that
+//! must be kept longer, in slices between writes. If a sandbox can write to the log's directory,
+//! the older files are in a *protected* directory, `NAME.d`, that is hidden from the sandbox.
+#![expect(
+    clippy::disallowed_methods,
+    reason = "these waits block a thread, and no runtime's clock governs them"
+)]
 
 use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind, Seek};
@@ -34,7 +41,8 @@ pub(super) struct RotatingFile {
     limits: Limits,
     /// Is set while another process holds the lock for longer than `audit.lock_wait`.
     lock_is_stuck: bool,
-    /// Is set while the expiry of the oldest file has slices that can be done now. The next rotation does any others.
+    /// Is set while the expiry of the oldest file has slices that can be done now. The next
+    /// rotation does any others.
     expiring: bool,
     /// Counts the records that expiry has deleted since [`Self::expire`] last returned.
     removed: Loss,
@@ -48,7 +56,11 @@ impl RotatingFile {
         // Read access shows whether the last line is complete, but the log may be write-only.
         let file = directory.open_append(CURRENT).unwrap_or(file);
         // A process that was killed may have left an expiry unfinished.
-        let expiring = directory.protected().as_ref().unwrap_or(&directory).exists(EXPIRING);
+        let expiring = directory
+            .protected()
+            .as_ref()
+            .unwrap_or(&directory)
+            .exists(EXPIRING);
         Ok(Self {
             file,
             path,
@@ -60,7 +72,8 @@ impl RotatingFile {
         })
     }
 
-    /// Does one slice of the expiry, if one is in progress, and returns what has been deleted since the last call.
+    /// Does one slice of the expiry, if one is in progress, and returns what has been deleted since
+    /// the last call.
     pub(super) fn expire(&mut self) -> Loss {
         if self.expiring {
             // After an error, the rest is left to the next rotation.
@@ -74,7 +87,8 @@ impl RotatingFile {
         self.expiring || self.removed.records > 0
     }
 
-    /// Appends lines, rotating as necessary, until a write fails. It returns the length of the lines that were written.
+    /// Appends lines, rotating as necessary, until a write fails. It returns the length of the
+    /// lines that were written.
     pub(super) fn append(&mut self, lines: &[u8]) -> usize {
         let mut written = 0;
         let mut reopens = 0;
@@ -91,7 +105,8 @@ impl RotatingFile {
         written
     }
 
-    /// Appends the lines that fit, and returns their length. It returns 0 if it has switched to another file instead.
+    /// Appends the lines that fit, and returns their length. It returns 0 if it has switched to
+    /// another file instead.
     fn append_some(&mut self, lines: &[u8]) -> io::Result<usize> {
         let protected = self.directory.protected();
         let lock = self.lock(protected.as_ref())?;
@@ -102,8 +117,12 @@ impl RotatingFile {
 
         let (access, max_bytes) = match lock {
             Some(_) => (WriteAccess::Exclusive, max_file_bytes(&self.limits)),
-            // The process that holds the lock may be rotating, so the file may grow to twice its size while that finishes.
-            None => (WriteAccess::Shared, max_file_bytes(&self.limits).saturating_mul(2)),
+            // The process that holds the lock may be rotating, so the file may grow to twice its
+            // size while that finishes.
+            None => (
+                WriteAccess::Shared,
+                max_file_bytes(&self.limits).saturating_mul(2),
+            ),
         };
         let length = fitting_len(lines, self.file.metadata()?.len(), max_bytes);
         if length == 0 {
@@ -116,19 +135,29 @@ impl RotatingFile {
     /// Does one slice of the expiry, and returns whether there is more to do now.
     fn expire_slice(&mut self) -> io::Result<bool> {
         let protected = self.directory.protected();
-        let Some(_lock) = self.lock(protected.as_ref())? else { return Ok(false) };
+        let Some(_lock) = self.lock(protected.as_ref())? else {
+            return Ok(false);
+        };
         if !self.directory.is_current_file(&self.file) {
             self.reopen()?;
             return Ok(true);
         }
-        expiry::step(protected.as_ref().unwrap_or(&self.directory), &self.limits, &mut self.removed)
+        expiry::step(
+            protected.as_ref().unwrap_or(&self.directory),
+            &self.limits,
+            &mut self.removed,
+        )
     }
 
-    /// Takes the lock that serializes writing and rotation, or returns `None` if another process does not release it.
+    /// Takes the lock that serializes writing and rotation, or returns `None` if another process
+    /// does not release it.
     ///
-    /// The lock is on the protected directory if there is one, since a sandbox that can read the log could lock the log itself.
+    /// The lock is on the protected directory if there is one, since a sandbox that can read the
+    /// log could lock the log itself.
     fn lock(&mut self, protected: Option<&LogDirectory>) -> io::Result<Option<LockGuard>> {
-        let file = protected.map_or(&self.file, |protected| &protected.handle).try_clone()?;
+        let file = protected
+            .map_or(&self.file, |protected| &protected.handle)
+            .try_clone()?;
         let started = Instant::now();
         // Any other error means a file system without locks, where there is nothing to wait for.
         while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
@@ -143,7 +172,8 @@ impl RotatingFile {
         Ok(Some(LockGuard(file)))
     }
 
-    /// Opens the log by name again, after a rotation or after the file or its directory was deleted.
+    /// Opens the log by name again, after a rotation or after the file or its directory was
+    /// deleted.
     fn reopen(&mut self) -> io::Result<()> {
         self.file = match self.directory.open_append(CURRENT) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -155,7 +185,8 @@ impl RotatingFile {
         Ok(())
     }
 
-    /// Shifts each older file to the next number, and makes the current file `NAME.1`. If no number is free, the oldest file starts to expire.
+    /// Shifts each older file to the next number, and makes the current file `NAME.1`. If no number
+    /// is free, the oldest file starts to expire.
     fn rotate(&mut self, protected: Option<&LogDirectory>) -> io::Result<()> {
         let archive = protected.unwrap_or(&self.directory);
         // An earlier expiry must finish before another can start.
@@ -180,11 +211,14 @@ impl RotatingFile {
     }
 }
 
-/// Rotates a log by copying it. A sandbox has the log mounted read-only, and that mount would not cover a new file of the same name.
+/// Rotates a log by copying it. A sandbox has the log mounted read-only, and that mount would not
+/// cover a new file of the same name.
 fn copy_and_truncate(mut log: &File, protected: &LogDirectory) -> io::Result<()> {
     let mut copy = protected.create_new(&numbered_suffix(1))?;
     let result = log.rewind().and_then(|()| io::copy(&mut log, &mut copy));
-    let result = result.and_then(|_| copy.sync_data()).and_then(|()| log.set_len(0));
+    let result = result
+        .and_then(|_| copy.sync_data())
+        .and_then(|()| log.set_len(0));
     if result.is_err() {
         protected.remove(&numbered_suffix(1))?;
     }

@@ -1,10 +1,12 @@
-//! These are the fixed fragments of traffic events: OCSF's classes, activities, severities and dispositions, each as an id and a name.
+//! These are the fixed fragments of traffic events: OCSF's classes, activities, severities and
+//! dispositions, each as an id and a name.
 //!
 //! Macros concatenate them at compile time, so that writing one costs a single copy.
 
 use crate::record::{Outcome, Severity};
 
-/// Expands to the opening of an event in the Network Activity category, given its class, its activity and its `type_uid`.
+/// Expands to the opening of an event in the Network Activity category, given its class, its
+/// activity and its `type_uid`.
 ///
 /// It stops before the value of `activity_name`, unless the last argument is `named`.
 macro_rules! network {
@@ -39,9 +41,11 @@ macro_rules! enum_fields {
 
 /// Each of these opens the event for one kind of activity.
 pub(super) const CONNECTION_OPEN: &str = network!(4001 "Network Activity", 1 "Open", 400101, named);
-pub(super) const CONNECTION_RESET: &str = network!(4001 "Network Activity", 3 "Reset", 400103, named);
+pub(super) const CONNECTION_RESET: &str =
+    network!(4001 "Network Activity", 3 "Reset", 400103, named);
 pub(super) const CONNECTION_FAIL: &str = network!(4001 "Network Activity", 4 "Fail", 400104, named);
-pub(super) const CONNECTION_TRAFFIC: &str = network!(4001 "Network Activity", 6 "Traffic", 400106, named);
+pub(super) const CONNECTION_TRAFFIC: &str =
+    network!(4001 "Network Activity", 6 "Traffic", 400106, named);
 pub(super) const DNS_QUERY: &str = network!(4003 "DNS Activity", 1 "Query", 400301, named);
 pub(super) const FINDING: &str = concat!(
     r#"{"class_uid":2004,"class_name":"Detection Finding","#,
@@ -49,7 +53,8 @@ pub(super) const FINDING: &str = concat!(
     r#""activity_id":1,"activity_name":"Create","#,
     r#""type_uid":200401,"type_name":"Detection Finding: Create""#
 );
-/// This opens the event for an HTTP method that OCSF does not list. The method must follow as a string.
+/// This opens the event for an HTTP method that OCSF does not list. The method must follow as a
+/// string.
 pub(super) const HTTP_OTHER: &str = network!(4002 "HTTP Activity", 99 "Other", 400299);
 
 /// Returns the opening of a request's event, if its method is one of the nine that OCSF lists.

@@ -1,6 +1,8 @@
-//! This module writes the end of every OCSF event: its time, its id, and the fields that describe the sandbox.
+//! This module writes the end of every OCSF event: its time, its id, and the fields that describe
+//! the sandbox.
 //!
-//! It also labels each *change*, which is the record of traffic that may have had a side effect, such as a POST. The log keeps changes longer than other records.
+//! It also labels each *change*, which is the record of traffic that may have had a side effect,
+//! such as a POST. The log keeps changes longer than other records.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
@@ -8,14 +10,16 @@ use std::time::SystemTime;
 use super::json::JsonWriter;
 use crate::record::ChangeId;
 
-/// The record of a change ends with this text. Quotes in values are escaped, so no other line can end this way.
+/// The record of a change ends with this text. Quotes in values are escaped, so no other line can
+/// end this way.
 const CHANGE_ENDING: &str = ",\"labels\":[\"change\"]}}\n";
 
 /// Completes the events of one sandbox.
 pub(crate) struct Encoder {
     /// Holds the encoded fields that all events share, up to the value of `metadata.uid`.
     common_fields: Vec<u8>,
-    /// Holds an opening quote and the random start of every id, which distinguishes this process's ids from all others.
+    /// Holds an opening quote and the random start of every id, which distinguishes this process's
+    /// ids from all others.
     id_prefix: String,
     next_id: AtomicU64,
 }
@@ -33,7 +37,11 @@ impl Encoder {
             .raw(r#""vendor_name":"weir","version":"#)
             .text(env!("CARGO_PKG_VERSION"))
             .raw(r#"},"profiles":["security_control","container","host"],"uid":"#);
-        Self { common_fields, id_prefix: format!("\"{random:016x}-"), next_id: AtomicU64::new(1) }
+        Self {
+            common_fields,
+            id_prefix: format!("\"{random:016x}-"),
+            next_id: AtomicU64::new(1),
+        }
     }
 
     /// Returns a number that no other event or change of this process has.
@@ -48,7 +56,9 @@ impl Encoder {
         json.0.extend_from_slice(&self.common_fields);
         self.write_id(self.new_id(), &mut json);
         match change {
-            Some(ChangeId(id)) => self.write_id(id, json.raw(r#","correlation_uid":"#)).raw(CHANGE_ENDING),
+            Some(ChangeId(id)) => self
+                .write_id(id, json.raw(r#","correlation_uid":"#))
+                .raw(CHANGE_ENDING),
             None => json.raw("}}\n"),
         };
     }

@@ -1,9 +1,11 @@
-//! This is a JSON writer that appends directly to a buffer. It builds no tree, because every request pays for its audit record.
+//! This is a JSON writer that appends directly to a buffer. It builds no tree, because every
+//! request pays for its audit record.
 
 use std::fmt::Display;
 use std::path::Path;
 
-/// Appends JSON to a buffer. Only `raw` writes structure, and it takes only constants, so no value can add a field.
+/// Appends JSON to a buffer. Only `raw` writes structure, and it takes only constants, so no value
+/// can add a field.
 pub(crate) struct JsonWriter<'a>(pub(crate) &'a mut Vec<u8>);
 
 impl JsonWriter<'_> {
@@ -15,15 +17,17 @@ impl JsonWriter<'_> {
 
     /// Writes a number.
     pub(crate) fn number(&mut self, number: u64) -> &mut Self {
-        self.0.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+        self.0
+            .extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
         self
     }
 
     /// Writes a quoted and escaped string.
     pub(crate) fn text(&mut self, text: &str) -> &mut Self {
         // The fold has no early exit, so that the compiler can vectorize it.
-        let needs_no_escapes =
-            text.bytes().fold(true, |plain, byte| plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\'));
+        let needs_no_escapes = text.bytes().fold(true, |plain, byte| {
+            plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\')
+        });
         if needs_no_escapes {
             self.raw("\"");
             self.0.extend_from_slice(text.as_bytes());

@@ -1,4 +1,5 @@
-//! Whenever audit records are lost, the log gets a marker event that counts them. This module keeps those counts and encodes the marker.
+//! Whenever audit records are lost, the log gets a marker event that counts them. This module keeps
+//! those counts and encodes the marker.
 
 use super::encoder::is_change;
 use super::json::JsonWriter;
@@ -10,19 +11,27 @@ const LOSS_OPENING: &str = r#"{"class_uid":0,"class_name":"Base Event","#;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Loss {
     pub(crate) records: u64,
-    /// Counts those of the records that were changes, which means that their traffic may have had a side effect.
+    /// Counts those of the records that were changes, which means that their traffic may have had a
+    /// side effect.
     pub(crate) changes: u64,
 }
 
 impl Loss {
-    /// Counts one more line as lost. If the line is itself a loss marker, its counts are added instead.
+    /// Counts one more line as lost. If the line is itself a loss marker, its counts are added
+    /// instead.
     pub(crate) fn count_line(&mut self, line: &[u8]) {
         if line.starts_with(LOSS_OPENING.as_bytes()) {
             let marker: serde_json::Value = serde_json::from_slice(line).unwrap_or_default();
             let value = |key| marker["unmapped"][key].as_u64().unwrap_or(0);
-            self.add(Self { records: value("dropped"), changes: value("dropped_changes") });
+            self.add(Self {
+                records: value("dropped"),
+                changes: value("dropped_changes"),
+            });
         } else {
-            self.add(Self { records: 1, changes: is_change(line).into() });
+            self.add(Self {
+                records: 1,
+                changes: is_change(line).into(),
+            });
         }
     }
 
@@ -56,8 +65,15 @@ pub(crate) fn write_loss(loss: Loss, cause: LossCause, out: &mut Vec<u8>) {
     json.raw(match cause {
         LossCause::Unwritten => r#","message":"audit records were lost","unmapped":{"#,
         LossCause::Rotated => {
-            concat!(r#","message":"the oldest audit records were removed","#, r#""unmapped":{"limit":"audit.files","#)
+            concat!(
+                r#","message":"the oldest audit records were removed","#,
+                r#""unmapped":{"limit":"audit.files","#
+            )
         }
     });
-    json.raw(r#""dropped":"#).number(loss.records).raw(r#","dropped_changes":"#).number(loss.changes).raw("}");
+    json.raw(r#""dropped":"#)
+        .number(loss.records)
+        .raw(r#","dropped_changes":"#)
+        .number(loss.changes)
+        .raw("}");
 }

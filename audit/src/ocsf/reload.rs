@@ -1,10 +1,12 @@
 //! This module encodes the OCSF event for a reload of the configuration.
 //!
-//! Each configuration that a supervisor loads is a *generation*, and generations are numbered in order.
+//! Each configuration that a supervisor loads is a *generation*, and generations are numbered in
+//! order.
 
 use super::json::JsonWriter;
 
-/// Writes the body of a reload's event. `generation` is the one now in force, and `failure` says why the new one was rejected, if it was.
+/// Writes the body of a reload's event. `generation` is the one now in force, and `failure` says
+/// why the new one was rejected, if it was.
 pub(crate) fn write_reload(generation: u64, failure: Option<&str>, out: &mut Vec<u8>) {
     let mut json = JsonWriter(out);
     json.raw(r#"{"class_uid":5019,"class_name":"Device Config State Change","category_uid":5,"#)
@@ -21,5 +23,7 @@ pub(crate) fn write_reload(generation: u64, failure: Option<&str>, out: &mut Vec
             .raw(r#""message":"a reload did not apply in full","status_detail":"#)
             .text(reason),
     };
-    json.raw(r#","unmapped":{"version":"#).number(generation).raw("}");
+    json.raw(r#","unmapped":{"version":"#)
+        .number(generation)
+        .raw("}");
 }

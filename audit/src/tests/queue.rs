@@ -1,6 +1,8 @@
-//! These tests cover the queue: failed writes, overflow, the final flush, and the folding of repeated denials.
+//! These tests cover the queue: failed writes, overflow, the final flush, and the folding of
+//! repeated denials.
 //!
-//! A DELETE stands for a *change*, traffic with a side effect, whose record the queue tries hardest to keep. A GET stands for a read, and a PUT for a denial.
+//! A DELETE stands for a *change*, traffic with a side effect, whose record the queue tries hardest
+//! to keep. A GET stands for a read, and a PUT for a denial.
 
 use super::*;
 
@@ -11,19 +13,33 @@ fn a_change_is_retried_after_a_failed_write() {
     // A directory in place of the log makes every write fail.
     fs::remove_file(&harness.path).unwrap();
     fs::create_dir(&harness.path).unwrap();
-    ["DELETE", "GET", "GET"].iter().for_each(|method| record(&log, method, "a"));
+    ["DELETE", "GET", "GET"]
+        .iter()
+        .for_each(|method| record(&log, method, "a"));
     wait_until(|| log.dropped() == 2);
     fs::remove_dir(&harness.path).unwrap();
     // The two lines are the retried DELETE, and the marker that counts the lost GETs.
-    wait_until(|| harness.read("log").is_some_and(|text| text.matches('\n').count() == 2));
+    wait_until(|| {
+        harness
+            .read("log")
+            .is_some_and(|text| text.matches('\n').count() == 2)
+    });
     let events = harness.events();
-    assert_eq!((paths(&events, "DELETE").len(), lost_count(&events, "dropped")), (1, 2));
+    assert_eq!(
+        (
+            paths(&events, "DELETE").len(),
+            lost_count(&events, "dropped")
+        ),
+        (1, 2)
+    );
 }
 
 #[test]
 fn a_failed_write_is_counted() {
     let log = TestHarness::new(&[]).start(File::options().write(true).open("/dev/full").unwrap());
-    ["GET", "DELETE", "GET"].iter().for_each(|method| record(&log, method, "a"));
+    ["GET", "DELETE", "GET"]
+        .iter()
+        .for_each(|method| record(&log, method, "a"));
     assert!(!log.close());
     assert_eq!(log.dropped(), 3);
 }
@@ -32,10 +48,14 @@ fn a_failed_write_is_counted() {
 fn a_full_queue_drops_and_counts() {
     let harness = TestHarness::new(&[("audit.queue_bytes", "16KiB")]);
     let (log, mut reader) = harness.start_stalled();
-    // Reads may fill three quarters of the queue, and changes all of it. A record is smaller than 1 KiB.
+    // Reads may fill three quarters of the queue, and changes all of it. A record is smaller than 1
+    // KiB.
     for (method, capacity) in [("GET", 12 * 1024), ("DELETE", 16 * 1024)] {
         (0..100).for_each(|_| record(&log, method, "a"));
-        assert!((capacity - 1024..=capacity).contains(&harness.limits.reading(AUDIT_QUEUE).in_use), "{method}");
+        assert!(
+            (capacity - 1024..=capacity).contains(&harness.limits.reading(AUDIT_QUEUE).in_use),
+            "{method}"
+        );
     }
     let reading = std::thread::spawn(move || {
         let mut text = String::new();
@@ -48,11 +68,17 @@ fn a_full_queue_drops_and_counts() {
     let changes = paths(&events, "DELETE").len();
     assert!(changes >= 4, "reads left space for changes");
     assert_eq!(
-        (lost_count(&events, "dropped"), lost_count(&events, "dropped_changes")),
+        (
+            lost_count(&events, "dropped"),
+            lost_count(&events, "dropped_changes")
+        ),
         (200 - reads - changes, 100 - changes)
     );
     let dropped = lost_count(&events, "dropped") as u64;
-    assert_eq!((log.dropped(), harness.limits.reading(AUDIT_QUEUE).hits), (dropped, dropped));
+    assert_eq!(
+        (log.dropped(), harness.limits.reading(AUDIT_QUEUE).hits),
+        (dropped, dropped)
+    );
 }
 
 #[test]
@@ -66,31 +92,50 @@ fn a_stalled_sink_does_not_block_the_exit() {
 
 /// Returns the `count` of each event for `path`, which is 1 for an event that was not folded.
 fn counts(events: &[Value], path: &str) -> Vec<u64> {
-    let events = events.iter().filter(|event| event["http_request"]["url"]["path"] == path);
-    events.map(|event| event["count"].as_u64().unwrap_or(1)).collect()
+    let events = events
+        .iter()
+        .filter(|event| event["http_request"]["url"]["path"] == path);
+    events
+        .map(|event| event["count"].as_u64().unwrap_or(1))
+        .collect()
 }
 
 #[test]
 fn the_number_of_folded_denials_is_bounded() {
-    let harness =
-        TestHarness::new(&[("audit.folded_denials", "2"), ("audit.fold_window", "10m"), ("audit.file_bytes", "1MiB")]);
+    let harness = TestHarness::new(&[
+        ("audit.folded_denials", "2"),
+        ("audit.fold_window", "10m"),
+        ("audit.file_bytes", "1MiB"),
+    ]);
     let log = harness.start(harness.open_file());
     for _ in 0..30 {
-        ["a", "b", "c"].iter().for_each(|path| record(&log, "PUT", path));
+        ["a", "b", "c"]
+            .iter()
+            .for_each(|path| record(&log, "PUT", path));
         record(&log, "GET", "allowed");
     }
     assert!(log.close());
     let events = harness.events();
-    // The first 10 of the 30 denials get an event each, and the other 20 share one. No slot is left to fold `/c`.
+    // The first 10 of the 30 denials get an event each, and the other 20 share one. No slot is left
+    // to fold `/c`.
     let folded = [vec![1; 10], vec![20]].concat();
-    assert_eq!([counts(&events, "/a"), counts(&events, "/b")], [folded.clone(), folded]);
-    assert_eq!([counts(&events, "/c"), counts(&events, "/allowed")], [[1; 30], [1; 30]]);
+    assert_eq!(
+        [counts(&events, "/a"), counts(&events, "/b")],
+        [folded.clone(), folded]
+    );
+    assert_eq!(
+        [counts(&events, "/c"), counts(&events, "/allowed")],
+        [[1; 30], [1; 30]]
+    );
     assert_eq!(harness.limits.reading(AUDIT_FOLDS).hits, 30);
 }
 
 #[test]
 fn a_count_is_written_without_waiting_for_the_exit() {
-    let harness = TestHarness::new(&[("audit.fold_window", "200ms"), ("audit.file_bytes", "16MiB")]);
+    let harness = TestHarness::new(&[
+        ("audit.fold_window", "200ms"),
+        ("audit.file_bytes", "16MiB"),
+    ]);
     let log = harness.start(harness.open_file());
     (0..1000).for_each(|_| record(&log, "PUT", "a"));
     wait_until(|| {

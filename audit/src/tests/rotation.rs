@@ -1,6 +1,7 @@
 //! These tests cover how a log file is shared, rotated and expired.
 //!
-//! A DELETE or a POST stands for a *change*, traffic with a side effect, whose record is saved when its file is deleted. A GET stands for a read, and a PUT for a denial.
+//! A DELETE or a POST stands for a *change*, traffic with a side effect, whose record is saved when
+//! its file is deleted. A GET stands for a read, and a PUT for a denial.
 
 use super::*;
 
@@ -9,7 +10,10 @@ fn files_rotate_between_lines_and_the_oldest_is_deleted() {
     let harness = TestHarness::new(&[]);
     let mut file = harness.open_file();
     append(&mut file, &full_file('a'));
-    assert_eq!((harness.read("log").unwrap().len(), harness.read("log.1")), (FILE_BYTES, None));
+    assert_eq!(
+        (harness.read("log").unwrap().len(), harness.read("log.1")),
+        (FILE_BYTES, None)
+    );
     append(&mut file, &(full_file('b') + &full_file('c')));
     for (name, mark) in [("log.2", 'a'), ("log.1", 'b'), ("log", 'c')] {
         assert!(harness.read(name) == Some(full_file(mark)), "{name}");
@@ -19,7 +23,13 @@ fn files_rotate_between_lines_and_the_oldest_is_deleted() {
     assert_eq!((file.expire().records, file.is_expiring()), (64, false));
     assert!(harness.read("log").unwrap() == "d\n" && harness.read("log.2") == Some(full_file('b')));
     assert_eq!(fs::read_dir(&harness.directory).unwrap().count(), 3);
-    assert_eq!((harness.limits.reading(AUDIT_FILE_BYTES).hits, harness.limits.reading(AUDIT_FILES).hits), (3, 1));
+    assert_eq!(
+        (
+            harness.limits.reading(AUDIT_FILE_BYTES).hits,
+            harness.limits.reading(AUDIT_FILES).hits
+        ),
+        (3, 1)
+    );
 }
 
 #[test]
@@ -30,7 +40,12 @@ fn an_idle_writer_reopens_the_log_by_name() {
     append(&mut idle_writer, "first\n");
     append(&mut busy_writer, &(full_file('a').repeat(4) + "b\n"));
     append(&mut idle_writer, "after a rotation\n");
-    assert!(harness.read("log").unwrap().ends_with("b\nafter a rotation\n"));
+    assert!(
+        harness
+            .read("log")
+            .unwrap()
+            .ends_with("b\nafter a rotation\n")
+    );
 
     fs::remove_file(&harness.path).unwrap();
     append(&mut idle_writer, "after a deletion\n");
@@ -57,10 +72,17 @@ fn a_pipe_without_a_reader_is_rejected() {
     let harness = TestHarness::new(&[("audit.pipe_reader", "10ms")]);
     rustix::fs::mkfifoat(rustix::fs::CWD, &harness.path, rustix::fs::Mode::RWXU).unwrap();
     assert_eq!(
-        LogFile::open(&harness.path, &harness.limits).err().unwrap().to_string(),
+        LogFile::open(&harness.path, &harness.limits)
+            .err()
+            .unwrap()
+            .to_string(),
         "it is a pipe that nothing reads"
     );
-    let _reader = File::options().read(true).write(true).open(&harness.path).unwrap();
+    let _reader = File::options()
+        .read(true)
+        .write(true)
+        .open(&harness.path)
+        .unwrap();
     append(&mut harness.open_file(), "a\n");
 }
 
@@ -69,7 +91,12 @@ fn a_partial_line_from_another_process_is_terminated() {
     let harness = TestHarness::new(&[]);
     let mut file = harness.open_file();
     append(&mut file, "whole\n");
-    File::options().append(true).open(&harness.path).unwrap().write_all(b"ha").unwrap();
+    File::options()
+        .append(true)
+        .open(&harness.path)
+        .unwrap()
+        .write_all(b"ha")
+        .unwrap();
     append(&mut file, "next\n");
     assert_eq!(harness.read("log").unwrap(), "whole\nha\nnext\n");
 }
@@ -84,7 +111,10 @@ fn a_lock_that_is_never_released_loses_nothing() {
     append(&mut file, &full_file('a').repeat(2));
     assert!(harness.read("log.1").is_none() && harness.limits.reading(AUDIT_LOCK).hits > 0);
     append(&mut file, "b\n");
-    assert!(harness.read("log.1") == Some(full_file('a').repeat(2)) && harness.read("log").unwrap() == "b\n");
+    assert!(
+        harness.read("log.1") == Some(full_file('a').repeat(2))
+            && harness.read("log").unwrap() == "b\n"
+    );
 }
 
 #[test]
@@ -94,12 +124,19 @@ fn denials_and_reads_never_push_out_a_change_and_every_loss_is_marked() {
         if is_protected {
             fs::create_dir(harness.directory.path().join("log.d")).unwrap();
         }
-        let logs = [harness.start(harness.open_file()), harness.start(harness.open_file())];
+        let logs = [
+            harness.start(harness.open_file()),
+            harness.start(harness.open_file()),
+        ];
         let inode = |path: &Path| path.metadata().unwrap().ino();
         let first_file = File::open(&harness.path).unwrap();
         logs.iter().for_each(|log| record(log, "DELETE", "wanted"));
         for number in 0..2000 {
-            record(&logs[number % 2], if number % 3 == 0 { "GET" } else { "PUT" }, number);
+            record(
+                &logs[number % 2],
+                if number % 3 == 0 { "GET" } else { "PUT" },
+                number,
+            );
         }
         assert!(logs.iter().all(AuditLog::close));
 
@@ -107,11 +144,24 @@ fn denials_and_reads_never_push_out_a_change_and_every_loss_is_marked() {
         assert_eq!(paths(&events, "DELETE"), ["/wanted", "/wanted"]);
         let kept = paths(&events, "GET").len() + paths(&events, "PUT").len();
         assert!(kept < 500, "most of the 2000 records were rotated out");
-        assert_eq!((kept + lost_count(&events, "dropped"), lost_count(&events, "dropped_changes")), (2000, 0));
-        let ids: HashSet<_> = events.iter().map(|event| event["metadata"]["uid"].as_str().unwrap()).collect();
+        assert_eq!(
+            (
+                kept + lost_count(&events, "dropped"),
+                lost_count(&events, "dropped_changes")
+            ),
+            (2000, 0)
+        );
+        let ids: HashSet<_> = events
+            .iter()
+            .map(|event| event["metadata"]["uid"].as_str().unwrap())
+            .collect();
         assert_eq!(ids.len(), events.len());
         if is_protected {
-            assert_eq!(first_file.metadata().unwrap().ino(), inode(&harness.path), "a mount on the log still holds");
+            assert_eq!(
+                first_file.metadata().unwrap().ino(),
+                inode(&harness.path),
+                "a mount on the log still holds"
+            );
             assert_eq!(fs::read_dir(&harness.directory).unwrap().count(), 2);
         }
     }
@@ -125,9 +175,16 @@ fn later_changes_push_out_the_oldest_and_the_disk_stays_bounded() {
     assert!(log.close());
     let events = harness.events();
     let lost = lost_count(&events, "dropped_changes");
-    assert_eq!(paths(&events, "POST"), (lost..1000).map(|number| format!("/{number}")).collect::<Vec<_>>());
-    let bytes: u64 =
-        fs::read_dir(&harness.directory).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    assert_eq!(
+        paths(&events, "POST"),
+        (lost..1000)
+            .map(|number| format!("/{number}"))
+            .collect::<Vec<_>>()
+    );
+    let bytes: u64 = fs::read_dir(&harness.directory)
+        .unwrap()
+        .map(|file| file.unwrap().metadata().unwrap().len())
+        .sum();
     // The log has three files, and the saved changes together take the space of a fourth.
     assert!(lost > 0 && bytes <= 4 * FILE_BYTES as u64, "{bytes}");
 }
@@ -142,11 +199,25 @@ fn the_next_run_resumes_an_interrupted_expiry() {
     assert!(log.close());
     fs::rename(&harness.path, harness.directory.path().join("log.expiring")).unwrap();
     harness.open_file().expire();
-    assert!(harness.directory.path().join("log.expiring.progress").exists(), "one slice was not enough");
+    assert!(
+        harness
+            .directory
+            .path()
+            .join("log.expiring.progress")
+            .exists(),
+        "one slice was not enough"
+    );
     assert!(harness.start(harness.open_file()).close() && harness.read("log.expiring").is_none());
     let events = harness.events();
     // What remains is the two changes, and one marker that counts the deleted reads.
-    assert_eq!((events.len(), paths(&events, "DELETE").len(), lost_count(&events, "dropped")), (3, 2, 2000));
+    assert_eq!(
+        (
+            events.len(),
+            paths(&events, "DELETE").len(),
+            lost_count(&events, "dropped")
+        ),
+        (3, 2, 2000)
+    );
 }
 
 #[test]

@@ -1,6 +1,8 @@
-//! This module implements `weir workspace` and `weir token`, which manage a gateway's tenants and their access tokens.
+//! This module implements `weir workspace` and `weir token`, which manage a gateway's tenants and
+//! their access tokens.
 //!
-//! A tenant is called a *workspace*. A token is handed out in an *access file*, which also has the gateway's address and CA.
+//! A tenant is called a *workspace*. A token is handed out in an *access file*, which also has the
+//! gateway's address and CA.
 
 use std::io;
 use std::path::PathBuf;
@@ -33,7 +35,8 @@ pub(crate) enum WorkspaceCommand {
         #[arg(long)]
         json: bool,
     },
-    /// Remove a workspace that has no templates or live sandboxes, with its tokens, policies and logs
+    /// Remove a workspace that has no templates or live sandboxes, with its tokens, policies and
+    /// logs
     #[command(after_help = "Example:\n  weir workspace rm research")]
     Rm {
         /// The name of the workspace
@@ -54,11 +57,17 @@ pub(crate) enum TokenCommand {
         /// What the token is allowed to do
         #[arg(long, value_enum, default_value_t = RoleArg::User, conflicts_with = "sandbox")]
         role: RoleArg,
-        /// Enrol a sandbox with this name, and create its supervisor's token, which replaces any earlier one
+        /// Enrol a sandbox with this name, and create its supervisor's token, which replaces any
+        /// earlier one
         #[arg(long, value_name = "NAME")]
         sandbox: Option<String>,
         /// A label for the token, which `ls` shows
-        #[arg(long, default_value = "", hide_default_value = true, conflicts_with = "sandbox")]
+        #[arg(
+            long,
+            default_value = "",
+            hide_default_value = true,
+            conflicts_with = "sandbox"
+        )]
         label: String,
         /// Write the access file to this path, readable only by you [default: standard output]
         #[arg(long, value_name = "FILE")]
@@ -107,7 +116,11 @@ impl WorkspaceCommand {
             }
             Self::Ls { json } => {
                 let names = gateway.workspaces(&unscoped).await?;
-                print_table(names.iter().map(|name| json!({ "name": name })).collect(), &["name"], json);
+                print_table(
+                    names.iter().map(|name| json!({ "name": name })).collect(),
+                    &["name"],
+                    json,
+                );
             }
         }
         Ok(())
@@ -118,18 +131,45 @@ impl TokenCommand {
     /// Runs the subcommand against the gateway.
     pub(crate) async fn run(self, gateway: &GatewayConnection) -> Result<(), CliError> {
         match self {
-            Self::Create { role, sandbox, label, out, within } => {
+            Self::Create {
+                role,
+                sandbox,
+                label,
+                out,
+                within,
+            } => {
                 let workspace = within.name();
                 let role = Role::from(role).into();
                 let created = match sandbox {
-                    Some(name) => call!(gateway, enroll, Enrollment { workspace, name, ..Enrollment::default() })?,
-                    None => call!(gateway, create_token, NewToken { workspace, role, label })?,
+                    Some(name) => call!(
+                        gateway,
+                        enroll,
+                        Enrollment {
+                            workspace,
+                            name,
+                            ..Enrollment::default()
+                        }
+                    )?,
+                    None => call!(
+                        gateway,
+                        create_token,
+                        NewToken {
+                            workspace,
+                            role,
+                            label
+                        }
+                    )?,
                 };
-                note(format_args!("made the token {}", created.token.unwrap_or_default().id.escape_debug()));
+                note(format_args!(
+                    "made the token {}",
+                    created.token.unwrap_or_default().id.escape_debug()
+                ));
 
                 let access = gateway.access.with_token(&created.secret);
                 match out {
-                    Some(path) => access.write(&path).map_err(CliError::cannot(format!("write {}", path.display())))?,
+                    Some(path) => access
+                        .write(&path)
+                        .map_err(CliError::cannot(format!("write {}", path.display())))?,
                     None => print(io::stdout(), &access.to_toml()),
                 }
             }
@@ -142,7 +182,11 @@ impl TokenCommand {
     }
 }
 
-async fn list_tokens(gateway: &GatewayConnection, within: &WorkspaceArg, as_json: bool) -> Result<(), CliError> {
+async fn list_tokens(
+    gateway: &GatewayConnection,
+    within: &WorkspaceArg,
+    as_json: bool,
+) -> Result<(), CliError> {
     let mut workspaces = gateway.workspaces(within).await?;
     if within.workspace.is_none() {
         workspaces.insert(0, ADMIN_WORKSPACE.into());
@@ -150,7 +194,9 @@ async fn list_tokens(gateway: &GatewayConnection, within: &WorkspaceArg, as_json
 
     let mut rows = Vec::new();
     for workspace in workspaces {
-        let fetch_page = async |listing| call!(gateway, list_tokens, listing).map(|page| (page.tokens, page.next));
+        let fetch_page = async |listing| {
+            call!(gateway, list_tokens, listing).map(|page| (page.tokens, page.next))
+        };
         for token in collect_pages(&workspace, fetch_page).await? {
             rows.push(json!({
                 "id": token.id,
@@ -162,7 +208,11 @@ async fn list_tokens(gateway: &GatewayConnection, within: &WorkspaceArg, as_json
             }));
         }
     }
-    print_table(rows, &["id", "role", "workspace", "sandbox", "created", "label"], as_json);
+    print_table(
+        rows,
+        &["id", "role", "workspace", "sandbox", "created", "label"],
+        as_json,
+    );
     Ok(())
 }
 

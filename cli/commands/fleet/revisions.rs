@@ -1,6 +1,8 @@
-//! This module implements the subcommands of `weir policy` that manage the policy revisions stored at a gateway.
+//! This module implements the subcommands of `weir policy` that manage the policy revisions stored
+//! at a gateway.
 //!
-//! A *revision* is one numbered version of a policy. A workspace has a history of them, and a sandbox may have its own.
+//! A *revision* is one numbered version of a policy. A workspace has a history of them, and a
+//! sandbox may have its own.
 
 use std::io;
 use std::path::PathBuf;
@@ -63,7 +65,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         scope: ScopeArgs,
     },
-    /// List the revisions that one sandbox has tried to load, in order, with the error for each that failed
+    /// List the revisions that one sandbox has tried to load, in order, with the error for each
+    /// that failed
     #[command(after_help = "Example:\n  weir policy status --sandbox builder")]
     Status {
         /// The name of the sandbox
@@ -91,12 +94,19 @@ impl Command {
     /// Runs the subcommand against the gateway.
     pub(crate) async fn run(self, gateway: &GatewayConnection) -> Result<(), CliError> {
         match self {
-            Self::Push { file, inherit, note, scope } => {
+            Self::Push {
+                file,
+                inherit,
+                note,
+                scope,
+            } => {
                 let text = match &file {
                     Some(path) => read(path, POLICY_BYTES)?,
                     None => Vec::new(),
                 };
-                let file = file.map(|path| path.display().to_string()).unwrap_or_default();
+                let file = file
+                    .map(|path| path.display().to_string())
+                    .unwrap_or_default();
                 let request = Push {
                     workspace: scope.within.name(),
                     sandbox: scope.sandbox.unwrap_or_default(),
@@ -107,15 +117,22 @@ impl Command {
                 };
                 print_pushed(&call!(gateway, push_policy, request)?);
             }
-            Self::Rollback { version, scope } => print_pushed(&call!(gateway, rollback_policy, scope.select(version))?),
+            Self::Rollback { version, scope } => {
+                print_pushed(&call!(gateway, rollback_policy, scope.select(version))?)
+            }
             Self::Show { version, scope } => {
-                let Some(revision) = call!(gateway, get_policy, scope.select(version))?.revision else {
+                let Some(revision) = call!(gateway, get_policy, scope.select(version))?.revision
+                else {
                     return Err(CliError::new("no policy has been pushed"));
                 };
                 let _ = write_untrusted(io::stdout(), &revision.text);
             }
             Self::History { scope, json } => print_history(gateway, scope, json).await?,
-            Self::Status { sandbox, within, json } => {
+            Self::Status {
+                sandbox,
+                within,
+                json,
+            } => {
                 let outcomes = call!(gateway, list_outcomes, within.named(&sandbox))?.outcomes;
                 let rows = outcomes.into_iter().map(|outcome| {
                     json!({
@@ -125,7 +142,11 @@ impl Command {
                         "error": outcome.error,
                     })
                 });
-                print_table(rows.collect(), &["revision", "time", "status", "error"], json);
+                print_table(
+                    rows.collect(),
+                    &["revision", "time", "status", "error"],
+                    json,
+                );
             }
         }
         Ok(())
@@ -133,7 +154,8 @@ impl Command {
 }
 
 impl ScopeArgs {
-    /// Returns the message that selects a revision in this scope. With no `version`, the gateway uses its default.
+    /// Returns the message that selects a revision in this scope. With no `version`, the gateway
+    /// uses its default.
     fn select(self, version: Option<u64>) -> RevisionSelector {
         RevisionSelector {
             workspace: self.within.name(),
@@ -143,11 +165,21 @@ impl ScopeArgs {
     }
 }
 
-async fn print_history(gateway: &GatewayConnection, scope: ScopeArgs, json: bool) -> Result<(), CliError> {
+async fn print_history(
+    gateway: &GatewayConnection,
+    scope: ScopeArgs,
+    json: bool,
+) -> Result<(), CliError> {
     let workspace = scope.within.name();
     let sandbox = scope.sandbox.unwrap_or_default();
-    // The cursor is a version. It is 0 in a request for the first page, and in the response with the last.
-    let mut request = History { workspace, sandbox, before: 0, size: MAX_PAGE_SIZE };
+    // The cursor is a version. It is 0 in a request for the first page, and in the response with
+    // the last.
+    let mut request = History {
+        workspace,
+        sandbox,
+        before: 0,
+        size: MAX_PAGE_SIZE,
+    };
     let mut rows = Vec::new();
     loop {
         let page = call!(gateway, list_revisions, request.clone())?;
@@ -158,7 +190,8 @@ async fn print_history(gateway: &GatewayConnection, scope: ScopeArgs, json: bool
             json!({
                 "version": revision.id.unwrap_or_default().version,
                 "created": unix_seconds(revision.created),
-                // A revision that makes a sandbox follow its workspace's policy has no text, and so no digest.
+                // A revision that makes a sandbox follow its workspace's policy has no text, and so
+                // no digest.
                 "policy": revision.sha256.get(..SHORT_HASH_DIGITS).unwrap_or("inherited"),
                 "sha256": revision.sha256,
                 "token": revision.author,
@@ -172,7 +205,13 @@ async fn print_history(gateway: &GatewayConnection, scope: ScopeArgs, json: bool
         }
         request.before = page.next;
     }
-    print_table(rows, &["version", "created", "policy", "token", "loaded", "failed", "note"], json);
+    print_table(
+        rows,
+        &[
+            "version", "created", "policy", "token", "loaded", "failed", "note",
+        ],
+        json,
+    );
     Ok(())
 }
 

@@ -1,4 +1,5 @@
-//! This module implements `weir template`. A template is a named image, environment and resources for new sandboxes.
+//! This module implements `weir template`. A template is a named image, environment and resources
+//! for new sandboxes.
 
 use serde_json::{Value, json};
 use weir_backend::SandboxSpec;
@@ -17,7 +18,9 @@ Example:
   weir sandbox create --template small --backend vm")]
 pub(crate) enum Command {
     /// Create a template
-    #[command(after_help = "Example:\n  weir template create small --image default --cpu 1 --memory 512Mi")]
+    #[command(
+        after_help = "Example:\n  weir template create small --image default --cpu 1 --memory 512Mi"
+    )]
     Create(CreateArgs),
     /// List the templates
     #[command(after_help = "Example:\n  weir template ls --workspace research")]
@@ -82,8 +85,14 @@ impl Command {
             }
             Self::Show(NameArgs { name, within }) => {
                 let template = call!(gateway, get_template, within.named(&name))?;
-                let Workload { image, environment, cpu, memory, gpus, driver_config } =
-                    template.workload.unwrap_or_default();
+                let Workload {
+                    image,
+                    environment,
+                    cpu,
+                    memory,
+                    gpus,
+                    driver_config,
+                } = template.workload.unwrap_or_default();
                 print_json(&json!({
                     "name": template.name,
                     "created": unix_seconds(template.created),
@@ -96,8 +105,9 @@ impl Command {
                 }));
             }
             Self::Ls { within, json } => {
-                let fetch_page =
-                    async |listing| call!(gateway, list_templates, listing).map(|page| (page.templates, page.next));
+                let fetch_page = async |listing| {
+                    call!(gateway, list_templates, listing).map(|page| (page.templates, page.next))
+                };
                 let templates = collect_pages(&within.name(), fetch_page).await?;
                 let rows = templates.into_iter().map(|template| {
                     let image = template.workload.unwrap_or_default().image;
@@ -120,18 +130,27 @@ impl CreateArgs {
             gpus: self.gpu,
             driver_config: self.driver_config.unwrap_or_default(),
         };
-        NewTemplate { workspace: self.name.within.name(), name: self.name.name, workload: Some(workload) }
+        NewTemplate {
+            workspace: self.name.within.name(),
+            name: self.name.name,
+            workload: Some(workload),
+        }
     }
 }
 
-/// Fetches the template `name` from the gateway and applies it to `spec`, which also records its name and version.
+/// Fetches the template `name` from the gateway and applies it to `spec`, which also records its
+/// name and version.
 pub(crate) async fn apply(name: &str, spec: &mut SandboxSpec) -> Result<(), CliError> {
     let gateway = GatewayConnection::new()?;
-    let within = WorkspaceArg { workspace: spec.workspace.clone() };
+    let within = WorkspaceArg {
+        workspace: spec.workspace.clone(),
+    };
     let template = call!(gateway, get_template, within.named(name))?;
     let workload = weir_backend::Workload::from(template.workload.unwrap_or_default());
     spec.template = Some(format!("{name}@{}", template.created));
-    workload.apply(spec).map_err(CliError::cannot(format!("use the template {name}")))
+    workload
+        .apply(spec)
+        .map_err(CliError::cannot(format!("use the template {name}")))
 }
 
 fn parse_variable(text: &str) -> Result<(String, String), &'static str> {

@@ -1,6 +1,8 @@
-//! This module reads an audit log file line by line while it is being written, and follows it through rotation.
+//! This module reads an audit log file line by line while it is being written, and follows it
+//! through rotation.
 //!
-//! A log is rotated in one of two ways: it is renamed and a new file is created, or it is copied and then truncated.
+//! A log is rotated in one of two ways: it is renamed and a new file is created, or it is copied
+//! and then truncated.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -18,18 +20,24 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub(super) struct LogReader {
     path: PathBuf,
     reader: BufReader<File>,
-    /// The incomplete line read so far. At most one byte more than the limit `logs.line_bytes` is kept.
+    /// The incomplete line read so far. At most one byte more than the limit `logs.line_bytes` is
+    /// kept.
     line: Vec<u8>,
     line_number: u64,
-    /// The file's first line, which identifies its content after the file has been copied and truncated.
+    /// The file's first line, which identifies its content after the file has been copied and
+    /// truncated.
     first_line: Vec<u8>,
 }
 
 impl LogReader {
     /// Opens a file, a pipe or a device for reading.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
-        // Without O_NONBLOCK, opening a named pipe would wait for a writer. Reads should block, so it is then cleared.
-        let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits().cast_signed()).open(path)?;
+        // Without O_NONBLOCK, opening a named pipe would wait for a writer. Reads should block, so
+        // it is then cleared.
+        let file = File::options()
+            .read(true)
+            .custom_flags(OFlags::NONBLOCK.bits().cast_signed())
+            .open(path)?;
         rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
         Ok(Self {
             path: path.into(),
@@ -49,19 +57,28 @@ impl LogReader {
         self.line_number
     }
 
-    /// Returns the next line without its newline, or `None` if no complete line has been written yet.
+    /// Returns the next line without its newline, or `None` if no complete line has been written
+    /// yet.
     ///
-    /// A line that is too long is cut to one byte more than the limit, so that the caller can detect it.
+    /// A line that is too long is cut to one byte more than the limit, so that the caller can
+    /// detect it.
     pub(super) fn next_line(&mut self, limits: &Limits) -> io::Result<Option<Vec<u8>>> {
         let max_bytes = limits.size(LOG_LINE_BYTES) + 1;
-        while self.reader.by_ref().take(max_bytes as u64).read_until(b'\n', &mut self.line)? > 0 {
+        while self
+            .reader
+            .by_ref()
+            .take(max_bytes as u64)
+            .read_until(b'\n', &mut self.line)?
+            > 0
+        {
             let is_complete = self.line.pop_if(|last| *last == b'\n').is_some();
             self.line.truncate(max_bytes);
             if is_complete {
                 return Ok(Some(self.take_line()));
             }
             // A device such as /dev/zero would never end the line.
-            if self.line.len() == max_bytes && self.file().metadata()?.file_type().is_char_device() {
+            if self.line.len() == max_bytes && self.file().metadata()?.file_type().is_char_device()
+            {
                 return Err(io::Error::other("it is a device, and gives no lines"));
             }
         }
@@ -82,18 +99,20 @@ impl LogReader {
 
     /// Handles rotation by copy and truncate, where `log_path` is the path of the live log.
     ///
-    /// If the file has been truncated, reading continues at the same offset in the copy. If no copy is found, it starts
-    /// again at the beginning of the live log.
+    /// If the file has been truncated, reading continues at the same offset in the copy. If no copy
+    /// is found, it starts again at the beginning of the live log.
     pub(super) fn recover_from_truncation(&mut self, log_path: &Path) -> io::Result<()> {
         if !self.file().metadata()?.is_file() || self.has_same_first_line(self.file()) {
             return Ok(());
         }
         let newest_first = RotatedFiles::find(log_path).rotated.into_iter().rev();
-        let copy =
-            newest_first.filter_map(|path| Self::open(&path).ok()).find(|copy| self.has_same_first_line(copy.file()));
+        let copy = newest_first
+            .filter_map(|path| Self::open(&path).ok())
+            .find(|copy| self.has_same_first_line(copy.file()));
         match copy {
             Some(mut copy) => {
-                copy.reader.seek(SeekFrom::Start(self.reader.stream_position()?))?;
+                copy.reader
+                    .seek(SeekFrom::Start(self.reader.stream_position()?))?;
                 self.path = copy.path;
                 self.reader = copy.reader;
             }
@@ -102,10 +121,12 @@ impl LogReader {
         Ok(())
     }
 
-    /// Handles rotation by rename: opens the file that follows this one, or returns `None` if this is still the live log.
+    /// Handles rotation by rename: opens the file that follows this one, or returns `None` if this
+    /// is still the live log.
     pub(super) fn successor(&self, log_path: &Path) -> Option<Self> {
         let own_inode = self.file().metadata().ok()?.ino();
-        let is_another_file = |path: &Path| fs::metadata(path).is_ok_and(|metadata| metadata.ino() != own_inode);
+        let is_another_file =
+            |path: &Path| fs::metadata(path).is_ok_and(|metadata| metadata.ino() != own_inode);
         if !is_another_file(log_path) {
             return None;
         }
@@ -129,7 +150,9 @@ impl LogReader {
     }
 
     fn is_older_than(&self, path: &Path) -> bool {
-        let modified = |metadata: io::Result<fs::Metadata>| metadata.and_then(|metadata| metadata.modified()).ok();
+        let modified = |metadata: io::Result<fs::Metadata>| {
+            metadata.and_then(|metadata| metadata.modified()).ok()
+        };
         modified(self.file().metadata()) < modified(fs::metadata(path))
     }
 }

@@ -1,4 +1,5 @@
-//! This module implements `weir policy check`, which validates policy files without reading a secret or calling a service.
+//! This module implements `weir policy check`, which validates policy files without reading a
+//! secret or calling a service.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -42,7 +43,9 @@ impl CheckArgs {
         let result = match self.count_warnings(path, config)? {
             0 => "valid".to_owned(),
             _ if self.strict => {
-                return Err(CliError::new(format!("{file} has warnings, which --strict counts as errors")));
+                return Err(CliError::new(format!(
+                    "{file} has warnings, which --strict counts as errors"
+                )));
             }
             1 => "valid, with 1 warning".to_owned(),
             count => format!("valid, with {count} warnings"),
@@ -56,8 +59,8 @@ impl CheckArgs {
         let reporter = reporter();
         let mut policy = policy::load(Some(path), &config.settings, &reporter)?;
 
-        // Without --config, the policy may be meant for another operator file. A provider or a middleware service that
-        // the default file lacks is then only a warning.
+        // Without --config, the policy may be meant for another operator file. A provider or a
+        // middleware service that the default file lacks is then only a warning.
         let is_config_explicit = self.config.is_some();
         let provider_warnings = if is_config_explicit {
             config.providers.validate(&[], &mut policy)?;
@@ -65,7 +68,8 @@ impl CheckArgs {
         } else {
             config.providers.warn_of_missing(path, &policy, &reporter)
         };
-        let middleware_warnings = middleware::validate_entries(&policy, config, is_config_explicit, &reporter)?;
+        let middleware_warnings =
+            middleware::validate_entries(&policy, config, is_config_explicit, &reporter)?;
         Ok(policy.warnings().len() + provider_warnings + middleware_warnings)
     }
 }

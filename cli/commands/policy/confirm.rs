@@ -1,6 +1,8 @@
-//! This module implements `weir policy confirm`, with which a person reviews and accepts a change to a trusted file.
+//! This module implements `weir policy confirm`, with which a person reviews and accepts a change
+//! to a trusted file.
 //!
-//! weir ignores a change that a sandbox could have made until it is confirmed. See [`weir_daemon::trusted`].
+//! weir ignores a change that a sandbox could have made until it is confirmed. See
+//! [`weir_daemon::trusted`].
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -32,7 +34,8 @@ pub(crate) struct Args {
 impl Args {
     /// Shows the change and asks for confirmation. Returns false if the person declines.
     pub(crate) fn run(self) -> Result<bool, CliError> {
-        self.confirm().map_err(CliError::cannot(format!("confirm {}", self.file.display())))
+        self.confirm()
+            .map_err(CliError::cannot(format!("confirm {}", self.file.display())))
     }
 
     fn confirm(&self) -> io::Result<bool> {
@@ -47,7 +50,8 @@ impl Args {
         if !self.yes && !ask_to_accept()? {
             return Ok(false);
         }
-        // The text that was shown is the one that is accepted, even if the file has changed again since.
+        // The text that was shown is the one that is accepted, even if the file has changed again
+        // since.
         trusted::confirm(&self.file, &current)?;
         print(io::stdout(), &format!("{name}: confirmed\n"));
         Ok(true)
@@ -56,22 +60,33 @@ impl Args {
 
 fn ask_to_accept() -> io::Result<bool> {
     if !io::stdin().is_terminal() {
-        return Err(io::Error::other("there is no terminal to ask on; --yes accepts the change above"));
+        return Err(io::Error::other(
+            "there is no terminal to ask on; --yes accepts the change above",
+        ));
     }
     print(io::stdout(), "Accept this change? [y/N] ");
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
-    Ok(matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes"))
+    Ok(matches!(
+        answer.trim().to_ascii_lowercase().as_str(),
+        "y" | "yes"
+    ))
 }
 
-/// Returns a unified diff with control characters escaped, since a sandbox may have written the current text.
+/// Returns a unified diff with control characters escaped, since a sandbox may have written the
+/// current text.
 fn unified_diff(approved: &[u8], current: &[u8]) -> String {
     // The file name appears only in the decoding error, which is discarded.
     let file_name = "";
-    let [approved, current] = [approved, current].map(|bytes| match weir_policy::decode_text(file_name, bytes) {
-        Ok(text) => text.to_string(),
-        Err(_) => String::from_utf8_lossy(bytes).into_owned(),
-    });
-    let diff = similar::TextDiff::from_lines(&approved, &current).unified_diff().to_string();
-    diff.split_terminator('\n').map(|line| format!("{}\n", Escaped(line))).collect()
+    let [approved, current] =
+        [approved, current].map(|bytes| match weir_policy::decode_text(file_name, bytes) {
+            Ok(text) => text.to_string(),
+            Err(_) => String::from_utf8_lossy(bytes).into_owned(),
+        });
+    let diff = similar::TextDiff::from_lines(&approved, &current)
+        .unified_diff()
+        .to_string();
+    diff.split_terminator('\n')
+        .map(|line| format!("{}\n", Escaped(line)))
+        .collect()
 }

@@ -1,9 +1,11 @@
-//! This module shows the questions of `weir run --ask` on the terminal that the sandbox is using, and reads the answers.
+//! This module shows the questions of `weir run --ask` on the terminal that the sandbox is using,
+//! and reads the answers.
 //!
-//! The sandbox must not be able to fake a question or an answer. So its output is paused and it gets no input while a
-//! question is on the screen, and each question carries a random mark that the sandbox never sees. The sandbox may also
-//! have sent the terminal queries, whose replies arrive as if they were typed. So an answer must repeat a random code
-//! that is generated only after the sandbox has lost the terminal.
+//! The sandbox must not be able to fake a question or an answer. So its output is paused and it
+//! gets no input while a question is on the screen, and each question carries a random mark that
+//! the sandbox never sees. The sandbox may also have sent the terminal queries, whose replies
+//! arrive as if they were typed. So an answer must repeat a random code that is generated only
+//! after the sandbox has lost the terminal.
 
 use std::collections::HashSet;
 use std::io::{self, IsTerminal};
@@ -27,7 +29,8 @@ const MAX_ATTEMPTS: usize = 3;
 const MARK_LETTERS: usize = 5;
 const INPUT_PROMPT: &str = "> ";
 
-/// The control sequences that undo anything with which the sandbox could hide or misplace the question.
+/// The control sequences that undo anything with which the sandbox could hide or misplace the
+/// question.
 const RESET_TERMINAL: &str = concat!(
     "\x18\x1b\\",                // End any unfinished control sequence or string.
     "\x1b[?2026l",               // Turn off synchronised output.
@@ -52,13 +55,22 @@ pub(crate) struct Prompter {
 }
 
 impl Prompter {
-    /// Generates the mark and tells the user how to answer. `has_console` says that weir can take over the terminal.
+    /// Generates the mark and tells the user how to answer. `has_console` says that weir can take
+    /// over the terminal.
     pub(crate) fn prepare(has_console: bool) -> Result<Self, CliError> {
-        let letters = random_bytes::<MARK_LETTERS>().map_err(CliError::cannot("draw a random number"))?;
-        let mark: String = letters.iter().map(|byte| char::from(b'A' + byte % 26)).collect();
+        let letters =
+            random_bytes::<MARK_LETTERS>().map_err(CliError::cannot("draw a random number"))?;
+        let mark: String = letters
+            .iter()
+            .map(|byte| char::from(b'A' + byte % 26))
+            .collect();
 
         note("--ask holds each request that no rule allows, until you answer");
-        if has_console && io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal() {
+        if has_console
+            && io::stdin().is_terminal()
+            && io::stdout().is_terminal()
+            && io::stderr().is_terminal()
+        {
             note(format_args!(
                 "questions on this terminal carry the mark [{mark}]; any other is the \
                  sandbox's"
@@ -76,15 +88,23 @@ impl Prompter {
         loop {
             let waiting = advisor.questions();
             seen.retain(|id| waiting.iter().any(|question| question.id == *id));
-            let Some(question) = waiting.into_iter().find(|question| seen.insert(question.id.clone())) else {
+            let Some(question) = waiting
+                .into_iter()
+                .find(|question| seen.insert(question.id.clone()))
+            else {
                 let _ = changes.changed().await;
                 continue;
             };
-            let prompt =
-                Prompt { advisor: Arc::clone(advisor), runtime: Handle::current(), mark: self.mark.clone(), question };
+            let prompt = Prompt {
+                advisor: Arc::clone(advisor),
+                runtime: Handle::current(),
+                mark: self.mark.clone(),
+                question,
+            };
             let result = tokio::task::spawn_blocking(move || prompt.run()).await;
             let ended_normally = result.is_ok_and(|prompt_result| prompt_result.is_ok());
-            // Ctrl-C ends a prompt with an error. It is meant for the command, so the other pending questions are skipped.
+            // Ctrl-C ends a prompt with an error. It is meant for the command, so the other pending
+            // questions are skipped.
             if !ended_normally {
                 seen.extend(advisor.questions().into_iter().map(|question| question.id));
             }
@@ -103,15 +123,29 @@ struct Prompt {
 impl Prompt {
     /// Takes over the terminal, shows the question, reads the answer, and gives the terminal back.
     fn run(&self) -> io::Result<()> {
-        let Question { id, request: asked, .. } = &self.question;
+        let Question {
+            id, request: asked, ..
+        } = &self.question;
         let Some(console) = Console::acquire() else {
-            let newline = if io::stderr().is_terminal() { "\r\n" } else { "\n" };
-            print(io::stderr(), &format!("weir: holding {asked}; see `weir answer` (question {id}){newline}"));
+            let newline = if io::stderr().is_terminal() {
+                "\r\n"
+            } else {
+                "\n"
+            };
+            print(
+                io::stderr(),
+                &format!("weir: holding {asked}; see `weir answer` (question {id}){newline}"),
+            );
             return Ok(());
         };
 
-        console.write(&format!("{RESET_TERMINAL}\r\n{ERASE_TO_END_OF_SCREEN}{BOLD}"));
-        write_wrapped(&console, &format!("weir asks [{}]: allow {asked}?", self.mark));
+        console.write(&format!(
+            "{RESET_TERMINAL}\r\n{ERASE_TO_END_OF_SCREEN}{BOLD}"
+        ));
+        write_wrapped(
+            &console,
+            &format!("weir asks [{}]: allow {asked}?", self.mark),
+        );
         console.write(NORMAL);
         for line in self.question.details() {
             write_wrapped(&console, &format!("  {line}"));
@@ -129,7 +163,8 @@ impl Prompt {
         Ok(())
     }
 
-    /// Reads and applies an answer. Returns a message about the outcome, or `None` if the question is still pending.
+    /// Reads and applies an answer. Returns a message about the outcome, or `None` if the question
+    /// is still pending.
     fn read_answer(&self, console: &Console) -> io::Result<Option<String>> {
         for _ in 0..MAX_ATTEMPTS {
             let code = format!("{:04}", u32::from_le_bytes(random_bytes()?) % 10_000);
@@ -139,12 +174,17 @@ impl Prompt {
             );
             write_wrapped(console, &instructions);
             let Some(line) = self.read_line(console)? else {
-                return Ok(Some("that was answered elsewhere, or has stopped waiting".into()));
+                return Ok(Some(
+                    "that was answered elsewhere, or has stopped waiting".into(),
+                ));
             };
 
             let error_message = match parse_answer(&line, &code) {
                 None => "that is none of the three".into(),
-                Some(answer) => match self.runtime.block_on(self.advisor.answer(&self.question.id, answer)) {
+                Some(answer) => match self
+                    .runtime
+                    .block_on(self.advisor.answer(&self.question.id, answer))
+                {
                     Ok(message) => return Ok(Some(message)),
                     Err(error) => error.to_string(),
                 },
@@ -157,12 +197,19 @@ impl Prompt {
         Ok(None)
     }
 
-    /// Reads one line that is not blank, echoing it as it is typed. Returns `None` if the question goes away first.
+    /// Reads one line that is not blank, echoing it as it is typed. Returns `None` if the question
+    /// goes away first.
     fn read_line(&self, console: &Console) -> io::Result<Option<String>> {
         let mut typed = Vec::new();
         console.write(INPUT_PROMPT);
-        while self.advisor.questions().iter().any(|question| question.id == self.question.id) {
-            // A terminal's replies to queries start with an escape, and nothing that is typed here needs one.
+        while self
+            .advisor
+            .questions()
+            .iter()
+            .any(|question| question.id == self.question.id)
+        {
+            // A terminal's replies to queries start with an escape, and nothing that is typed here
+            // needs one.
             let keys = console.read(POLL_INTERVAL)?;
             if keys.is_empty() || keys.contains(&ESCAPE) {
                 continue;
@@ -192,7 +239,8 @@ fn write_wrapped(console: &Console, text: &str) {
     }
 }
 
-/// Parses `oCODE` (once), `aCODE` (always) or `nCODE REASON` (no). Returns `None` for anything else.
+/// Parses `oCODE` (once), `aCODE` (always) or `nCODE REASON` (no). Returns `None` for anything
+/// else.
 fn parse_answer(line: &str, code: &str) -> Option<Answer> {
     let (word, reason) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
     match (word.strip_suffix(code)?, reason.trim()) {

@@ -1,4 +1,5 @@
-//! The flags `--publish` and `--allow-host-port`, which connect single ports between the host's loopback interface and the sandbox's.
+//! The flags `--publish` and `--allow-host-port`, which connect single ports between the host's
+//! loopback interface and the sandbox's.
 
 use std::num::NonZeroU16;
 use std::str::FromStr;
@@ -13,7 +14,8 @@ use crate::error::CliError;
 /// The port flags of `weir run`.
 #[derive(Default, clap::Args)]
 pub(crate) struct PortArgs {
-    /// Let this machine reach a server in the sandbox, at 127.0.0.1. A HOST_PORT of 0 picks a free port
+    /// Let this machine reach a server in the sandbox, at 127.0.0.1. A HOST_PORT of 0 picks a free
+    /// port
     #[arg(long, value_name = "[HOST_PORT:]PORT")]
     publish: Vec<PortMapping>,
     /// Let the command reach one service on this machine's loopback, at the same localhost:PORT
@@ -46,12 +48,18 @@ impl FromStr for PortMapping {
         let (host_port, sandbox_port) = text.rsplit_once(':').unwrap_or((text, text));
         let sandbox_port = parse_sandbox_port(sandbox_port)?;
         let host_port = host_port.parse().map_err(|_| PortError::InvalidHostPort)?;
-        Ok(Self { host_port, sandbox_port })
+        Ok(Self {
+            host_port,
+            sandbox_port,
+        })
     }
 }
 
 fn parse_sandbox_port(text: &str) -> Result<u16, PortError> {
-    let port = text.parse::<NonZeroU16>().map_err(|_| PortError::NotAPort)?.get();
+    let port = text
+        .parse::<NonZeroU16>()
+        .map_err(|_| PortError::NotAPort)?
+        .get();
     if RESERVED_PORTS.contains(&port) {
         return Err(PortError::Reserved(port));
     }
@@ -65,15 +73,27 @@ impl PortArgs {
 
     /// Returns the policy rules that `--allow-host-port` implies.
     pub(crate) fn allow_flags(&self) -> impl Iterator<Item = AllowFlag> {
-        self.allow_host_port.iter().filter_map(|&port| AllowFlag::host_port(port))
+        self.allow_host_port
+            .iter()
+            .filter_map(|&port| AllowFlag::host_port(port))
     }
 
     /// Binds the host's side of each `--publish`.
     pub(crate) fn bind(&self, daemon: &mut Daemon) -> Result<PublishedPorts, CliError> {
         let mut published = PublishedPorts::default();
-        for &PortMapping { host_port, sandbox_port } in &self.publish {
-            if let Some(port) = self.allow_host_port.iter().find(|port| [host_port, sandbox_port].contains(port)) {
-                return Err(CliError::new(format!("port {port} is given to both --publish and --allow-host-port")));
+        for &PortMapping {
+            host_port,
+            sandbox_port,
+        } in &self.publish
+        {
+            if let Some(port) = self
+                .allow_host_port
+                .iter()
+                .find(|port| [host_port, sandbox_port].contains(port))
+            {
+                return Err(CliError::new(format!(
+                    "port {port} is given to both --publish and --allow-host-port"
+                )));
             }
             published.bind(daemon, host_port, sandbox_port)?;
         }

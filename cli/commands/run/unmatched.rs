@@ -1,4 +1,5 @@
-//! This module selects what `weir run` does with traffic that no rule allows: deny it, learn a rule, or ask the user.
+//! This module selects what `weir run` does with traffic that no rule allows: deny it, learn a
+//! rule, or ask the user.
 
 use std::path::Path;
 
@@ -21,7 +22,11 @@ pub(crate) enum UnmatchedMode {
 
 impl UnmatchedMode {
     /// Selects the mode and announces it. Call this before the sandbox can write to the terminal.
-    pub(crate) fn prepare(learn: Option<&Path>, ask: bool, has_console: bool) -> Result<Self, CliError> {
+    pub(crate) fn prepare(
+        learn: Option<&Path>,
+        ask: bool,
+        has_console: bool,
+    ) -> Result<Self, CliError> {
         match learn {
             Some(out) => LearnOutput::prepare(out).map(Self::Learn),
             None if ask => Prompter::prepare(has_console).map(Self::Ask),
@@ -30,7 +35,11 @@ impl UnmatchedMode {
     }
 
     /// Turns the mode on, and then awaits `command`, which must not have started yet.
-    pub(crate) async fn run_with<T>(&self, supervisor: &Supervisor, command: impl Future<Output = T>) -> T {
+    pub(crate) async fn run_with<T>(
+        &self,
+        supervisor: &Supervisor,
+        command: impl Future<Output = T>,
+    ) -> T {
         let advisor = supervisor.advisor();
         match self {
             Self::Deny => {}
@@ -46,7 +55,8 @@ impl UnmatchedMode {
         command.await
     }
 
-    /// Writes the learned policy, if there is one. Call this after the command's last connection has been evaluated.
+    /// Writes the learned policy, if there is one. Call this after the command's last connection
+    /// has been evaluated.
     pub(crate) fn finish(&self, supervisor: &Supervisor) -> Result<(), CliError> {
         match self {
             Self::Learn(output) => output.finish(supervisor.advisor()),

@@ -9,7 +9,8 @@ use weir_limits::Unit;
 
 use crate::commands::fleet::WorkspaceArg;
 
-// The subcommands of `weir sandbox`. This is not a doc comment, because clap would show one as help text.
+// The subcommands of `weir sandbox`. This is not a doc comment, because clap would show one as help
+// text.
 #[derive(clap::Subcommand)]
 #[command(after_help = "\
 Exits with 3 if no sandbox has the id, 4 if it cannot be reached just now, and 5 \
@@ -89,7 +90,8 @@ pub(crate) enum Command {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
     },
-    /// Remove a sandbox's token, policy and logs from the gateway. If the sandbox is running, it keeps its last policy
+    /// Remove a sandbox's token, policy and logs from the gateway. If the sandbox is running, it
+    /// keeps its last policy
     #[command(after_help = "Example:\n  weir sandbox forget $id --workspace research")]
     Forget {
         /// The sandbox's name on the gateway
@@ -97,7 +99,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         scope: WorkspaceArg,
     },
-    // weir runs this itself, as the background process that supervises one sandbox. `--new` marks its first start.
+    // weir runs this itself, as the background process that supervises one sandbox. `--new` marks
+    // its first start.
     #[command(hide = true)]
     Supervise {
         id: String,
@@ -112,7 +115,8 @@ pub(crate) struct CreateArgs {
     /// The policy file. Without one, only the hosts given with --allow can be reached
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Allow every program and method on ports 443 and 80 of a host, or on the given port. Deny rules still apply
+    /// Allow every program and method on ports 443 and 80 of a host, or on the given port. Deny
+    /// rules still apply
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<String>,
     #[arg(long, value_name = "PROFILE", help = crate::args::PROVIDER_HELP)]
@@ -150,7 +154,8 @@ pub(crate) struct CreateArgs {
 pub(crate) struct CodeArgs {
     /// The sandbox's id
     pub(super) id: String,
-    /// Interrupt the code after this long, such as 30s. The default and the maximum are backend.operation_timeout
+    /// Interrupt the code after this long, such as 30s. The default and the maximum are
+    /// backend.operation_timeout
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub(super) timeout: Option<Duration>,
     /// Print the whole result as a JSON object

@@ -5,7 +5,9 @@ use std::os::fd::AsFd;
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
-use weir_backend::{BashResult, CapturedText, DirectoryListing, Ending, EntryKind, PythonResult, SandboxSummary};
+use weir_backend::{
+    BashResult, CapturedText, DirectoryListing, Ending, EntryKind, PythonResult, SandboxSummary,
+};
 use weir_limits::backend::{LISTING_ENTRIES, OUTPUT_BYTES};
 
 use crate::output::{format_age, note, print, print_json, write_untrusted};
@@ -20,10 +22,25 @@ pub(super) fn sandboxes(summaries: &[SandboxSummary], as_json: bool) {
         return;
     }
     let mut table = format!("{:14}{:9}{:11}{:6}TAGS\n", "ID", "BACKEND", "STATE", "AGE");
-    for SandboxSummary { id, state, created, spec, .. } in summaries {
-        let tags: Vec<_> = spec.tags.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let row =
-            format!("{id:14}{:9}{state:11}{:6}{}", spec.backend, format_age(*created), tags.join(" ").escape_debug());
+    for SandboxSummary {
+        id,
+        state,
+        created,
+        spec,
+        ..
+    } in summaries
+    {
+        let tags: Vec<_> = spec
+            .tags
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect();
+        let row = format!(
+            "{id:14}{:9}{state:11}{:6}{}",
+            spec.backend,
+            format_age(*created),
+            tags.join(" ").escape_debug()
+        );
         table += row.trim_end();
         table += "\n";
     }
@@ -31,7 +48,10 @@ pub(super) fn sandboxes(summaries: &[SandboxSummary], as_json: bool) {
 }
 
 fn summary_json(summary: &SandboxSummary) -> Value {
-    let created = summary.created.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    let created = summary
+        .created
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default();
     json!({
         "id": summary.id,
         "backend": summary.spec.backend,
@@ -73,7 +93,10 @@ fn print_python_text(result: &PythonResult) {
         // The value goes on a line of its own, as in an interactive interpreter.
         let is_at_line_start = result.stdout.text.is_empty() || result.stdout.text.ends_with('\n');
         let separator = if is_at_line_start { "" } else { "\n" };
-        let line = CapturedText { text: format!("{separator}{}\n", value.text), cut: value.cut };
+        let line = CapturedText {
+            text: format!("{separator}{}\n", value.text),
+            cut: value.cut,
+        };
         print_text(io::stdout(), "the value", &line);
     }
     if let Some(traceback) = &result.traceback {
@@ -86,7 +109,8 @@ fn print_python_text(result: &PythonResult) {
 pub(super) fn bash(result: &BashResult, as_json: bool) -> u8 {
     let ending = ending_name(result.ending);
     if as_json {
-        let mut object = json!({ "ending": ending, "status": result.status, "suspended": result.suspended });
+        let mut object =
+            json!({ "ending": ending, "status": result.status, "suspended": result.suspended });
         insert_text(&mut object, "stdout", Some(&result.stdout));
         insert_text(&mut object, "stderr", Some(&result.stderr));
         print_json(&object);
@@ -95,12 +119,18 @@ pub(super) fn bash(result: &BashResult, as_json: bool) -> u8 {
         print_text(io::stderr(), "standard error", &result.stderr);
         match result.ending {
             Ending::Finished => {}
-            _ if result.suspended => note(format_args!("the sandbox was suspended, and the script was {ending}")),
+            _ if result.suspended => note(format_args!(
+                "the sandbox was suspended, and the script was {ending}"
+            )),
             _ => note(format_args!("the script timed out, and was {ending}")),
         }
     }
 
-    if result.ending == Ending::Finished { result.status } else { EXIT_TIMED_OUT }
+    if result.ending == Ending::Finished {
+        result.status
+    } else {
+        EXIT_TIMED_OUT
+    }
 }
 
 /// Prints the result of `weir sandbox files`.
@@ -117,11 +147,20 @@ pub(super) fn listing(listing: &DirectoryListing, as_json: bool) {
 
     let mut lines = String::new();
     for entry in &listing.entries {
-        lines += &format!("{:9} {:>12} {}\n", kind_name(entry.kind), entry.size, entry.name.escape_debug());
+        lines += &format!(
+            "{:9} {:>12} {}\n",
+            kind_name(entry.kind),
+            entry.size,
+            entry.name.escape_debug()
+        );
     }
     print(io::stdout(), &lines);
     if listing.cut > 0 {
-        note(format_args!("{} more names were left out ({})", listing.cut, LISTING_ENTRIES.id()));
+        note(format_args!(
+            "{} more names were left out ({})",
+            listing.cut,
+            LISTING_ENTRIES.id()
+        ));
     }
 }
 
@@ -129,11 +168,16 @@ pub(super) fn listing(listing: &DirectoryListing, as_json: bool) {
 fn print_text(stream: impl AsFd, description: &str, text: &CapturedText) {
     let _ = write_untrusted(stream, text.text.as_bytes());
     if text.cut > 0 {
-        note(format_args!("{} bytes were cut from the end of {description} ({})", text.cut, OUTPUT_BYTES.id()));
+        note(format_args!(
+            "{} bytes were cut from the end of {description} ({})",
+            text.cut,
+            OUTPUT_BYTES.id()
+        ));
     }
 }
 
-/// Sets the field `name` of a JSON result to the text, and the field `cut.name` to the number of bytes truncated from it.
+/// Sets the field `name` of a JSON result to the text, and the field `cut.name` to the number of
+/// bytes truncated from it.
 fn insert_text(object: &mut Value, name: &str, text: Option<&CapturedText>) {
     object[name] = json!(text.map(|text| &text.text));
     object["cut"][name] = json!(text.map_or(0, |text| text.cut));

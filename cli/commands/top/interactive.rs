@@ -1,6 +1,8 @@
-//! This module runs the full-screen mode of `weir top`: it refreshes the status, handles keys, and draws the screen.
+//! This module runs the full-screen mode of `weir top`: it refreshes the status, handles keys, and
+//! draws the screen.
 //!
-//! The keys answer *questions*, which are the requests that `weir run --ask` has paused for the user's decision.
+//! The keys answer *questions*, which are the requests that `weir run --ask` has paused for the
+//! user's decision.
 
 use std::io;
 use std::time::Duration;
@@ -22,12 +24,13 @@ const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) struct InteractiveView {
     client: SupervisorClient,
     snapshot: StatusSnapshot,
-    /// The id of the selected question. Only a key press selects one, so an answer can never go to a new question that
-    /// has just taken the place of the one that the user was reading.
+    /// The id of the selected question. Only a key press selects one, so an answer can never go to
+    /// a new question that has just taken the place of the one that the user was reading.
     selected: Option<String>,
     /// The reason for a denial, while it is being typed.
     reason: Option<Vec<u8>>,
-    /// The outcome of the last answer, or the last error. It is shown in the footer until the next key press.
+    /// The outcome of the last answer, or the last error. It is shown in the footer until the next
+    /// key press.
     status_message: String,
 }
 
@@ -47,10 +50,17 @@ enum Direction {
 
 impl InteractiveView {
     pub(super) fn new(client: SupervisorClient, snapshot: StatusSnapshot) -> Self {
-        Self { client, snapshot, selected: None, reason: None, status_message: String::new() }
+        Self {
+            client,
+            snapshot,
+            selected: None,
+            reason: None,
+            status_message: String::new(),
+        }
     }
 
-    /// Runs until the user quits or the supervisor exits. In the second case it returns a message to print.
+    /// Runs until the user quits or the supervisor exits. In the second case it returns a message
+    /// to print.
     pub(super) async fn run(mut self) -> io::Result<Option<String>> {
         let mut resize = signal(SignalKind::window_change())?;
         let mut terminate = signal(SignalKind::terminate())?;
@@ -93,7 +103,8 @@ impl InteractiveView {
         Next::Continue
     }
 
-    /// Handles the bytes from one read of the keyboard, which are either an escape sequence or ordinary keys.
+    /// Handles the bytes from one read of the keyboard, which are either an escape sequence or
+    /// ordinary keys.
     fn handle_input(&mut self, input: &[u8]) -> Next {
         self.status_message.clear();
         match input {
@@ -104,8 +115,12 @@ impl InteractiveView {
                 self.reason = None;
             }
             // These are the up and down arrows, in both of the encodings that terminals use.
-            [ESCAPE, b'[' | b'O', b'A'] if self.reason.is_none() => self.move_selection(Direction::Up),
-            [ESCAPE, b'[' | b'O', b'B'] if self.reason.is_none() => self.move_selection(Direction::Down),
+            [ESCAPE, b'[' | b'O', b'A'] if self.reason.is_none() => {
+                self.move_selection(Direction::Up)
+            }
+            [ESCAPE, b'[' | b'O', b'B'] if self.reason.is_none() => {
+                self.move_selection(Direction::Down)
+            }
             [ESCAPE, ..] => {}
             keys => {
                 for key in keys {
@@ -136,21 +151,32 @@ impl InteractiveView {
         Next::Continue
     }
 
-    /// Selects the next or the previous question, wrapping around. If none is selected, it selects the first.
+    /// Selects the next or the previous question, wrapping around. If none is selected, it selects
+    /// the first.
     fn move_selection(&mut self, direction: Direction) {
         let questions = &self.snapshot.questions;
-        let next_index = match questions.iter().position(|question| Some(&question.id) == self.selected.as_ref()) {
+        let next_index = match questions
+            .iter()
+            .position(|question| Some(&question.id) == self.selected.as_ref())
+        {
             None => 0,
             Some(index) if direction == Direction::Down => (index + 1) % questions.len(),
             Some(index) => (index + questions.len() - 1) % questions.len(),
         };
-        self.selected = questions.get(next_index).map(|question| question.id.clone());
+        self.selected = questions
+            .get(next_index)
+            .map(|question| question.id.clone());
     }
 
     fn answer_selected(&mut self, answer: Answer) {
         self.reason = None;
-        let Some(id) = self.selected.take() else { return };
-        self.status_message = match self.client.call(&OperatorRequest::Answer { id: id.clone(), answer }) {
+        let Some(id) = self.selected.take() else {
+            return;
+        };
+        self.status_message = match self.client.call(&OperatorRequest::Answer {
+            id: id.clone(),
+            answer,
+        }) {
             Ok(Some(OperatorResponse::Done(message))) => {
                 self.snapshot.questions.retain(|question| question.id != id);
                 format!("{id} {message}")
@@ -163,11 +189,23 @@ impl InteractiveView {
 
     fn draw(&self) {
         let TerminalSize { width, height } = terminal_size();
-        let is_pending = |id: &&str| self.snapshot.questions.iter().any(|question| question.id == *id);
+        let is_pending = |id: &&str| {
+            self.snapshot
+                .questions
+                .iter()
+                .any(|question| question.id == *id)
+        };
         let selected = self.selected.as_deref().filter(is_pending);
 
         let body_height = height - 1;
-        let mut lines = view::render(&self.snapshot, TerminalSize { width, height: body_height }, selected);
+        let mut lines = view::render(
+            &self.snapshot,
+            TerminalSize {
+                width,
+                height: body_height,
+            },
+            selected,
+        );
         lines.resize(body_height, Line::plain(""));
         lines.push(Line::heading(self.footer(selected.is_some(), width)));
 
@@ -175,7 +213,8 @@ impl InteractiveView {
         for (row, Line { text, style }) in (1..).zip(&lines) {
             // This moves the cursor to the start of the row, and writes the text in its style.
             screen += &format!("\x1b[{row};1H\x1b[{}m{text}\x1b[0m", sgr_parameters(*style));
-            // The rest of the row is erased, unless the text fills the row. Erasing would then remove its last character.
+            // The rest of the row is erased, unless the text fills the row. Erasing would then
+            // remove its last character.
             if text.len() < width {
                 screen += "\x1b[K";
             }
@@ -183,7 +222,8 @@ impl InteractiveView {
         print(io::stdout(), &screen);
     }
 
-    /// Returns the bottom line: the reason that is being typed, the last outcome, or the keys that can be used.
+    /// Returns the bottom line: the reason that is being typed, the last outcome, or the keys that
+    /// can be used.
     fn footer(&self, has_selection: bool, width: usize) -> String {
         let text = match &self.reason {
             Some(typed) => format!("reason, then Enter: {}", String::from_utf8_lossy(typed)),
@@ -211,7 +251,11 @@ fn sgr_parameters(style: LineStyle) -> &'static str {
     match style {
         LineStyle::Plain => NORMAL,
         LineStyle::Heading => BOLD,
-        LineStyle::Urgent if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) => REVERSE,
+        LineStyle::Urgent
+            if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) =>
+        {
+            REVERSE
+        }
         LineStyle::Urgent => BOLD_YELLOW,
     }
 }

@@ -1,8 +1,11 @@
-//! This module lays out a supervisor's status as lines of text for `weir top`, for a terminal of any size.
+//! This module lays out a supervisor's status as lines of text for `weir top`, for a terminal of
+//! any size.
 //!
-//! The sections are the requests that wait for the user's decision (*questions*), the traffic to each destination, the recent denials, and a gauge of each limit's use.
+//! The sections are the requests that wait for the user's decision (*questions*), the traffic to
+//! each destination, the recent denials, and a gauge of each limit's use.
 //!
-//! Much of the text comes from the sandbox, so every line is escaped to printable ASCII and cut to the terminal's width.
+//! Much of the text comes from the sandbox, so every line is escaped to printable ASCII and cut to
+//! the terminal's width.
 
 #[cfg(test)]
 mod tests;
@@ -21,7 +24,8 @@ const MIN_HEIGHT_FOR_BLANK_LINES: usize = 20;
 const MIN_WIDTH_FOR_ALL_COUNTERS: usize = 60;
 /// The width from which a denial also shows its program and its reason.
 const MIN_WIDTH_FOR_DENIAL_DETAILS: usize = 80;
-/// The usual minimum width of the column of destinations, which keeps the counters from shifting as hosts appear.
+/// The usual minimum width of the column of destinations, which keeps the counters from shifting as
+/// hosts appear.
 const MIN_DESTINATION_WIDTH: usize = 28;
 const MAX_PROGRAM_WIDTH: usize = 24;
 
@@ -52,15 +56,24 @@ pub(super) enum LineStyle {
 
 impl Line {
     pub(super) fn plain(text: impl Into<String>) -> Self {
-        Self { text: text.into(), style: LineStyle::Plain }
+        Self {
+            text: text.into(),
+            style: LineStyle::Plain,
+        }
     }
 
     pub(super) fn heading(text: String) -> Self {
-        Self { text, style: LineStyle::Heading }
+        Self {
+            text,
+            style: LineStyle::Heading,
+        }
     }
 
     fn urgent(text: String) -> Self {
-        Self { text, style: LineStyle::Urgent }
+        Self {
+            text,
+            style: LineStyle::Urgent,
+        }
     }
 }
 
@@ -70,12 +83,20 @@ struct Section {
     rows: Vec<Line>,
 }
 
-/// Returns lines that fit in `size`. The question whose id is `selected` is shown in full, ahead of everything else.
-pub(super) fn render(snapshot: &StatusSnapshot, size: TerminalSize, selected: Option<&str>) -> Vec<Line> {
+/// Returns lines that fit in `size`. The question whose id is `selected` is shown in full, ahead of
+/// everything else.
+pub(super) fn render(
+    snapshot: &StatusSnapshot,
+    size: TerminalSize,
+    selected: Option<&str>,
+) -> Vec<Line> {
     let TerminalSize { width, height } = size;
     let mut lines = vec![Line::heading(title(snapshot))];
     if snapshot.proposals > 0 {
-        lines.push(Line::urgent(format!("{} waiting: weir proposals ls", counted(snapshot.proposals, "proposal"))));
+        lines.push(Line::urgent(format!(
+            "{} waiting: weir proposals ls",
+            counted(snapshot.proposals, "proposal")
+        )));
     }
 
     let has_questions = !snapshot.questions.is_empty();
@@ -90,11 +111,17 @@ pub(super) fn render(snapshot: &StatusSnapshot, size: TerminalSize, selected: Op
     let blank_lines = usize::from(height >= MIN_HEIGHT_FOR_BLANK_LINES);
     let heading_height = blank_lines + 1;
     let is_question_selected = has_questions && selected.is_some();
-    let row_counts = allocate_rows(&sections, height.saturating_sub(lines.len()), heading_height, is_question_selected);
+    let row_counts = allocate_rows(
+        &sections,
+        height.saturating_sub(lines.len()),
+        heading_height,
+        is_question_selected,
+    );
     for (Section { heading, mut rows }, count) in sections.into_iter().zip(row_counts) {
         lines.extend(std::iter::repeat_n(Line::plain(""), blank_lines));
         lines.push(Line::heading(heading));
-        // The last row that fits is replaced by a count of the hidden rows, which includes that row itself.
+        // The last row that fits is replaced by a count of the hidden rows, which includes that row
+        // itself.
         if rows.len() > count && count > 1 {
             rows[count - 1] = Line::plain(format!("({} more lines)", rows.len() - count + 1));
         }
@@ -108,19 +135,33 @@ pub(super) fn render(snapshot: &StatusSnapshot, size: TerminalSize, selected: Op
     lines
 }
 
-/// Returns how many rows of each section fit in `height` lines, when each heading takes `heading_height` lines.
+/// Returns how many rows of each section fit in `height` lines, when each heading takes
+/// `heading_height` lines.
 ///
-/// Rows are allocated round-robin, so that a long section leaves space for the others. If `first_has_priority`, the
-/// first section gets all the rows that it needs before that, even if the other headings then do not fit.
-fn allocate_rows(sections: &[Section], height: usize, heading_height: usize, first_has_priority: bool) -> Vec<usize> {
+/// Rows are allocated round-robin, so that a long section leaves space for the others. If
+/// `first_has_priority`, the first section gets all the rows that it needs before that, even if the
+/// other headings then do not fit.
+fn allocate_rows(
+    sections: &[Section],
+    height: usize,
+    heading_height: usize,
+    first_has_priority: bool,
+) -> Vec<usize> {
     let mut remaining = height.saturating_sub(sections.len() * heading_height);
     let mut counts = vec![0; sections.len()];
     if first_has_priority {
-        counts[0] = sections[0].rows.len().min(height.saturating_sub(heading_height));
+        counts[0] = sections[0]
+            .rows
+            .len()
+            .min(height.saturating_sub(heading_height));
         remaining = remaining.saturating_sub(counts[0]);
     }
 
-    let longest_section = sections.iter().map(|section| section.rows.len()).max().unwrap_or(0);
+    let longest_section = sections
+        .iter()
+        .map(|section| section.rows.len())
+        .max()
+        .unwrap_or(0);
     for round in 0..longest_section {
         for (count, section) in counts.iter_mut().zip(sections) {
             if remaining > 0 && *count == round && round < section.rows.len() {
@@ -133,7 +174,11 @@ fn allocate_rows(sections: &[Section], height: usize, heading_height: usize, fir
 }
 
 fn title(snapshot: &StatusSnapshot) -> String {
-    let mut title = format!("weir {}  up {}", snapshot.id, format_seconds(snapshot.uptime_seconds));
+    let mut title = format!(
+        "weir {}  up {}",
+        snapshot.id,
+        format_seconds(snapshot.uptime_seconds)
+    );
     for part in [&snapshot.mode, &snapshot.command] {
         if !part.is_empty() {
             title += &format!("  {part}");
@@ -147,18 +192,34 @@ fn questions_section(snapshot: &StatusSnapshot, width: usize, selected: Option<&
     let mut rows = Vec::new();
     let mut unselected_rows = Vec::new();
     for question in &snapshot.questions {
-        let summary = format!("{} {:>4} {}", question.id, format_seconds(question.seconds_left), question.request);
+        let summary = format!(
+            "{} {:>4} {}",
+            question.id,
+            format_seconds(question.seconds_left),
+            question.request
+        );
         if selected != Some(&question.id) {
             unselected_rows.push(Line::urgent(format!("  {summary}")));
             continue;
         }
-        rows.extend(wrap_text(&format!("> {summary}"), width).into_iter().map(Line::urgent));
+        rows.extend(
+            wrap_text(&format!("> {summary}"), width)
+                .into_iter()
+                .map(Line::urgent),
+        );
         for detail in question.details() {
-            rows.extend(wrap_text(&format!("  {detail}"), width).into_iter().map(Line::plain));
+            rows.extend(
+                wrap_text(&format!("  {detail}"), width)
+                    .into_iter()
+                    .map(Line::plain),
+            );
         }
     }
     rows.append(&mut unselected_rows);
-    Section { heading: format!("QUESTIONS ({})", snapshot.questions.len()), rows }
+    Section {
+        heading: format!("QUESTIONS ({})", snapshot.questions.len()),
+        rows,
+    }
 }
 
 fn destinations_section(snapshot: &StatusSnapshot, width: usize) -> Section {
@@ -167,67 +228,131 @@ fn destinations_section(snapshot: &StatusSnapshot, width: usize) -> Section {
     } else {
         (&["ALLOWED", "DENIED", "FAILED", "CONNS"][..], 8)
     };
-    let longest_name = snapshot.destinations.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
-    let name_width = width.saturating_sub(titles.len() * counter_width).min(longest_name.max(MIN_DESTINATION_WIDTH));
+    let longest_name = snapshot
+        .destinations
+        .iter()
+        .map(|(name, _)| name.len())
+        .max()
+        .unwrap_or(0);
+    let name_width = width
+        .saturating_sub(titles.len() * counter_width)
+        .min(longest_name.max(MIN_DESTINATION_WIDTH));
     let format_row = |name: &str, cells: &[&str]| {
-        let cells: String = cells.iter().take(titles.len()).map(|cell| format!("{cell:>counter_width$}")).collect();
+        let cells: String = cells
+            .iter()
+            .take(titles.len())
+            .map(|cell| format!("{cell:>counter_width$}"))
+            .collect();
         format!("{:name_width$}{cells}", clip_start(name, name_width))
     };
 
     let mut rows = Vec::new();
     for (name, counts) in &snapshot.destinations {
-        let cells = [counts.allowed, counts.denied, counts.failed, counts.connections].map(format_count);
-        rows.push(Line::plain(format_row(name, &cells.each_ref().map(String::as_str))));
+        let cells = [
+            counts.allowed,
+            counts.denied,
+            counts.failed,
+            counts.connections,
+        ]
+        .map(format_count);
+        rows.push(Line::plain(format_row(
+            name,
+            &cells.each_ref().map(String::as_str),
+        )));
     }
-    Section { heading: format_row("DESTINATIONS", titles), rows }
+    Section {
+        heading: format_row("DESTINATIONS", titles),
+        rows,
+    }
 }
 
 /// Returns the recent denials, with consecutive identical ones folded into one row.
 fn denials_section(snapshot: &StatusSnapshot, width: usize) -> Section {
-    let repeats =
-        snapshot.denials.chunk_by(|a, b| a.attempt == b.attempt && a.program == b.program && a.reason == b.reason);
+    let repeats = snapshot
+        .denials
+        .chunk_by(|a, b| a.attempt == b.attempt && a.program == b.program && a.reason == b.reason);
     let rows = repeats.map(|denials| Line::plain(format_denial(&denials[0], denials.len(), width)));
-    Section { heading: "DENIALS".into(), rows: rows.collect() }
+    Section {
+        heading: "DENIALS".into(),
+        rows: rows.collect(),
+    }
 }
 
 fn format_denial(denial: &RecentDenial, count: usize, width: usize) -> String {
     const AGE_WIDTH: usize = 4;
     let age = format_seconds(denial.age_seconds);
-    let times = if count > 1 { format!(" x{count}") } else { String::new() };
+    let times = if count > 1 {
+        format!(" x{count}")
+    } else {
+        String::new()
+    };
     if width < MIN_WIDTH_FOR_DENIAL_DETAILS {
-        let request = clipped(&denial.attempt, width.saturating_sub(AGE_WIDTH + 1 + times.len()));
+        let request = clipped(
+            &denial.attempt,
+            width.saturating_sub(AGE_WIDTH + 1 + times.len()),
+        );
         return format!("{age:>AGE_WIDTH$} {request}{times}");
     }
 
     let request = clipped(&denial.attempt, width / 2);
-    let program = clipped(denial.program.rsplit('/').next().unwrap_or_default(), MAX_PROGRAM_WIDTH);
+    let program = clipped(
+        denial.program.rsplit('/').next().unwrap_or_default(),
+        MAX_PROGRAM_WIDTH,
+    );
     let separator = if program.is_empty() { "" } else { ": " };
-    format!("{age:>AGE_WIDTH$} {request}{times}  {program}{separator}{}", denial.reason)
+    format!(
+        "{age:>AGE_WIDTH$} {request}{times}  {program}{separator}{}",
+        denial.reason
+    )
 }
 
 /// Returns a gauge for each limit. Those that have been hit come first, and then the fullest.
 fn gauges_section(snapshot: &StatusSnapshot, width: usize) -> Section {
     let mut gauges: Vec<_> = snapshot.gauges.iter().collect();
     let per_mille = |amount, gauge| scale(amount, gauge, 1000);
-    gauges.sort_by_key(|gauge| Reverse((gauge.hits > 0, per_mille(gauge.in_use, gauge), per_mille(gauge.peak, gauge))));
+    gauges.sort_by_key(|gauge| {
+        Reverse((
+            gauge.hits > 0,
+            per_mille(gauge.in_use, gauge),
+            per_mille(gauge.peak, gauge),
+        ))
+    });
 
     let gauges_per_row = (width / (FULL_GAUGE_WIDTH + GAUGE_SPACING)).clamp(1, MAX_GAUGES_PER_ROW);
     let cell_width = (width / gauges_per_row).min(MAX_GAUGE_WIDTH);
-    let gauge_width = if gauges_per_row > 1 { cell_width - GAUGE_SPACING } else { cell_width };
-    let format_cell =
-        |gauge: &&LimitGauge| format!("{:cell_width$}", clipped(&format_gauge(gauge, gauge_width), cell_width));
-    let rows = gauges.chunks(gauges_per_row).map(|row| Line::plain(row.iter().map(format_cell).collect::<String>()));
-    Section { heading: "BUDGETS (# in use, - peak, ! refusals)".into(), rows: rows.collect() }
+    let gauge_width = if gauges_per_row > 1 {
+        cell_width - GAUGE_SPACING
+    } else {
+        cell_width
+    };
+    let format_cell = |gauge: &&LimitGauge| {
+        format!(
+            "{:cell_width$}",
+            clipped(&format_gauge(gauge, gauge_width), cell_width)
+        )
+    };
+    let rows = gauges
+        .chunks(gauges_per_row)
+        .map(|row| Line::plain(row.iter().map(format_cell).collect::<String>()));
+    Section {
+        heading: "BUDGETS (# in use, - peak, ! refusals)".into(),
+        rows: rows.collect(),
+    }
 }
 
-/// Formats a gauge such as `egress.connections [###--   ] 12/64 +3 !1`, where `+` counts waiters and `!` counts hits.
+/// Formats a gauge such as `egress.connections [###--   ] 12/64 +3 !1`, where `+` counts waiters
+/// and `!` counts hits.
 fn format_gauge(gauge: &LimitGauge, width: usize) -> String {
     let format_amount = |amount: u64| match Limit::find(&gauge.id) {
         Some(limit) if limit.row().kind.unit() == Unit::Bytes => format_bytes(amount),
         Some(limit) if amount > 0 => limit.quantity(amount).to_string(),
         _ => amount.to_string(),
     };
-    let mut numbers = format!("{}/{}", format_amount(gauge.in_use), format_amount(gauge.value));
+    let mut numbers = format!(
+        "{}/{}",
+        format_amount(gauge.in_use),
+        format_amount(gauge.value)
+    );
     if gauge.waiting > 0 {
         numbers += &format!(" +{}", format_count(gauge.waiting));
     }
@@ -240,24 +365,38 @@ fn format_gauge(gauge: &LimitGauge, width: usize) -> String {
     let peak = scale(gauge.peak, gauge, bar_width);
     let bar = "#".repeat(in_use) + &"-".repeat(peak.saturating_sub(in_use));
 
-    let id_width = width.saturating_sub(bar_width + GAUGE_RESERVED_WIDTH).min(MAX_GAUGE_ID_WIDTH);
-    format!("{:id_width$} [{bar:bar_width$}] {numbers}", clipped(&gauge.id, id_width))
+    let id_width = width
+        .saturating_sub(bar_width + GAUGE_RESERVED_WIDTH)
+        .min(MAX_GAUGE_ID_WIDTH);
+    format!(
+        "{:id_width$} [{bar:bar_width$}] {numbers}",
+        clipped(&gauge.id, id_width)
+    )
 }
 
-/// Scales `amount` so that the limit's value becomes `full_scale`. It rounds up, so only zero gives zero.
+/// Scales `amount` so that the limit's value becomes `full_scale`. It rounds up, so only zero gives
+/// zero.
 fn scale(amount: u64, gauge: &LimitGauge, full_scale: usize) -> usize {
-    let scaled = amount.saturating_mul(full_scale as u64).div_ceil(gauge.value.max(1));
-    usize::try_from(scaled).unwrap_or(full_scale).min(full_scale)
+    let scaled = amount
+        .saturating_mul(full_scale as u64)
+        .div_ceil(gauge.value.max(1));
+    usize::try_from(scaled)
+        .unwrap_or(full_scale)
+        .min(full_scale)
 }
 
-/// Shortens a host name to `width` by dropping its start, since the end of a name is what identifies it.
+/// Shortens a host name to `width` by dropping its start, since the end of a name is what
+/// identifies it.
 fn clip_start(text: &str, width: usize) -> String {
     const ELLIPSIS: &str = "...";
     let text = escape_to_ascii(text);
     if text.len() <= width {
         return text;
     }
-    format!("{ELLIPSIS}{}", &text[text.len() - width.saturating_sub(ELLIPSIS.len())..])
+    format!(
+        "{ELLIPSIS}{}",
+        &text[text.len() - width.saturating_sub(ELLIPSIS.len())..]
+    )
 }
 
 /// Formats a duration in the largest unit of which it has at least two.

@@ -1,8 +1,12 @@
-//! This module is the sub-agent's loop. It calls the model, runs the tool calls in the reply, and repeats until the model answers or a limit is reached.
+//! This module is the sub-agent's loop. It calls the model, runs the tool calls in the reply, and
+//! repeats until the model answers or a limit is reached.
 //!
-//! A *delegation* is one run of that loop on one task. Its result and its files are recorded in the conversation's *ledger*, from which later delegations learn of them.
+//! A *delegation* is one run of that loop on one task. Its result and its files are recorded in the
+//! conversation's *ledger*, from which later delegations learn of them.
 //!
-//! The submodules keep the model's context small. `tool_set` chooses which tools to advertise, `result_router` saves large results to files, `call_cache` skips pointless repeats, and `history` trims old calls. `dispatch` runs each call.
+//! The submodules keep the model's context small. `tool_set` chooses which tools to advertise,
+//! `result_router` saves large results to files, `call_cache` skips pointless repeats, and
+//! `history` trims old calls. `dispatch` runs each call.
 
 mod call_cache;
 mod dispatch;
@@ -17,8 +21,8 @@ use futures_util::StreamExt;
 use futures_util::stream;
 use weir_backend::Sandbox;
 use weir_limits::delegate::{
-    CALLS_AT_ONCE, DELEGATION_TIME, DELEGATION_TOKENS, EXCERPT_CHARS, INLINE_BYTES, MALFORMED_REPLIES, MODEL_CALLS,
-    RECALL_CHARS, TASK_BYTES,
+    CALLS_AT_ONCE, DELEGATION_TIME, DELEGATION_TOKENS, EXCERPT_CHARS, INLINE_BYTES,
+    MALFORMED_REPLIES, MODEL_CALLS, RECALL_CHARS, TASK_BYTES,
 };
 use weir_limits::{Deadline, Limits, lock};
 use weir_store::{LedgerEntry, LedgerKind};
@@ -48,27 +52,40 @@ pub struct Task {
     pub task: String,
     /// Any background that the sub-agent needs.
     pub context: Option<String>,
-    /// The tools to give the sub-agent in addition to the core tools and those that skills have unlocked, as `SERVER__TOOL` or a glob.
+    /// The tools to give the sub-agent in addition to the core tools and those that skills have
+    /// unlocked, as `SERVER__TOOL` or a glob.
     pub tools: Vec<String>,
 }
 
 impl Task {
     /// Creates a task with no context and no extra tools.
     pub fn new(task: impl Into<String>) -> Self {
-        Self { task: task.into(), ..Self::default() }
+        Self {
+            task: task.into(),
+            ..Self::default()
+        }
     }
 
     fn size_in_bytes(&self) -> usize {
-        [&self.task].into_iter().chain(&self.context).chain(&self.tools).map(String::len).sum()
+        [&self.task]
+            .into_iter()
+            .chain(&self.context)
+            .chain(&self.tools)
+            .map(String::len)
+            .sum()
     }
 
     /// Returns whether the task asks for any tool of the server called `server`.
     fn names_tool_of(&self, server: &str) -> bool {
-        self.tools.iter().any(|tool| tool.split_once("__").is_some_and(|(prefix, _)| prefix == server))
+        self.tools.iter().any(|tool| {
+            tool.split_once("__")
+                .is_some_and(|(prefix, _)| prefix == server)
+        })
     }
 }
 
-/// The state of one delegation. It lives outside the future that a timeout drops, so that the work done so far can still be reported.
+/// The state of one delegation. It lives outside the future that a timeout drops, so that the work
+/// done so far can still be reported.
 struct Delegation<'a> {
     context: &'a TurnContext,
     sandbox: &'a dyn Sandbox,
@@ -86,7 +103,8 @@ struct Delegation<'a> {
     warnings: Vec<String>,
 }
 
-/// Runs one delegation within `delegate.time`, records it in the ledger, and returns the sub-agent's answer.
+/// Runs one delegation within `delegate.time`, records it in the ledger, and returns the
+/// sub-agent's answer.
 pub(crate) async fn delegate(
     context: &Arc<TurnContext>,
     task: &Task,
@@ -120,17 +138,26 @@ pub(crate) async fn delegate(
     };
     let result = match deadline.run(delegation.run_loop()).await {
         Ok(result) => result,
-        Err(limit) => Err(Error::Late { limit, waiting_for: delegation.waiting_for.clone() }),
+        Err(limit) => Err(Error::Late {
+            limit,
+            waiting_for: delegation.waiting_for.clone(),
+        }),
     };
 
     let summary = match &result {
         Ok(answer) => answer.clone(),
         Err(cause) => format!("stopped: {cause}"),
     };
-    if let Err(error) = context.append_to_ledger(LedgerKind::Episode, ANY_SANDBOX, &task.task, summary).await {
+    if let Err(error) = context
+        .append_to_ledger(LedgerKind::Episode, ANY_SANDBOX, &task.task, summary)
+        .await
+    {
         context.notify(format!("this delegation will not be remembered: {error}"));
     }
-    result.map_err(|cause| Error::Unfinished { cause: Box::new(cause), work: delegation.work_so_far() })
+    result.map_err(|cause| Error::Unfinished {
+        cause: Box::new(cause),
+        work: delegation.work_so_far(),
+    })
 }
 
 impl<'a> Delegation<'a> {
@@ -138,7 +165,13 @@ impl<'a> Delegation<'a> {
         let model = self.context.state.model_client().await?;
         let tool_set = self.select_tools().await?;
         let first_message = self.first_message().await?;
-        let dispatcher = Dispatcher::new(self.context, self.sandbox, &self.task.task, tool_set, self.receipts);
+        let dispatcher = Dispatcher::new(
+            self.context,
+            self.sandbox,
+            &self.task.task,
+            tool_set,
+            self.receipts,
+        );
         let tools = dispatcher.specs();
 
         let mut malformed_replies = 0;
@@ -169,7 +202,11 @@ impl<'a> Delegation<'a> {
             if let Some(last_error) = self.run_calls(&dispatcher, reply).await? {
                 malformed_replies += 1;
                 if let Err(limit) = self.limits.check(MALFORMED_REPLIES, malformed_replies) {
-                    return Err(ModelError::MalformedCalls { limit, last: last_error }.into());
+                    return Err(ModelError::MalformedCalls {
+                        limit,
+                        last: last_error,
+                    }
+                    .into());
                 }
             } else {
                 malformed_replies = 0;
@@ -177,9 +214,11 @@ impl<'a> Delegation<'a> {
         }
     }
 
-    /// Lists the servers' tools, and chooses those to advertise. Whatever is wanted but unavailable is added to `warnings`.
+    /// Lists the servers' tools, and chooses those to advertise. Whatever is wanted but unavailable
+    /// is added to `warnings`.
     ///
-    /// A server that is down fails the delegation only if the task names its tools, or if tools are wanted and every server is down.
+    /// A server that is down fails the delegation only if the task names its tools, or if tools are
+    /// wanted and every server is down.
     async fn select_tools(&mut self) -> Result<ToolSet<'a>, Error> {
         let context = self.context;
         let config = &context.state.config;
@@ -189,7 +228,10 @@ impl<'a> Delegation<'a> {
         let mut catalog = context.state.servers.catalog().await;
 
         // These are the tools that skills have unlocked earlier in the conversation.
-        let disclosed = context.store().ledger(&context.key, LedgerKind::Disclosure).await?;
+        let disclosed = context
+            .store()
+            .ledger(&context.key, LedgerKind::Disclosure)
+            .await?;
         let mut wanted: Vec<_> = config.core_tools.iter().map(String::as_str).collect();
         wanted.extend(disclosed.iter().map(|entry| entry.subject.as_str()));
         wanted.extend(self.task.tools.iter().map(String::as_str));
@@ -205,27 +247,49 @@ impl<'a> Delegation<'a> {
         }
 
         let skills = &context.state.skills;
-        let tool_set = ToolSet::new(catalog, &wanted, config.progressive_disclosure, skills, self.limits);
-        self.warnings.extend(self.task.tools.iter().filter_map(|pattern| tool_set.explain_no_match(pattern)));
+        let tool_set = ToolSet::new(
+            catalog,
+            &wanted,
+            config.progressive_disclosure,
+            skills,
+            self.limits,
+        );
+        self.warnings.extend(
+            self.task
+                .tools
+                .iter()
+                .filter_map(|pattern| tool_set.explain_no_match(pattern)),
+        );
         for warning in &self.warnings {
             context.notify(warning);
         }
         Ok(tool_set)
     }
 
-    /// Builds the first user message. The ledger is read only now that the sandbox is open, because the sandbox may be a new one without the old files.
+    /// Builds the first user message. The ledger is read only now that the sandbox is open, because
+    /// the sandbox may be a new one without the old files.
     async fn first_message(&self) -> Result<String, Error> {
-        let ledger = LedgerView::read(self.context.store(), &self.context.key, Some(self.sandbox.id())).await?;
+        let ledger = LedgerView::read(
+            self.context.store(),
+            &self.context.key,
+            Some(self.sandbox.id()),
+        )
+        .await?;
         let mut paragraphs = vec![self.task.task.clone()];
         if let Some(context) = &self.task.context {
             paragraphs.push(format!("Context: {context}"));
         }
-        paragraphs.extend(self.warnings.iter().map(|warning| format!("Note: {warning}")));
+        paragraphs.extend(
+            self.warnings
+                .iter()
+                .map(|warning| format!("Note: {warning}")),
+        );
         paragraphs.extend(ledger.recall(self.limits));
         Ok(paragraphs.join("\n\n"))
     }
 
-    /// Returns a note that tells the model to wrap up, once three quarters of its tokens, calls or time are spent.
+    /// Returns a note that tells the model to wrap up, once three quarters of its tokens, calls or
+    /// time are spent.
     fn budget_note(&self) -> Option<String> {
         let max_tokens = self.limits.size(DELEGATION_TOKENS);
         let max_calls = self.limits.size(MODEL_CALLS);
@@ -251,20 +315,35 @@ impl<'a> Delegation<'a> {
         ))
     }
 
-    /// Runs a reply's calls concurrently, and adds each result to the history as it arrives. If every call was malformed, returns the last one's error.
-    async fn run_calls(&mut self, dispatcher: &Dispatcher<'_>, reply: ModelReply) -> Result<Option<String>, Error> {
+    /// Runs a reply's calls concurrently, and adds each result to the history as it arrives. If
+    /// every call was malformed, returns the last one's error.
+    async fn run_calls(
+        &mut self,
+        dispatcher: &Dispatcher<'_>,
+        reply: ModelReply,
+    ) -> Result<Option<String>, Error> {
         let calls = reply.calls.clone();
         let names: Vec<_> = calls.iter().map(|call| call.name.as_str()).collect();
         self.report_waiting(excerpt(&names.join(", "), self.limits));
         let exchange_index = self.history.len();
-        self.history.push(Exchange { reply, results: Vec::new() });
+        self.history.push(Exchange {
+            reply,
+            results: Vec::new(),
+        });
 
-        let pending: Vec<_> = calls.iter().enumerate().map(|(index, call)| dispatcher.run(index, call)).collect();
+        let pending: Vec<_> = calls
+            .iter()
+            .enumerate()
+            .map(|(index, call)| dispatcher.run(index, call))
+            .collect();
         let mut results = stream::iter(pending).buffered(self.limits.size(CALLS_AT_ONCE));
         let mut argument_errors = Vec::new();
         while let Some(result) = results.next().await {
             let output = match result {
-                Ok(output) if output.text.is_empty() => Output { text: "[empty]".into(), ..output },
+                Ok(output) if output.text.is_empty() => Output {
+                    text: "[empty]".into(),
+                    ..output
+                },
                 Ok(output) => output,
                 Err(error @ Error::Arguments(_)) => {
                     argument_errors.push(error.to_string());
@@ -274,15 +353,22 @@ impl<'a> Delegation<'a> {
             };
             self.history[exchange_index].results.push(output);
         }
-        Ok(if argument_errors.len() == calls.len() { argument_errors.pop() } else { None })
+        Ok(if argument_errors.len() == calls.len() {
+            argument_errors.pop()
+        } else {
+            None
+        })
     }
 
     /// Returns the text of a reply that made no calls, truncated to `result.inline_bytes`.
     fn final_answer(&self, reply: &ModelReply) -> Result<String, Error> {
         let text = reply.text.trim();
         if text.is_empty() {
-            let reason =
-                if reply.truncated { "it reached model.reply_tokens before it said anything" } else { "it is empty" };
+            let reason = if reply.truncated {
+                "it reached model.reply_tokens before it said anything"
+            } else {
+                "it is empty"
+            };
             return Err(ModelError::Malformed(reason).into());
         }
         let mut answer = truncate(text, self.limits.size(INLINE_BYTES));
@@ -292,7 +378,8 @@ impl<'a> Delegation<'a> {
         Ok(answer)
     }
 
-    /// Describes the files that were saved and the calls that were made, so that the caller can continue from where this delegation stopped.
+    /// Describes the files that were saved and the calls that were made, so that the caller can
+    /// continue from where this delegation stopped.
     fn work_so_far(&self) -> String {
         let max_bytes = self.limits.size(RECALL_CHARS);
         let lines = file_lines(&lock(self.receipts), self.limits.size(EXCERPT_CHARS));
@@ -302,7 +389,11 @@ impl<'a> Delegation<'a> {
 
         let files = files.render("The files that it saved.");
         let calls = history::digest("Its calls.", &self.history, max_bytes, self.limits);
-        files.into_iter().chain(calls).map(|section| format!("\n\n{section}")).collect()
+        files
+            .into_iter()
+            .chain(calls)
+            .map(|section| format!("\n\n{section}"))
+            .collect()
     }
 
     fn report_waiting(&mut self, waiting_for: String) {

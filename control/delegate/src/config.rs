@@ -15,10 +15,12 @@ use weir_secrets::{HostCommand, SecretSource};
 
 pub use self::tool_server::{ToolServer, Transport};
 
-/// A function that decides whether a file named by a command may be run. See [`Config::check_file`].
+/// A function that decides whether a file named by a command may be run. See
+/// [`Config::check_file`].
 pub type FileCheck = fn(&Path) -> io::Result<()>;
 
-/// The `[delegate]` section. By default there is no model and no tool server, and only the direct tools are offered.
+/// The `[delegate]` section. By default there is no model and no tool server, and only the direct
+/// tools are offered.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -29,7 +31,8 @@ pub struct Config {
     pub tool_servers: Vec<ToolServer>,
     /// The tools that every delegation is given, as `SERVER__TOOL` or a glob.
     pub core_tools: Vec<String>,
-    /// Whether the sub-agent finds further tools only through skills. If false, it may search all permitted tools.
+    /// Whether the sub-agent finds further tools only through skills. If false, it may search all
+    /// permitted tools.
     pub progressive_disclosure: bool,
     /// The folders to load skills from. Each is a skill itself, or contains skills.
     #[serde(deserialize_with = "deserialize::skill_folders")]
@@ -48,10 +51,12 @@ pub struct Config {
     pub deployment: String,
     /// The store's URL. The default is a SQLite database in the state directory.
     pub store: Option<String>,
-    /// The operator file that this was read from. Paths are relative to it, and each sandbox's supervisor reads it too.
+    /// The operator file that this was read from. Paths are relative to it, and each sandbox's
+    /// supervisor reads it too.
     #[serde(skip)]
     pub file: Option<PathBuf>,
-    /// A check that each file named by a command must pass, just before the command runs on the host.
+    /// A check that each file named by a command must pass, just before the command runs on the
+    /// host.
     #[serde(skip)]
     pub check_file: Option<FileCheck>,
 }
@@ -77,7 +82,8 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Returns whether there are tool servers whose tools a sub-agent can get only if its task names them.
+    /// Returns whether there are tool servers whose tools a sub-agent can get only if its task
+    /// names them.
     pub fn needs_named_tools(&self) -> bool {
         let can_discover_tools = !self.progressive_disclosure || !self.skills.is_empty();
         !self.tool_servers.is_empty() && self.core_tools.is_empty() && !can_discover_tools
@@ -86,14 +92,18 @@ impl Config {
     /// Returns the sources of the model's API key and of every tool server's secrets.
     pub fn secrets(&self) -> impl Iterator<Item = &SecretSource> {
         let model_key = self.model.iter().flat_map(|model| &model.api_key);
-        let server_secrets = self.tool_servers.iter().flat_map(|server| match &server.transport {
-            Transport::Stdio { env, .. } => Vec::from_iter(env.values()),
-            Transport::Http { token, .. } => Vec::from_iter(token),
-        });
+        let server_secrets = self
+            .tool_servers
+            .iter()
+            .flat_map(|server| match &server.transport {
+                Transport::Stdio { env, .. } => Vec::from_iter(env.values()),
+                Transport::Http { token, .. } => Vec::from_iter(token),
+            });
         model_key.chain(server_secrets)
     }
 
-    /// Returns the paths that a sandbox must not change: the skill folders, and the files named by the commands of secrets and tool servers, which run on the host.
+    /// Returns the paths that a sandbox must not change: the skill folders, and the files named by
+    /// the commands of secrets and tool servers, which run on the host.
     pub fn protected_paths(&self) -> Vec<PathBuf> {
         let directory = self.directory();
         let mut paths = Vec::new();
@@ -108,8 +118,14 @@ impl Config {
             }
         }
 
-        for root in self.skills.iter().map(|root| directory.join(root)).filter(|root| root.exists()) {
-            // A folder of skills may hold links to skills that are kept elsewhere, such as in a project.
+        for root in self
+            .skills
+            .iter()
+            .map(|root| directory.join(root))
+            .filter(|root| root.exists())
+        {
+            // A folder of skills may hold links to skills that are kept elsewhere, such as in a
+            // project.
             if let Ok(entries) = root.read_dir() {
                 let entries = entries.flatten().map(|entry| entry.path());
                 paths.extend(entries.filter(|entry| entry.is_symlink() && entry.is_dir()));
@@ -119,9 +135,14 @@ impl Config {
         paths
     }
 
-    /// Returns the directory that relative paths are resolved against. It is empty if there is no operator file.
+    /// Returns the directory that relative paths are resolved against. It is empty if there is no
+    /// operator file.
     pub(crate) fn directory(&self) -> PathBuf {
-        self.file.as_deref().and_then(Path::parent).map(PathBuf::from).unwrap_or_default()
+        self.file
+            .as_deref()
+            .and_then(Path::parent)
+            .map(PathBuf::from)
+            .unwrap_or_default()
     }
 }
 
@@ -129,9 +150,11 @@ impl Config {
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ReaperConfig {
-    /// Whether the reaper runs. It is off by default, because retiring a conversation deletes its files.
+    /// Whether the reaper runs. It is off by default, because retiring a conversation deletes its
+    /// files.
     pub enabled: bool,
-    /// Whether sandboxes that no deployment has tagged are removed too, once they are older than `reaper.idle`.
+    /// Whether sandboxes that no deployment has tagged are removed too, once they are older than
+    /// `reaper.idle`.
     pub untagged: bool,
 }
 

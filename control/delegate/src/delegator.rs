@@ -16,22 +16,32 @@ use crate::skills::Skills;
 use crate::state::DelegatorState;
 use crate::tool_servers::ToolServers;
 
-/// The operator's model, tool servers and skills, for use by any number of conversations. Clones share them.
+/// The operator's model, tool servers and skills, for use by any number of conversations. Clones
+/// share them.
 #[derive(Clone)]
 pub struct Delegator(Arc<DelegatorState>);
 
 impl Delegator {
-    /// Opens the store and reads the skills. The model and the tool servers are not contacted until they are needed.
+    /// Opens the store and reads the skills. The model and the tool servers are not contacted until
+    /// they are needed.
     pub async fn open(
         config: Config,
         limits: &Limits,
         state_dir: &Path,
         sandboxes: Arc<dyn Sandboxes>,
     ) -> Result<Self, Error> {
-        Self::open_with_network(config, NetworkConfig::default(), limits, state_dir, sandboxes).await
+        Self::open_with_network(
+            config,
+            NetworkConfig::default(),
+            limits,
+            state_dir,
+            sandboxes,
+        )
+        .await
     }
 
-    /// Works like [`open`](Self::open), but connections to the model and to HTTP tool servers use `network`'s trusted certificates, fixed host addresses and corporate proxy.
+    /// Works like [`open`](Self::open), but connections to the model and to HTTP tool servers use
+    /// `network`'s trusted certificates, fixed host addresses and corporate proxy.
     pub async fn open_with_network(
         config: Config,
         network: NetworkConfig,
@@ -42,8 +52,15 @@ impl Delegator {
         let http = HttpClientFactory::new(network, limits);
         let skills = Skills::load(&config, limits)?;
         let servers = ToolServers::new(&config, &http, limits)?;
-        let conversations = ConversationManager::open(&config, limits, state_dir, sandboxes).await?;
-        Ok(Self(Arc::new(DelegatorState { config, conversations, skills, servers, http })))
+        let conversations =
+            ConversationManager::open(&config, limits, state_dir, sandboxes).await?;
+        Ok(Self(Arc::new(DelegatorState {
+            config,
+            conversations,
+            skills,
+            servers,
+            http,
+        })))
     }
 
     /// Returns a handle to `owner`'s conversation named `id`. The conversation need not exist yet.
@@ -52,7 +69,8 @@ impl Delegator {
         Ok(Conversation::new(Arc::clone(&self.0), key))
     }
 
-    /// Returns the handle that lists, removes and reaps conversations, which the public API calls threads.
+    /// Returns the handle that lists, removes and reaps conversations, which the public API calls
+    /// threads.
     pub fn threads(&self) -> &ConversationManager {
         &self.0.conversations
     }

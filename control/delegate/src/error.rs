@@ -1,6 +1,7 @@
 //! This module defines the library's errors.
 //!
-//! Where a variant holds text from a model or a tool server, that text has been shortened to one printable line.
+//! Where a variant holds text from a model or a tool server, that text has been shortened to one
+//! printable line.
 
 use std::io;
 use std::path::PathBuf;
@@ -12,7 +13,10 @@ use weir_store::StoreError;
 /// An error from any operation of this library.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "each variant's comment and message explain its fields")]
+#[expect(
+    missing_docs,
+    reason = "each variant's comment and message explain its fields"
+)]
 pub enum Error {
     /// A task was delegated, but the configuration has no model to run it.
     #[error("no model is configured: add [delegate.model] to the operator file")]
@@ -29,19 +33,23 @@ pub enum Error {
     /// An operation on the sandbox failed.
     #[error("{}", weir_text::printable(&.0.to_string()))]
     Sandbox(#[from] SandboxError),
-    /// The conversation's sandbox belongs to another host that shares the store. The text is that host's id.
+    /// The conversation's sandbox belongs to another host that shares the store. The text is that
+    /// host's id.
     #[error("this conversation's sandbox is on the host {0}, and cannot be reached from here")]
     OtherHost(String),
-    /// The conversation's sandbox was created with a policy or a backend that differs from the configured one.
+    /// The conversation's sandbox was created with a policy or a backend that differs from the
+    /// configured one.
     #[error(
         "this conversation's sandbox was made with another `policy` or `backend`; \
          restore that, or remove the conversation"
     )]
     OtherSpec,
-    /// No sandbox is running, and the caller is a *step*: it may only [attach](crate::Conversation::attached) to a sandbox that another process has opened.
+    /// No sandbox is running, and the caller is a *step*: it may only
+    /// [attach](crate::Conversation::attached) to a sandbox that another process has opened.
     #[error("this conversation has no running sandbox, and a step that attaches never opens one")]
     NothingToAttach,
-    /// The operation needs a sandbox, but the handle was made [without one](crate::Conversation::without_sandbox).
+    /// The operation needs a sandbox, but the handle was made [without
+    /// one](crate::Conversation::without_sandbox).
     #[error("this caller may not use a sandbox")]
     NotPermitted,
     /// A call was made on a [`Turn`](crate::Turn) that has already ended.
@@ -53,9 +61,13 @@ pub enum Error {
     /// A limit on a size or a count was exceeded.
     #[error(transparent)]
     Limit(#[from] Exceeded),
-    /// A timeout expired. `limit` names the timeout, and `waiting_for` describes what had not finished.
+    /// A timeout expired. `limit` names the timeout, and `waiting_for` describes what had not
+    /// finished.
     #[error("{limit} while waiting for {waiting_for}")]
-    Late { limit: Exceeded, waiting_for: String },
+    Late {
+        limit: Exceeded,
+        waiting_for: String,
+    },
     /// A file or directory on the host could not be used.
     #[error("cannot use {}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
@@ -74,15 +86,20 @@ pub enum Error {
     /// The MCP handshake with the client of [`serve`](crate::serve) failed.
     #[error("the MCP session did not start: {0}")]
     Handshake(String),
-    /// A sub-agent stopped after it had begun its task. `work` lists the files that it saved and the calls that it made, marked as untrusted.
+    /// A sub-agent stopped after it had begun its task. `work` lists the files that it saved and
+    /// the calls that it made, marked as untrusted.
     #[error("the delegation stopped: {cause}{work}")]
     Unfinished { cause: Box<Error>, work: String },
 }
 
-/// An error from calling the model. Each message reads as the rest of a sentence that starts with "the model".
+/// An error from calling the model. Each message reads as the rest of a sentence that starts with
+/// "the model".
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "each variant's comment and message explain its fields")]
+#[expect(
+    missing_docs,
+    reason = "each variant's comment and message explain its fields"
+)]
 pub enum ModelError {
     /// The API key could not be read, or cannot be sent in a header.
     #[error("has no API key: {0}")]
@@ -105,15 +122,20 @@ pub enum ModelError {
     /// The response does not have the form that the API specifies, or is empty.
     #[error("sent a malformed reply: {0}")]
     Malformed(&'static str),
-    /// Too many replies in a row had only malformed tool calls. `last` is the error of the last call.
+    /// Too many replies in a row had only malformed tool calls. `last` is the error of the last
+    /// call.
     #[error("keeps making malformed calls, and {limit}: {last}")]
     MalformedCalls { limit: Exceeded, last: String },
 }
 
-/// An error from a tool server. Each message reads as the rest of a sentence that starts with the server's name.
+/// An error from a tool server. Each message reads as the rest of a sentence that starts with the
+/// server's name.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "each variant's comment and message explain its fields")]
+#[expect(
+    missing_docs,
+    reason = "each variant's comment and message explain its fields"
+)]
 pub enum ServerError {
     /// The server's token, or one of its environment variables, could not be read.
     #[error("has no credential: {0}")]
@@ -141,6 +163,9 @@ pub enum ServerError {
 impl Error {
     /// Returns a function for `map_err` that attaches `path` to an I/O error.
     pub(crate) fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
-        move |cause| Self::File { path: path.into(), cause }
+        move |cause| Self::File {
+            path: path.into(),
+            cause,
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! This module provides advisory file locks between the processes of one host. The kernel releases a lock when its holder dies.
+//! This module provides advisory file locks between the processes of one host. The kernel releases
+//! a lock when its holder dies.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
@@ -24,12 +25,21 @@ impl FileLock {
         Self::try_acquire(path, File::try_lock_shared).map_err(Error::file(path))
     }
 
-    fn try_acquire(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<Self>> {
+    fn try_acquire(
+        path: &Path,
+        try_lock: fn(&File) -> Result<(), TryLockError>,
+    ) -> io::Result<Option<Self>> {
         loop {
             let file = open_or_create(path)?;
             match try_lock(&file) {
-                Ok(()) if is_linked(&file)? => return Ok(Some(Self { file, path: path.into() })),
-                // The last holder deleted the file after it was opened here, so this lock would exclude nobody.
+                Ok(()) if is_linked(&file)? => {
+                    return Ok(Some(Self {
+                        file,
+                        path: path.into(),
+                    }));
+                }
+                // The last holder deleted the file after it was opened here, so this lock would
+                // exclude nobody.
                 Ok(()) => {}
                 Err(TryLockError::WouldBlock) => return Ok(None),
                 Err(TryLockError::Error(error)) => return Err(error),
@@ -44,14 +54,18 @@ impl Drop for FileLock {
         if is_last_holder && is_linked(&self.file).unwrap_or(false) {
             let _ = fs::remove_file(&self.path);
         }
-        // Closing the file would not release the lock while a child that has forked, and not yet called exec, shares the descriptor.
+        // Closing the file would not release the lock while a child that has forked, and not yet
+        // called exec, shares the descriptor.
         let _ = self.file.unlock();
     }
 }
 
 /// Opens a file, and creates it and its directory if they are missing.
 pub(crate) fn open_or_create(path: &Path) -> io::Result<File> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(Path::new(".")))?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path.parent().unwrap_or(Path::new(".")))?;
     File::options().append(true).create(true).open(path)
 }
 

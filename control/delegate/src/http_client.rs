@@ -1,6 +1,9 @@
-//! This module builds the HTTP clients for the model and for tool servers, from the operator file's `[network]` section.
+//! This module builds the HTTP clients for the model and for tool servers, from the operator file's
+//! `[network]` section.
 //!
-//! A client trusts the operator's extra CAs, and goes through the corporate proxy. A name that the operator has *pinned* to a fixed IP address resolves to that address. Other names go to weir's own resolver, so a client works in a statically linked binary.
+//! A client trusts the operator's extra CAs, and goes through the corporate proxy. A name that the
+//! operator has *pinned* to a fixed IP address resolves to that address. Other names go to weir's
+//! own resolver, so a client works in a statically linked binary.
 
 use std::error::Error;
 use std::net::{IpAddr, SocketAddr};
@@ -15,7 +18,8 @@ use weir_net::{DestinationError, NetworkConfig, ServiceResolver, UpstreamProxy};
 
 const USER_AGENT: &str = concat!("weir/", env!("CARGO_PKG_VERSION"));
 
-/// A factory for HTTP clients that follow one network configuration. Clones share the configuration.
+/// A factory for HTTP clients that follow one network configuration. Clones share the
+/// configuration.
 #[derive(Clone)]
 pub(crate) struct HttpClientFactory {
     network: Arc<NetworkConfig>,
@@ -36,40 +40,70 @@ pub(crate) enum HttpClientError {
 
 impl HttpClientFactory {
     pub(crate) fn new(network: NetworkConfig, limits: &Limits) -> Self {
-        Self { network: Arc::new(network), resolver: ServiceResolver::new(limits), limits: limits.clone() }
+        Self {
+            network: Arc::new(network),
+            resolver: ServiceResolver::new(limits),
+            limits: limits.clone(),
+        }
     }
 
-    /// Builds a client for the server at `url`. It follows no redirect, because a redirect could take an API key to another server.
+    /// Builds a client for the server at `url`. It follows no redirect, because a redirect could
+    /// take an API key to another server.
     pub(crate) async fn client_for(&self, url: &Url) -> Result<Client, HttpClientError> {
-        let builder =
-            Client::builder().redirect(redirect::Policy::none()).user_agent(USER_AGENT).dns_resolver(self.clone());
+        let builder = Client::builder()
+            .redirect(redirect::Policy::none())
+            .user_agent(USER_AGENT)
+            .dns_resolver(self.clone());
         let builder = self.configure_proxy(builder, url).await?;
         let builder = self.configure_tls(builder, url).await?;
         Ok(builder.build()?)
     }
 
-    /// Chooses the corporate proxy, a direct connection, or reqwest's default, which is to follow `HTTPS_PROXY` and the related variables.
-    async fn configure_proxy(&self, builder: ClientBuilder, url: &Url) -> Result<ClientBuilder, HttpClientError> {
+    /// Chooses the corporate proxy, a direct connection, or reqwest's default, which is to follow
+    /// `HTTPS_PROXY` and the related variables.
+    async fn configure_proxy(
+        &self,
+        builder: ClientBuilder,
+        url: &Url,
+    ) -> Result<ClientBuilder, HttpClientError> {
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let Some(proxy) = &self.network.proxy else {
-            return Ok(if self.is_loopback(host) { builder.no_proxy() } else { builder });
+            return Ok(if self.is_loopback(host) {
+                builder.no_proxy()
+            } else {
+                builder
+            });
         };
 
-        // The no-proxy list may name address ranges. A name that does not resolve here may still resolve at the proxy.
+        // The no-proxy list may name address ranges. A name that does not resolve here may still
+        // resolve at the proxy.
         let addresses = self.lookup(host).await.unwrap_or_default();
-        if proxy.is_exempt(host, url.port_or_known_default().unwrap_or_default(), &addresses) {
+        if proxy.is_exempt(
+            host,
+            url.port_or_known_default().unwrap_or_default(),
+            &addresses,
+        ) {
             return Ok(builder.no_proxy());
         }
         Ok(builder.proxy(to_reqwest_proxy(proxy)?))
     }
 
-    async fn configure_tls(&self, builder: ClientBuilder, url: &Url) -> Result<ClientBuilder, HttpClientError> {
+    async fn configure_tls(
+        &self,
+        builder: ClientBuilder,
+        url: &Url,
+    ) -> Result<ClientBuilder, HttpClientError> {
         if url.scheme() == "http" {
-            // Plain HTTP needs no roots. Loading the system's takes time, and fails on a system that has none.
+            // Plain HTTP needs no roots. Loading the system's takes time, and fails on a system
+            // that has none.
             return Ok(builder.tls_certs_only([]));
         }
         let trust = self.network.trust.clone();
-        let config = self.limits.file_workers().run("trusted roots", move || trust.client_config()).await?;
+        let config = self
+            .limits
+            .file_workers()
+            .run("trusted roots", move || trust.client_config())
+            .await?;
         let mut config = Arc::unwrap_or_clone(config);
         config.alpn_protocols = vec![b"http/1.1".into()];
         Ok(builder.tls_backend_preconfigured(config))
@@ -107,13 +141,16 @@ impl Resolve for HttpClientFactory {
 
 fn to_reqwest_proxy(upstream: &UpstreamProxy) -> Result<Proxy, HttpClientError> {
     let proxy = Proxy::all(upstream.url())?;
-    let Some(authorization) = upstream.authorization() else { return Ok(proxy) };
+    let Some(authorization) = upstream.authorization() else {
+        return Ok(proxy);
+    };
     let mut value = HeaderValue::from_str(authorization)?;
     value.set_sensitive(true);
     Ok(proxy.custom_http_auth(value))
 }
 
-/// Returns the message of an error's innermost cause. That says what happened, whereas reqwest's outer errors give the URL, which may hold a secret.
+/// Returns the message of an error's innermost cause. That says what happened, whereas reqwest's
+/// outer errors give the URL, which may hold a secret.
 pub(crate) fn root_cause(mut error: &(dyn Error + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;

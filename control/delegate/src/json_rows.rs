@@ -1,6 +1,8 @@
 //! This module finds the rows in a tool's result, without parsing the whole result into a tree.
 //!
-//! Rows are the elements of a JSON array that is either the whole text, or the value of a well-known top-level key. The fuzz crate compiles this file too, so it must not import from this crate.
+//! Rows are the elements of a JSON array that is either the whole text, or the value of a
+//! well-known top-level key. The fuzz crate compiles this file too, so it must not import from this
+//! crate.
 
 use std::fmt;
 
@@ -32,7 +34,8 @@ struct Envelope<'a> {
 }
 
 impl<'a> JsonRows<'a> {
-    /// Finds and counts the rows in `text`, and keeps the first `max_kept`. Returns `None` if `text` is not JSON with rows.
+    /// Finds and counts the rows in `text`, and keeps the first `max_kept`. Returns `None` if
+    /// `text` is not JSON with rows.
     pub(crate) fn find(text: &'a str, max_kept: usize) -> Option<Self> {
         if !text.trim_start().starts_with('{') {
             return Self::parse_array(None, text, max_kept);
@@ -46,7 +49,9 @@ impl<'a> JsonRows<'a> {
             ("data", envelope.data),
             ("result", envelope.result),
         ];
-        candidates.into_iter().find_map(|(key, value)| Self::parse_array(Some(key), value?.get(), max_kept))
+        candidates
+            .into_iter()
+            .find_map(|(key, value)| Self::parse_array(Some(key), value?.get(), max_kept))
     }
 
     /// Returns the number of rows in `text`, or `None` if it is not JSON with rows.
@@ -56,12 +61,15 @@ impl<'a> JsonRows<'a> {
 
     fn parse_array(key: Option<&'static str>, text: &'a str, max_kept: usize) -> Option<Self> {
         let mut deserializer = serde_json::Deserializer::from_str(text);
-        let rows = deserializer.deserialize_seq(RowVisitor { key, max_kept }).ok()?;
+        let rows = deserializer
+            .deserialize_seq(RowVisitor { key, max_kept })
+            .ok()?;
         deserializer.end().ok()?;
         Some(rows)
     }
 
-    /// Returns valid JSON with as many of the kept rows as fit in `max_bytes`, under the original key.
+    /// Returns valid JSON with as many of the kept rows as fit in `max_bytes`, under the original
+    /// key.
     pub(crate) fn to_json_within(&self, max_bytes: usize) -> String {
         let mut json = match self.key {
             Some(key) => format!("{{\"{key}\":["),
@@ -96,7 +104,11 @@ impl<'de> Visitor<'de> for RowVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<Self::Value, A::Error> {
-        let mut rows = JsonRows { key: self.key, kept: Vec::new(), count: 0 };
+        let mut rows = JsonRows {
+            key: self.key,
+            kept: Vec::new(),
+            count: 0,
+        };
         while let Some(row) = array.next_element()? {
             if rows.count < self.max_kept {
                 rows.kept.push(row);

@@ -1,9 +1,12 @@
-//! This crate lets an agent delegate tasks to a sub-agent that works in a sandbox. Each conversation has one sandbox.
+//! This crate lets an agent delegate tasks to a sub-agent that works in a sandbox. Each
+//! conversation has one sandbox.
 //!
 //! - A [`Delegator`] holds the operator's model, tool servers and skills.
-//! - A [`Conversation`] is used one [`Turn`] at a time. A turn opens the conversation's sandbox when it first needs it, and suspends the sandbox when it ends.
+//! - A [`Conversation`] is used one [`Turn`] at a time. A turn opens the conversation's sandbox
+//!   when it first needs it, and suspends the sandbox when it ends.
 //! - [`serve`] offers one conversation to an MCP host.
-//! - [`Threads`] lists, removes and reaps conversations. A few public names say "thread", as the `--thread` flag does; that always means a conversation.
+//! - [`Threads`] lists, removes and reaps conversations. A few public names say "thread", as the
+//!   `--thread` flag does; that always means a conversation.
 //!
 //! `examples/two_turns.rs` is a complete program.
 

@@ -1,6 +1,8 @@
-//! This module serves one conversation to an MCP host. The sandbox and the sub-agent are offered as tools, and skills as prompts.
+//! This module serves one conversation to an MCP host. The sandbox and the sub-agent are offered as
+//! tools, and skills as prompts.
 //!
-//! `tools` defines the tools. `turns` divides the session into *turns*, the periods of use between which the sandbox is suspended.
+//! `tools` defines the tools. `turns` divides the session into *turns*, the periods of use between
+//! which the sandbox is suspended.
 
 mod tools;
 mod turns;
@@ -8,9 +10,10 @@ mod turns;
 use std::sync::Arc;
 
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams, GetPromptResponse,
-    GetPromptResult, Implementation, ListPromptsResult, ListToolsResult, PaginatedRequestParams,
-    ProgressNotificationParam, Prompt, PromptArgument, PromptMessage, Role, ServerCapabilities, ServerConfig,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams,
+    GetPromptResponse, GetPromptResult, Implementation, ListPromptsResult, ListToolsResult,
+    PaginatedRequestParams, ProgressNotificationParam, Prompt, PromptArgument, PromptMessage, Role,
+    ServerCapabilities, ServerConfig,
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::transport::async_rw::AsyncRwTransport;
@@ -35,7 +38,8 @@ struct McpServer {
     digest: Option<String>,
 }
 
-/// Serves `conversation` over MCP on `input` and `output`, until the client disconnects or `stop` completes. It then ends the current turn.
+/// Serves `conversation` over MCP on `input` and `output`, until the client disconnects or `stop`
+/// completes. It then ends the current turn.
 ///
 /// A turn runs from the first call until there has been no call for `delegate.turn_idle`.
 pub async fn serve(
@@ -45,10 +49,18 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let limits = conversation.state.limits().clone();
-    let digest = if conversation.access.allowed { conversation.digest().await? } else { None };
+    let digest = if conversation.access.allowed {
+        conversation.digest().await?
+    } else {
+        None
+    };
     let turns = Arc::new(TurnTracker::new(conversation));
-    let server = McpServer { turns: Arc::clone(&turns), digest };
-    let transport = AsyncRwTransport::new(input, output).with_max_line_length(limits.size(MESSAGE_BYTES));
+    let server = McpServer {
+        turns: Arc::clone(&turns),
+        digest,
+    };
+    let transport =
+        AsyncRwTransport::new(input, output).with_max_line_length(limits.size(MESSAGE_BYTES));
 
     let run_session = async {
         match server.serve(transport).await {
@@ -60,7 +72,8 @@ pub async fn serve(
             Err(error) => Err(Error::Handshake(excerpt(&error.to_string(), &limits))),
         }
     };
-    // This is a separate task, because the `select` could drop it in the middle of suspending a sandbox.
+    // This is a separate task, because the `select` could drop it in the middle of suspending a
+    // sandbox.
     let idle_task = tokio::spawn(Arc::clone(&turns).end_idle_turns());
     let session_result = tokio::select! {
         result = run_session => result,
@@ -74,7 +87,12 @@ pub async fn serve(
 
 impl McpServer {
     /// Runs a tool in the current turn, and appends the turn's notices to its result.
-    async fn run_tool(&self, tool: HostTool, arguments: Arguments, progress: watch::Sender<String>) -> CallToolResult {
+    async fn run_tool(
+        &self,
+        tool: HostTool,
+        arguments: Arguments,
+        progress: watch::Sender<String>,
+    ) -> CallToolResult {
         let turn = match self.turns.enter().await {
             Ok(turn) => turn,
             Err(error) => return to_call_result(Output::error(error), Vec::new()),
@@ -82,13 +100,20 @@ impl McpServer {
         let on_progress = |message: &str| {
             progress.send_replace(message.into());
         };
-        let output = tool.call(&turn, arguments, &on_progress).await.unwrap_or_else(Output::error);
+        let output = tool
+            .call(&turn, arguments, &on_progress)
+            .await
+            .unwrap_or_else(Output::error);
         to_call_result(output, turn.notices())
     }
 
     async fn render_skill(&self, name: &str, arguments: &Arguments) -> Result<String, Error> {
         let skill_arguments = optional_string(arguments, "arguments")?.unwrap_or_default();
-        self.turns.enter().await?.render_skill(name, skill_arguments).await
+        self.turns
+            .enter()
+            .await?
+            .render_skill(name, skill_arguments)
+            .await
     }
 }
 
@@ -98,9 +123,14 @@ impl ServerHandler for McpServer {
             Some(digest) => format!("{INSTRUCTIONS}\n\n{digest}"),
             None => INSTRUCTIONS.into(),
         };
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_prompts().build())
-            .with_server_info(Implementation::new("weir", env!("CARGO_PKG_VERSION")))
-            .with_instructions(instructions)
+        ServerConfig::new(
+            ServerCapabilities::builder()
+                .enable_tools()
+                .enable_prompts()
+                .build(),
+        )
+        .with_server_info(Implementation::new("weir", env!("CARGO_PKG_VERSION")))
+        .with_instructions(instructions)
     }
 
     async fn list_tools(
@@ -108,7 +138,9 @@ impl ServerHandler for McpServer {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(tools::list(&self.turns.conversation).await))
+        Ok(ListToolsResult::with_all_items(
+            tools::list(&self.turns.conversation).await,
+        ))
     }
 
     async fn call_tool(
@@ -116,10 +148,16 @@ impl ServerHandler for McpServer {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let Some(tool) = tools::offered(&self.turns.conversation).find(|tool| tool.name() == request.name) else {
-            return Err(ErrorData::invalid_params("this server has no such tool", None));
+        let Some(tool) =
+            tools::offered(&self.turns.conversation).find(|tool| tool.name() == request.name)
+        else {
+            return Err(ErrorData::invalid_params(
+                "this server has no such tool",
+                None,
+            ));
         };
-        // A watch channel holds only the latest message, so a client that reads slowly causes no backlog.
+        // A watch channel holds only the latest message, so a client that reads slowly causes no
+        // backlog.
         let (progress_sender, progress) = watch::channel(String::new());
         let result = tokio::select! {
             result = self.run_tool(tool, request.arguments.unwrap_or_default(), progress_sender) => result,
@@ -135,10 +173,17 @@ impl ServerHandler for McpServer {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListPromptsResult, ErrorData> {
-        let argument = PromptArgument::new("arguments").with_description("What to apply it to").with_required(false);
+        let argument = PromptArgument::new("arguments")
+            .with_description("What to apply it to")
+            .with_required(false);
         let skills = self.turns.conversation.state.skills.all().iter();
-        let prompts =
-            skills.map(|skill| Prompt::new(&skill.name, Some(&skill.description), Some(vec![argument.clone()])));
+        let prompts = skills.map(|skill| {
+            Prompt::new(
+                &skill.name,
+                Some(&skill.description),
+                Some(vec![argument.clone()]),
+            )
+        });
         Ok(ListPromptsResult::with_all_items(prompts.collect()))
     }
 
@@ -147,8 +192,13 @@ impl ServerHandler for McpServer {
         request: GetPromptRequestParams,
         _: RequestContext<RoleServer>,
     ) -> Result<GetPromptResponse, ErrorData> {
-        match self.render_skill(&request.name, &request.arguments.unwrap_or_default()).await {
-            Ok(text) => Ok(GetPromptResult::new(vec![PromptMessage::new_text(Role::User, text)]).into()),
+        match self
+            .render_skill(&request.name, &request.arguments.unwrap_or_default())
+            .await
+        {
+            Ok(text) => {
+                Ok(GetPromptResult::new(vec![PromptMessage::new_text(Role::User, text)]).into())
+            }
             Err(error @ (Error::NoSkill(_) | Error::Arguments(_))) => {
                 Err(ErrorData::invalid_params(error.to_string(), None))
             }
@@ -159,19 +209,32 @@ impl ServerHandler for McpServer {
 
 fn to_call_result(output: Output, notices: Vec<String>) -> CallToolResult {
     let mut content = vec![ContentBlock::text(output.text)];
-    content.extend(notices.into_iter().map(|notice| ContentBlock::text(format!("[weir: {notice}]"))));
-    if output.failed { CallToolResult::error(content) } else { CallToolResult::success(content) }
+    content.extend(
+        notices
+            .into_iter()
+            .map(|notice| ContentBlock::text(format!("[weir: {notice}]"))),
+    );
+    if output.failed {
+        CallToolResult::error(content)
+    } else {
+        CallToolResult::success(content)
+    }
 }
 
-/// Sends progress notifications to the client, if it asked for them. Returns only when the client cancels the request.
-async fn forward_progress(mut progress: watch::Receiver<String>, context: &RequestContext<RoleServer>) {
+/// Sends progress notifications to the client, if it asked for them. Returns only when the client
+/// cancels the request.
+async fn forward_progress(
+    mut progress: watch::Receiver<String>,
+    context: &RequestContext<RoleServer>,
+) {
     let forward = async {
         if let Some(token) = context.meta.get_progress_token() {
             let mut count = 0.0;
             while progress.changed().await.is_ok() {
                 count += 1.0;
                 let message = progress.borrow_and_update().clone();
-                let notification = ProgressNotificationParam::new(token.clone(), count).with_message(message);
+                let notification =
+                    ProgressNotificationParam::new(token.clone(), count).with_message(message);
                 let _ = context.peer.notify_progress(notification).await;
             }
         }

@@ -1,4 +1,5 @@
-//! This module is the client for the sub-agent's model. It sends a prompt over HTTP, retries transient failures, and returns the reply.
+//! This module is the client for the sub-agent's model. It sends a prompt over HTTP, retries
+//! transient failures, and returns the reply.
 //!
 //! `openai` and `anthropic` convert between the types in `types` and each API's JSON.
 
@@ -46,7 +47,10 @@ struct FailedAttempt {
 
 impl From<ModelError> for FailedAttempt {
     fn from(error: ModelError) -> Self {
-        Self { error, retry_after: None }
+        Self {
+            error,
+            retry_after: None,
+        }
     }
 }
 
@@ -59,25 +63,47 @@ impl ModelClient {
         limits: &Limits,
     ) -> Result<Self, ModelError> {
         let api_key = match &config.api_key {
-            Some(source) => Some(host.read_secret(source).await.map_err(|error| ModelError::Key(error.to_string()))?),
+            Some(source) => Some(
+                host.read_secret(source)
+                    .await
+                    .map_err(|error| ModelError::Key(error.to_string()))?,
+            ),
             None => None,
         };
         let headers = request_headers(config.api, api_key.as_ref())?;
 
-        let base_url = config.base_url.as_deref().map(|base| base.trim_end_matches('/'));
+        let base_url = config
+            .base_url
+            .as_deref()
+            .map(|base| base.trim_end_matches('/'));
         let url = match config.api {
             Api::OpenAi => openai::url(base_url),
             Api::Anthropic => anthropic::url(base_url),
         };
-        let bad_base_url = |cause| ModelError::Unreachable { address: "its base_url".into(), cause };
+        let bad_base_url = |cause| ModelError::Unreachable {
+            address: "its base_url".into(),
+            cause,
+        };
         let url = Url::parse(&url).map_err(|error| bad_base_url(error.to_string()))?;
-        let http = http.client_for(&url).await.map_err(|error| bad_base_url(root_cause(&error)))?;
+        let http = http
+            .client_for(&url)
+            .await
+            .map_err(|error| bad_base_url(root_cause(&error)))?;
 
         let model_name = config.name.clone();
-        Ok(Self { api: config.api, model_name, url, api_key, headers, http, limits: limits.clone() })
+        Ok(Self {
+            api: config.api,
+            model_name,
+            url,
+            api_key,
+            headers,
+            http,
+            limits: limits.clone(),
+        })
     }
 
-    /// Sends a prompt and returns the model's reply. A transient failure is retried, unless the wait would outlast `deadline`.
+    /// Sends a prompt and returns the model's reply. A transient failure is retried, unless the
+    /// wait would outlast `deadline`.
     pub(crate) async fn complete(
         &self,
         prompt: &Prompt<'_>,
@@ -91,7 +117,8 @@ impl ModelClient {
         let request = request.to_string();
         let response = self.post_with_retries(&request, deadline).await?;
 
-        let json = serde_json::from_slice(&response).map_err(|_| ModelError::Malformed("it is not JSON"))?;
+        let json = serde_json::from_slice(&response)
+            .map_err(|_| ModelError::Malformed("it is not JSON"))?;
         let mut reply = match self.api {
             Api::OpenAi => openai::parse_reply(&json)?,
             Api::Anthropic => anthropic::parse_reply(&json)?,
@@ -103,7 +130,11 @@ impl ModelClient {
         Ok(reply)
     }
 
-    async fn post_with_retries(&self, body: &str, deadline: &Deadline<'_>) -> Result<Vec<u8>, ModelError> {
+    async fn post_with_retries(
+        &self,
+        body: &str,
+        deadline: &Deadline<'_>,
+    ) -> Result<Vec<u8>, ModelError> {
         let mut retries = 0;
         loop {
             let FailedAttempt { error, retry_after } = match self.post(body.to_owned()).await {
@@ -118,12 +149,19 @@ impl ModelClient {
             if delay >= deadline.remaining() {
                 return Err(match error {
                     ModelError::Status { status, .. } if retry_after.is_some() => {
-                        ModelError::Busy { status, seconds: delay.as_secs() }
+                        ModelError::Busy {
+                            status,
+                            seconds: delay.as_secs(),
+                        }
                     }
                     error => error,
                 });
             }
-            tracing::debug!(retries, ?delay, "a call to the model failed, and will be retried");
+            tracing::debug!(
+                retries,
+                ?delay,
+                "a call to the model failed, and will be retried"
+            );
             tokio::time::sleep(delay).await;
             retries += 1;
         }
@@ -131,30 +169,53 @@ impl ModelClient {
 
     /// Makes one request, and returns the body of a successful response.
     async fn post(&self, body: String) -> Result<Vec<u8>, FailedAttempt> {
-        let request = self.http.post(self.url.clone()).headers(self.headers.clone()).body(body);
-        let response = request.send().await.map_err(|error| self.unreachable(&error))?;
+        let request = self
+            .http
+            .post(self.url.clone())
+            .headers(self.headers.clone())
+            .body(body);
+        let response = request
+            .send()
+            .await
+            .map_err(|error| self.unreachable(&error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(self.read_body(response).await?);
         }
 
-        let header = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+        let header = response
+            .headers()
+            .get(RETRY_AFTER)
+            .and_then(|value| value.to_str().ok());
         let retry_after = header.and_then(|value| parse_retry_after(value, SystemTime::now()));
         let message = self.error_message(&self.read_body(response).await.unwrap_or_default());
-        Err(FailedAttempt { error: ModelError::Status { status: status.as_u16(), message }, retry_after })
+        Err(FailedAttempt {
+            error: ModelError::Status {
+                status: status.as_u16(),
+                message,
+            },
+            retry_after,
+        })
     }
 
     /// Reads a response's body, up to `model.reply_bytes`.
     async fn read_body(&self, mut response: Response) -> Result<Vec<u8>, ModelError> {
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
-            self.limits.check(MODEL_REPLY_BYTES, body.len() + chunk.len()).map_err(ModelError::TooLong)?;
+        while let Some(chunk) = response
+            .chunk()
+            .await
+            .map_err(|error| self.unreachable(&error))?
+        {
+            self.limits
+                .check(MODEL_REPLY_BYTES, body.len() + chunk.len())
+                .map_err(ModelError::TooLong)?;
             body.extend_from_slice(&chunk);
         }
         Ok(body)
     }
 
-    /// Extracts a short message from an error response. The API key is redacted, because some servers quote the key that they reject.
+    /// Extracts a short message from an error response. The API key is redacted, because some
+    /// servers quote the key that they reject.
     fn error_message(&self, body: &[u8]) -> String {
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let mut message = match json["error"]["message"].as_str() {
@@ -168,7 +229,10 @@ impl ModelClient {
     }
 
     fn unreachable(&self, error: &reqwest::Error) -> ModelError {
-        ModelError::Unreachable { address: self.url.origin().ascii_serialization(), cause: root_cause(error) }
+        ModelError::Unreachable {
+            address: self.url.origin().ascii_serialization(),
+            cause: root_cause(error),
+        }
     }
 }
 
@@ -176,7 +240,10 @@ fn request_headers(api: Api, api_key: Option<&SecretString>) -> Result<HeaderMap
     let mut headers = HeaderMap::new();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     if api == Api::Anthropic {
-        headers.insert("anthropic-version", HeaderValue::from_static(anthropic::API_VERSION));
+        headers.insert(
+            "anthropic-version",
+            HeaderValue::from_static(anthropic::API_VERSION),
+        );
     }
     if let Some(key) = api_key {
         match api {
@@ -195,7 +262,8 @@ fn key_header(prefix: &str, key: &SecretString) -> Result<HeaderValue, ModelErro
     Ok(value)
 }
 
-/// Returns whether a retry may succeed: after a network error, a timeout, a conflict, a rate limit, or any server error except 501.
+/// Returns whether a retry may succeed: after a network error, a timeout, a conflict, a rate limit,
+/// or any server error except 501.
 fn is_transient(error: &ModelError) -> bool {
     match error {
         ModelError::Status { status, .. } => matches!(status, 408 | 409 | 425 | 429 | 500 | 502..),
@@ -204,7 +272,8 @@ fn is_transient(error: &ModelError) -> bool {
     }
 }
 
-/// Returns half a second, doubled for each earlier retry. It is shortened at random by up to a quarter, so that parallel delegations do not retry together.
+/// Returns half a second, doubled for each earlier retry. It is shortened at random by up to a
+/// quarter, so that parallel delegations do not retry together.
 fn backoff(retries: usize) -> Duration {
     Duration::from_millis(fastrand::u64(375..=500) << retries.min(MAX_BACKOFF_DOUBLINGS))
 }

@@ -1,6 +1,8 @@
-//! This module loads Agent Skills. A skill is a folder with instructions, a list of the tools that they need, and optional scripts that run only inside the sandbox.
+//! This module loads Agent Skills. A skill is a folder with instructions, a list of the tools that
+//! they need, and optional scripts that run only inside the sandbox.
 //!
-//! Every skill is read into memory once, at start-up, so that an edit on the host cannot change its code during a turn.
+//! Every skill is read into memory once, at start-up, so that an edit on the host cannot change its
+//! code during a turn.
 
 mod front_matter;
 mod reader;
@@ -21,18 +23,31 @@ use crate::text::prefix;
 pub(crate) struct Skills(Vec<Skill>);
 
 impl Skills {
-    /// Reads every skill in the configured folders. Fails if one is malformed, or if two have the same name.
+    /// Reads every skill in the configured folders. Fails if one is malformed, or if two have the
+    /// same name.
     pub(crate) fn load(config: &Config, limits: &Limits) -> Result<Self, Error> {
         let mut reader = SkillReader::new(limits);
         let mut skills = Vec::<Skill>::new();
-        for root in config.skills.iter().map(|root| config.directory().join(root)) {
-            let folders = if is_skill(&root) { vec![root] } else { reader.list_folder(&root)? };
+        for root in config
+            .skills
+            .iter()
+            .map(|root| config.directory().join(root))
+        {
+            let folders = if is_skill(&root) {
+                vec![root]
+            } else {
+                reader.list_folder(&root)?
+            };
             for folder in folders.into_iter().filter(|folder| is_skill(folder)) {
                 let skill_file = folder.join(SKILL_FILE);
                 let files = reader.read_tree(&folder)?;
-                let skill = Skill::parse(&folder, files, limits).map_err(|error| skill_error(&skill_file, error))?;
+                let skill = Skill::parse(&folder, files, limits)
+                    .map_err(|error| skill_error(&skill_file, error))?;
                 if skills.iter().any(|other| other.name == skill.name) {
-                    return Err(skill_error(&skill_file, format!("another skill is named `{}`", skill.name)));
+                    return Err(skill_error(
+                        &skill_file,
+                        format!("another skill is named `{}`", skill.name),
+                    ));
                 }
                 skills.push(skill);
             }

@@ -25,7 +25,8 @@ impl DelegatorState {
         &self.conversations.limits
     }
 
-    /// Creates a client for the model. The API key is read again each time, so a key that has been rotated or removed is never sent again.
+    /// Creates a client for the model. The API key is read again each time, so a key that has been
+    /// rotated or removed is never sent again.
     pub(crate) async fn model_client(&self) -> Result<ModelClient, Error> {
         let config = self.config.model.as_ref().ok_or(Error::NoModel)?;
         let host = HostEnvironment::new(&self.config, self.limits());

@@ -1,4 +1,5 @@
-//! This module defines what every kind of tool has: a description for the model, arguments, and an output.
+//! This module defines what every kind of tool has: a description for the model, arguments, and an
+//! output.
 
 use serde_json::{Map, Value, json};
 
@@ -10,7 +11,8 @@ pub(crate) type Arguments = Map<String, Value>;
 /// The result of a tool call.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Output {
-    /// The text for a model to read. It comes from a sandbox or a tool server, and must not be trusted.
+    /// The text for a model to read. It comes from a sandbox or a tool server, and must not be
+    /// trusted.
     pub text: String,
     /// Whether the text describes an error, such as an exception in the code that was run.
     pub failed: bool,
@@ -18,11 +20,17 @@ pub struct Output {
 
 impl Output {
     pub(crate) fn ok(text: impl Into<String>) -> Self {
-        Self { text: text.into(), failed: false }
+        Self {
+            text: text.into(),
+            failed: false,
+        }
     }
 
     pub(crate) fn error(cause: impl ToString) -> Self {
-        Self { text: cause.to_string(), failed: true }
+        Self {
+            text: cause.to_string(),
+            failed: true,
+        }
     }
 }
 
@@ -47,7 +55,11 @@ impl ToolSpec {
             }
         }
         let schema = json!({"type": "object", "properties": properties, "required": required});
-        Self { name: name.into(), description: description.into(), schema }
+        Self {
+            name: name.into(),
+            description: description.into(),
+            schema,
+        }
     }
 }
 
@@ -69,19 +81,39 @@ enum ValueType {
 
 impl Parameter {
     pub(crate) const fn string(name: &'static str, description: &'static str) -> Self {
-        Self { name, description, value_type: ValueType::String, required: true }
+        Self {
+            name,
+            description,
+            value_type: ValueType::String,
+            required: true,
+        }
     }
 
     pub(crate) const fn optional_string(name: &'static str, description: &'static str) -> Self {
-        Self { name, description, value_type: ValueType::String, required: false }
+        Self {
+            name,
+            description,
+            value_type: ValueType::String,
+            required: false,
+        }
     }
 
     pub(crate) const fn optional_list(name: &'static str, description: &'static str) -> Self {
-        Self { name, description, value_type: ValueType::StringList, required: false }
+        Self {
+            name,
+            description,
+            value_type: ValueType::StringList,
+            required: false,
+        }
     }
 
     pub(crate) const fn optional_object(name: &'static str, description: &'static str) -> Self {
-        Self { name, description, value_type: ValueType::Object, required: false }
+        Self {
+            name,
+            description,
+            value_type: ValueType::Object,
+            required: false,
+        }
     }
 
     fn schema(self) -> Value {
@@ -101,7 +133,10 @@ pub(crate) fn required_string<'a>(arguments: &'a Arguments, key: &str) -> Result
 }
 
 /// Returns a string argument, or `None` if it is missing or null.
-pub(crate) fn optional_string<'a>(arguments: &'a Arguments, key: &str) -> Result<Option<&'a str>, Error> {
+pub(crate) fn optional_string<'a>(
+    arguments: &'a Arguments,
+    key: &str,
+) -> Result<Option<&'a str>, Error> {
     match arguments.get(key) {
         None | Some(Value::Null) => Ok(None),
         Some(Value::String(text)) => Ok(Some(text)),
@@ -109,7 +144,8 @@ pub(crate) fn optional_string<'a>(arguments: &'a Arguments, key: &str) -> Result
     }
 }
 
-/// Returns an argument that is a list of strings. The list is empty if the argument is missing or null.
+/// Returns an argument that is a list of strings. The list is empty if the argument is missing or
+/// null.
 pub(crate) fn string_list(arguments: &Arguments, key: &str) -> Result<Vec<String>, Error> {
     match arguments.get(key) {
         None | Some(Value::Null) => Ok(Vec::new()),

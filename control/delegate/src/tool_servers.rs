@@ -1,6 +1,8 @@
-//! This module is the MCP client for the operator's tool servers. They run outside the sandbox, so the sandbox never holds their credentials.
+//! This module is the MCP client for the operator's tool servers. They run outside the sandbox, so
+//! the sandbox never holds their credentials.
 //!
-//! `connection` is one MCP session, `handle` reconnects it when needed, and `catalog` lists the tools that the sub-agent may call.
+//! `connection` is one MCP session, `handle` reconnects it when needed, and `catalog` lists the
+//! tools that the sub-agent may call.
 
 mod catalog;
 mod connection;
@@ -25,7 +27,11 @@ pub(crate) struct ToolServers(Vec<Arc<ServerHandle>>);
 
 impl ToolServers {
     /// Prepares the servers without connecting to any. Fails if two have the same name.
-    pub(crate) fn new(config: &Config, http: &HttpClientFactory, limits: &Limits) -> Result<Self, Error> {
+    pub(crate) fn new(
+        config: &Config,
+        http: &HttpClientFactory,
+        limits: &Limits,
+    ) -> Result<Self, Error> {
         let mut secret_variables = Vec::new();
         for secret in config.secrets() {
             if let SecretSource::Env(name) = secret {
@@ -35,7 +41,10 @@ impl ToolServers {
 
         let mut servers: Vec<Arc<ServerHandle>> = Vec::new();
         for server in &config.tool_servers {
-            if servers.iter().any(|other| other.config().name == server.name) {
+            if servers
+                .iter()
+                .any(|other| other.config().name == server.name)
+            {
                 return Err(Error::SameName(server.name.clone()));
             }
             servers.push(Arc::new(ServerHandle::new(ConnectionSettings {
@@ -56,7 +65,10 @@ impl ToolServers {
         for (server, listing) in self.0.iter().zip(listings) {
             match listing {
                 Ok(tools) => tools.into_iter().for_each(|tool| catalog.add(server, tool)),
-                Err(cause) => catalog.unavailable.push(UnavailableServer { name: server.config().name.clone(), cause }),
+                Err(cause) => catalog.unavailable.push(UnavailableServer {
+                    name: server.config().name.clone(),
+                    cause,
+                }),
             }
         }
         catalog

@@ -1,8 +1,12 @@
-//! This module manages a conversation's sandbox during one turn, when several processes may be using it.
+//! This module manages a conversation's sandbox during one turn, when several processes may be
+//! using it.
 //!
-//! The first process that needs the sandbox becomes its *owner* for its turn. Only the owner creates, resumes, suspends or kills the sandbox, and stores its id. Any other process is a *step*, which attaches to the running sandbox and leaves it running.
+//! The first process that needs the sandbox becomes its *owner* for its turn. Only the owner
+//! creates, resumes, suspends or kills the sandbox, and stores its id. Any other process is a
+//! *step*, which attaches to the running sandbox and leaves it running.
 //!
-//! Two file locks for each conversation enforce this. The owner holds the `owner` lock exclusively. Steps share the `steps` lock, which the owner takes exclusively before it suspends the sandbox.
+//! Two file locks for each conversation enforce this. The owner holds the `owner` lock exclusively.
+//! Steps share the `steps` lock, which the owner takes exclusively before it suspends the sandbox.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -23,7 +27,8 @@ use crate::state::DelegatorState;
 /// A file lock cannot be awaited, so it is polled at this interval.
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-/// The sandbox id of a ledger entry that applies to the whole conversation, and so outlives any one sandbox.
+/// The sandbox id of a ledger entry that applies to the whole conversation, and so outlives any one
+/// sandbox.
 pub(crate) const ANY_SANDBOX: &str = "";
 
 /// The permissions that a caller has on a conversation's sandbox.
@@ -52,7 +57,8 @@ pub(crate) struct TurnContext {
 }
 
 enum TurnRole {
-    /// The turn has not needed the sandbox yet, so it touches neither the sandbox nor its stored id.
+    /// The turn has not needed the sandbox yet, so it touches neither the sandbox nor its stored
+    /// id.
     Undecided,
     Owner {
         _lock: FileLock,
@@ -74,8 +80,18 @@ struct OwnedSandbox {
 }
 
 impl TurnContext {
-    pub(crate) fn new(state: Arc<DelegatorState>, key: ConversationKey, access: SandboxAccess) -> Self {
-        Self { state, key, access, role: Mutex::new(TurnRole::Undecided), notices: Default::default() }
+    pub(crate) fn new(
+        state: Arc<DelegatorState>,
+        key: ConversationKey,
+        access: SandboxAccess,
+    ) -> Self {
+        Self {
+            state,
+            key,
+            access,
+            role: Mutex::new(TurnRole::Undecided),
+            notices: Default::default(),
+        }
     }
 
     /// Returns the running sandbox, and opens it first if necessary.
@@ -83,9 +99,12 @@ impl TurnContext {
         if !self.access.allowed {
             return Err(Error::NotPermitted);
         }
-        // A separate task opens the sandbox, so that cancelling the caller cannot leave one half created.
+        // A separate task opens the sandbox, so that cancelling the caller cannot leave one half
+        // created.
         let context = Arc::clone(self);
-        tokio::spawn(async move { context.open().await }).await.map_err(|_| Error::Ended)?
+        tokio::spawn(async move { context.open().await })
+            .await
+            .map_err(|_| Error::Ended)?
     }
 
     async fn open(&self) -> Result<Arc<dyn Sandbox>, Error> {
@@ -93,8 +112,13 @@ impl TurnContext {
         match &mut *role {
             TurnRole::Ended => Err(Error::Ended),
             TurnRole::Step { .. } => self.attach().await,
-            // The owner checks on every call, because the sandbox may have suspended itself, crashed or been removed since the last.
-            TurnRole::Owner { sandbox_id, created, .. } => {
+            // The owner checks on every call, because the sandbox may have suspended itself,
+            // crashed or been removed since the last.
+            TurnRole::Owner {
+                sandbox_id,
+                created,
+                ..
+            } => {
                 let owned = self.resume_or_create().await?;
                 *sandbox_id = owned.sandbox.id().into();
                 *created |= owned.created;
@@ -104,7 +128,8 @@ impl TurnContext {
         }
     }
 
-    /// Becomes the owner if nobody else is, and otherwise a step. Waits for at most `delegate.attach_wait` while neither is possible.
+    /// Becomes the owner if nobody else is, and otherwise a step. Waits for at most
+    /// `delegate.attach_wait` while neither is possible.
     async fn take_role(&self, role: &mut TurnRole) -> Result<Arc<dyn Sandbox>, Error> {
         let deadline = Deadline::total(self.limits(), ATTACH_WAIT);
         loop {
@@ -112,7 +137,11 @@ impl TurnContext {
                 && let Some(lock) = FileLock::try_exclusive(&self.lock_file("owner"))?
             {
                 let OwnedSandbox { sandbox, created } = self.resume_or_create().await?;
-                *role = TurnRole::Owner { _lock: lock, sandbox_id: sandbox.id().into(), created };
+                *role = TurnRole::Owner {
+                    _lock: lock,
+                    sandbox_id: sandbox.id().into(),
+                    created,
+                };
                 return Ok(sandbox);
             }
 
@@ -123,25 +152,40 @@ impl TurnContext {
                         return Ok(sandbox);
                     }
                     // The owner is still opening the sandbox.
-                    Err(Error::NothingToAttach | Error::Sandbox(SandboxError::Unreachable { .. }))
-                        if !self.access.attach_only => {}
+                    Err(
+                        Error::NothingToAttach | Error::Sandbox(SandboxError::Unreachable { .. }),
+                    ) if !self.access.attach_only => {}
                     Err(error) => return Err(error),
                 }
             }
 
             if let Err(limit) = deadline.run(tokio::time::sleep(LOCK_POLL_INTERVAL)).await {
-                return Err(Error::Late { limit, waiting_for: "the process that holds this conversation".into() });
+                return Err(Error::Late {
+                    limit,
+                    waiting_for: "the process that holds this conversation".into(),
+                });
             }
         }
     }
 
     /// Resumes the stored sandbox, or creates one if there is none or it no longer exists.
     ///
-    /// Any other failure to resume is an error. The old sandbox still exists then, and storing a new id would make it unreachable.
+    /// Any other failure to resume is an error. The old sandbox still exists then, and storing a
+    /// new id would make it unreachable.
     async fn resume_or_create(&self) -> Result<OwnedSandbox, Error> {
-        if let Some(placement) = self.store().touch(&self.key, SystemTime::now()).await?.sandbox {
+        if let Some(placement) = self
+            .store()
+            .touch(&self.key, SystemTime::now())
+            .await?
+            .sandbox
+        {
             match self.resume(&placement).await {
-                Ok(sandbox) => return Ok(OwnedSandbox { sandbox, created: false }),
+                Ok(sandbox) => {
+                    return Ok(OwnedSandbox {
+                        sandbox,
+                        created: false,
+                    });
+                }
                 Err(Error::Sandbox(SandboxError::Unknown(_))) => {
                     self.store().set_sandbox(&self.key, None).await?;
                     self.notify(
@@ -152,16 +196,22 @@ impl TurnContext {
                 Err(error) => return Err(error),
             }
         }
-        Ok(OwnedSandbox { sandbox: self.create().await?, created: true })
+        Ok(OwnedSandbox {
+            sandbox: self.create().await?,
+            created: true,
+        })
     }
 
-    /// Resumes a sandbox, unless it was created with a different backend or policy from the configured ones.
+    /// Resumes a sandbox, unless it was created with a different backend or policy from the
+    /// configured ones.
     async fn resume(&self, placement: &Placement) -> Result<Arc<dyn Sandbox>, Error> {
         let conversations = &self.state.conversations;
         let id = conversations.local_id(placement)?;
         let configured = self.sandbox_spec()?;
         match conversations.sandboxes.spec(id).await {
-            Ok(actual) if actual.backend != configured.backend || actual.policy != configured.policy => {
+            Ok(actual)
+                if actual.backend != configured.backend || actual.policy != configured.policy =>
+            {
                 return Err(Error::OtherSpec);
             }
             // Only `connect` is trusted to say that a sandbox no longer exists.
@@ -171,16 +221,25 @@ impl TurnContext {
 
         let connected = conversations.sandboxes.connect(id).await?;
         if connected.start == StartKind::Cold {
-            self.notify("the sandbox started cold: its files are whole, and its variables are gone");
+            self.notify(
+                "the sandbox started cold: its files are whole, and its variables are gone",
+            );
         }
         Ok(connected.backend)
     }
 
-    /// Creates a sandbox and stores its id. If the id cannot be stored, the sandbox is killed again.
+    /// Creates a sandbox and stores its id. If the id cannot be stored, the sandbox is killed
+    /// again.
     async fn create(&self) -> Result<Arc<dyn Sandbox>, Error> {
         let conversations = &self.state.conversations;
-        let sandbox = conversations.sandboxes.create(&self.sandbox_spec()?).await?;
-        let placement = Placement { host: conversations.host.clone(), id: sandbox.id().into() };
+        let sandbox = conversations
+            .sandboxes
+            .create(&self.sandbox_spec()?)
+            .await?;
+        let placement = Placement {
+            host: conversations.host.clone(),
+            id: sandbox.id().into(),
+        };
         if let Err(error) = self.store().set_sandbox(&self.key, Some(&placement)).await {
             conversations.kill_sandbox(sandbox.id()).await?;
             return Err(error.into());
@@ -190,7 +249,8 @@ impl TurnContext {
 
     /// Returns the specification of this conversation's sandbox.
     ///
-    /// A model's code runs without confirmation, which only isolation makes safe. So the sandbox gets no credentials, and no network except through a policy written for it.
+    /// A model's code runs without confirmation, which only isolation makes safe. So the sandbox
+    /// gets no credentials, and no network except through a policy written for it.
     fn sandbox_spec(&self) -> Result<SandboxSpec, Error> {
         let config = &self.state.config;
         let mut spec = SandboxSpec {
@@ -219,33 +279,51 @@ impl TurnContext {
         let placement = record.sandbox.ok_or(Error::NothingToAttach)?;
 
         let conversations = &self.state.conversations;
-        match conversations.sandboxes.attach(conversations.local_id(&placement)?).await {
+        match conversations
+            .sandboxes
+            .attach(conversations.local_id(&placement)?)
+            .await
+        {
             Ok(sandbox) => Ok(sandbox),
-            Err(SandboxError::Unknown(_) | SandboxError::Suspended(_)) => Err(Error::NothingToAttach),
+            Err(SandboxError::Unknown(_) | SandboxError::Suspended(_)) => {
+                Err(Error::NothingToAttach)
+            }
             Err(error) => Err(error.into()),
         }
     }
 
-    /// Ends the turn. An owner waits for its steps, and then suspends the sandbox with its memory, which keeps the interpreter's variables.
+    /// Ends the turn. An owner waits for its steps, and then suspends the sandbox with its memory,
+    /// which keeps the interpreter's variables.
     ///
-    /// The sandbox is destroyed instead if `persist` is off, or if the turn created it and then failed. A resumed sandbox survives a failed turn, because it holds earlier turns' work.
+    /// The sandbox is destroyed instead if `persist` is off, or if the turn created it and then
+    /// failed. A resumed sandbox survives a failed turn, because it holds earlier turns' work.
     pub(crate) async fn finish(&self, outcome: TurnOutcome) -> Result<(), Error> {
         let mut role = self.role.lock().await;
-        let TurnRole::Owner { _lock, sandbox_id, created } = std::mem::replace(&mut *role, TurnRole::Ended) else {
+        let TurnRole::Owner {
+            _lock,
+            sandbox_id,
+            created,
+        } = std::mem::replace(&mut *role, TurnRole::Ended)
+        else {
             return Ok(());
         };
         // If the steps take too long, the owner goes ahead without the lock.
-        let _steps_lock = Deadline::total(self.limits(), DELEGATION_TIME).run(self.wait_for_steps()).await;
+        let _steps_lock = Deadline::total(self.limits(), DELEGATION_TIME)
+            .run(self.wait_for_steps())
+            .await;
 
         let conversations = &self.state.conversations;
-        let must_destroy = !self.state.config.persist || (created && outcome == TurnOutcome::Failed);
+        let must_destroy =
+            !self.state.config.persist || (created && outcome == TurnOutcome::Failed);
         if must_destroy {
             conversations.kill_sandbox(&sandbox_id).await?;
             return ignore_retired(self.store().set_sandbox(&self.key, None).await);
         }
         match conversations.sandboxes.suspend(&sandbox_id).await {
             Ok(()) => ignore_retired(self.store().touch(&self.key, SystemTime::now()).await),
-            Err(SandboxError::Unknown(_)) => ignore_retired(self.store().set_sandbox(&self.key, None).await),
+            Err(SandboxError::Unknown(_)) => {
+                ignore_retired(self.store().set_sandbox(&self.key, None).await)
+            }
             Err(error) => Err(error.into()),
         }
     }
@@ -265,7 +343,8 @@ impl TurnContext {
         matches!(*self.role.lock().await, TurnRole::Step { .. })
     }
 
-    /// Adds an entry to the conversation's ledger, which is its record of earlier work, and returns the entry.
+    /// Adds an entry to the conversation's ledger, which is its record of earlier work, and returns
+    /// the entry.
     pub(crate) async fn append_to_ledger(
         &self,
         kind: LedgerKind,
@@ -273,7 +352,12 @@ impl TurnContext {
         subject: &str,
         detail: String,
     ) -> Result<LedgerEntry, Error> {
-        let entry = LedgerEntry { kind, sandbox: sandbox_id.into(), subject: subject.into(), detail };
+        let entry = LedgerEntry {
+            kind,
+            sandbox: sandbox_id.into(),
+            subject: subject.into(),
+            detail,
+        };
         self.store().append_to_ledger(&self.key, &entry).await?;
         Ok(entry)
     }
@@ -284,7 +368,9 @@ impl TurnContext {
     }
 
     pub(crate) fn take_notices(&self) -> Vec<String> {
-        std::mem::take(&mut *lock(&self.notices)).into_iter().collect()
+        std::mem::take(&mut *lock(&self.notices))
+            .into_iter()
+            .collect()
     }
 
     pub(crate) fn limits(&self) -> &Limits {
@@ -296,11 +382,14 @@ impl TurnContext {
     }
 
     fn lock_file(&self, purpose: &str) -> PathBuf {
-        self.state.conversations.lock_file(purpose, &[&self.key.owner, &self.key.id])
+        self.state
+            .conversations
+            .lock_file(purpose, &[&self.key.owner, &self.key.id])
     }
 }
 
-/// Treats a write to a missing record as a success. A conversation may be removed during its own turn.
+/// Treats a write to a missing record as a success. A conversation may be removed during its own
+/// turn.
 fn ignore_retired<T>(result: Result<T, StoreError>) -> Result<(), Error> {
     match result {
         Ok(_) | Err(StoreError::Retired) => Ok(()),

@@ -1,4 +1,5 @@
-//! This module wraps text from tools and sandboxes in `<untrusted>` tags, with a warning that tells a model to treat it as data.
+//! This module wraps text from tools and sandboxes in `<untrusted>` tags, with a warning that tells
+//! a model to treat it as data.
 
 const OPENING_TAG: &str = "<untrusted>";
 const CLOSING_TAG: &str = "</untrusted>";
@@ -11,20 +12,32 @@ pub(crate) struct UntrustedBlock {
 }
 
 impl UntrustedBlock {
-    /// Escapes `<` and replaces line breaks, so that `text` can neither close the block nor pose as another line.
+    /// Escapes `<` and replaces line breaks, so that `text` can neither close the block nor pose as
+    /// another line.
     pub(crate) fn escape(text: &str) -> String {
-        let is_line_break_or_control = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
-        text.replace('<', "\\u003c").replace(is_line_break_or_control, " ")
+        let is_line_break_or_control =
+            |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
+        text.replace('<', "\\u003c")
+            .replace(is_line_break_or_control, " ")
     }
 
-    /// Appends, in their original order, as many of the last `lines` as fit in `remaining`, and subtracts their size from it. Returns the number of lines that were left out.
+    /// Appends, in their original order, as many of the last `lines` as fit in `remaining`, and
+    /// subtracts their size from it. Returns the number of lines that were left out.
     ///
-    /// `measure` gives a line's size in the unit of `remaining`. Each line also costs one for its line break.
-    pub(crate) fn push_newest(&mut self, lines: &[String], remaining: &mut usize, measure: fn(&str) -> usize) -> usize {
+    /// `measure` gives a line's size in the unit of `remaining`. Each line also costs one for its
+    /// line break.
+    pub(crate) fn push_newest(
+        &mut self,
+        lines: &[String],
+        remaining: &mut usize,
+        measure: fn(&str) -> usize,
+    ) -> usize {
         let mut kept = Vec::new();
         for line in lines.iter().rev() {
             let line = Self::escape(line);
-            let Some(rest) = remaining.checked_sub(measure(&line) + 1) else { break };
+            let Some(rest) = remaining.checked_sub(measure(&line) + 1) else {
+                break;
+            };
             *remaining = rest;
             kept.push(line);
         }
@@ -33,7 +46,8 @@ impl UntrustedBlock {
         left_out
     }
 
-    /// Returns the number of bytes that [`render`](Self::render) adds to the lines and their line breaks.
+    /// Returns the number of bytes that [`render`](Self::render) adds to the lines and their line
+    /// breaks.
     pub(crate) fn overhead(title: &str) -> usize {
         format!("{title} {WARNING}\n{OPENING_TAG}\n{CLOSING_TAG}").len()
     }
@@ -43,6 +57,9 @@ impl UntrustedBlock {
         if self.lines.is_empty() {
             return None;
         }
-        Some(format!("{title} {WARNING}\n{OPENING_TAG}\n{}\n{CLOSING_TAG}", self.lines.join("\n")))
+        Some(format!(
+            "{title} {WARNING}\n{OPENING_TAG}\n{}\n{CLOSING_TAG}",
+            self.lines.join("\n")
+        ))
     }
 }

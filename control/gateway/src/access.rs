@@ -1,4 +1,5 @@
-//! This module reads and writes the gateway file (also called an access file), which `WEIR_GATEWAY` names. The file gives a client the gateway's address, the CA to verify it with, and a token.
+//! This module reads and writes the gateway file (also called an access file), which `WEIR_GATEWAY`
+//! names. The file gives a client the gateway's address, the CA to verify it with, and a token.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,8 @@ const FILE_VERSION: u32 = 1;
 pub struct GatewayAccess {
     #[serde(default = "default_version")]
     version: u32,
-    /// The gateway's `HOST:PORT`, or a comma-separated list of replicas. The client uses any one that answers.
+    /// The gateway's `HOST:PORT`, or a comma-separated list of replicas. The client uses any one
+    /// that answers.
     pub address: String,
     /// The name to expect in the gateway's certificate, if that is not the host in `address`.
     pub server_name: Option<String>,
@@ -55,28 +57,53 @@ fn default_version() -> u32 {
 }
 
 impl GatewayAccess {
-    pub(crate) fn new(address: &str, server_name: Option<String>, ca: String, token: String) -> Self {
-        Self { version: FILE_VERSION, address: address.into(), server_name, ca, token }
+    pub(crate) fn new(
+        address: &str,
+        server_name: Option<String>,
+        ca: String,
+        token: String,
+    ) -> Self {
+        Self {
+            version: FILE_VERSION,
+            address: address.into(),
+            server_name,
+            ca,
+            token,
+        }
     }
 
     /// Reads a gateway file, such as the `admin.toml` that `weir gateway` writes.
     pub fn read(path: &Path) -> Result<Self, AccessError> {
-        Self::read_and_parse(path).map_err(|cause| AccessError { path: path.into(), cause })
+        Self::read_and_parse(path).map_err(|cause| AccessError {
+            path: path.into(),
+            cause,
+        })
     }
 
     fn read_and_parse(path: &Path) -> Result<Self, AccessErrorKind> {
-        let bytes = weir_files::read(path, CONFIG_BYTES.row().default).map_err(|error| match error.kind() {
-            io::ErrorKind::FileTooLarge => AccessErrorKind::TooLarge(error),
-            _ => AccessErrorKind::Io(error),
-        })?;
+        let bytes =
+            weir_files::read(path, CONFIG_BYTES.row().default).map_err(|error| {
+                match error.kind() {
+                    io::ErrorKind::FileTooLarge => AccessErrorKind::TooLarge(error),
+                    _ => AccessErrorKind::Io(error),
+                }
+            })?;
         // The file name appears only in the decoding error, which is discarded.
         let file_name = "";
-        let text = weir_policy::decode_text(file_name, &bytes).map_err(|_| AccessErrorKind::NotText)?;
+        let text =
+            weir_policy::decode_text(file_name, &bytes).map_err(|_| AccessErrorKind::NotText)?;
 
         let access: Self = toml::from_str(&text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
-            let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-            AccessErrorKind::Syntax { line, message: error.message().into() }
+            let line = 1 + text
+                .bytes()
+                .take(offset)
+                .filter(|&byte| byte == b'\n')
+                .count();
+            AccessErrorKind::Syntax {
+                line,
+                message: error.message().into(),
+            }
         })?;
         if access.version != FILE_VERSION {
             return Err(AccessErrorKind::Version(access.version));
@@ -86,7 +113,10 @@ impl GatewayAccess {
 
     /// Returns access to the same gateways with a different token.
     pub fn with_token(&self, token: &str) -> Self {
-        Self { token: token.into(), ..self.clone() }
+        Self {
+            token: token.into(),
+            ..self.clone()
+        }
     }
 
     /// Returns the text of the gateway file.

@@ -1,6 +1,7 @@
 //! This module is the gRPC client for a gateway, used by both the CLI and a supervisor's link.
 //!
-//! `connector` opens TLS connections, and `channel` wraps tonic's `Channel`, which connects on first use and reconnects after a failure.
+//! `connector` opens TLS connections, and `channel` wraps tonic's `Channel`, which connects on
+//! first use and reconnects after a failure.
 
 mod channel;
 mod connector;
@@ -19,7 +20,8 @@ use crate::proto::gateway_client::GatewayClient;
 
 /// A client that calls a gateway with one token. Clones share the connection.
 ///
-/// The connection runs on the tokio runtime that makes the first call, so that runtime must outlive the client's use.
+/// The connection runs on the tokio runtime that makes the first call, so that runtime must outlive
+/// the client's use.
 #[derive(Clone)]
 pub struct Client {
     channel: AuthenticatedChannel,
@@ -30,22 +32,34 @@ impl Client {
     /// Creates a client without connecting. Fails if the CA or the token in `access` is malformed.
     pub fn new(access: &GatewayAccess, limits: &Limits) -> Result<Self, CallError> {
         let connector = GatewayConnector::new(access, limits).map_err(invalid_access)?;
-        let mut authorization = HeaderValue::from_str(&format!("Bearer {}", access.token.trim()))
-            .map_err(|_| invalid_access("the token holds control characters"))?;
+        let mut authorization =
+            HeaderValue::from_str(&format!("Bearer {}", access.token.trim()))
+                .map_err(|_| invalid_access("the token holds control characters"))?;
         authorization.set_sensitive(true);
-        Ok(Self { channel: AuthenticatedChannel::new(connector, authorization, limits), limits: limits.clone() })
+        Ok(Self {
+            channel: AuthenticatedChannel::new(connector, authorization, limits),
+            limits: limits.clone(),
+        })
     }
 
-    /// Returns the generated client, which has a method for each RPC. Pass that method's future to [`Client::call`].
+    /// Returns the generated client, which has a method for each RPC. Pass that method's future to
+    /// [`Client::call`].
     pub fn rpc(&self) -> GatewayClient<AuthenticatedChannel> {
-        GatewayClient::new(self.channel.clone()).max_decoding_message_size(self.limits.size(REPLY_BYTES))
+        GatewayClient::new(self.channel.clone())
+            .max_decoding_message_size(self.limits.size(REPLY_BYTES))
     }
 
     /// Waits for an RPC for at most `gateway.call_timeout`, and returns its response message.
-    pub async fn call<T>(&self, rpc: impl Future<Output = Result<tonic::Response<T>, Status>>) -> Result<T, CallError> {
+    pub async fn call<T>(
+        &self,
+        rpc: impl Future<Output = Result<tonic::Response<T>, Status>>,
+    ) -> Result<T, CallError> {
         match Deadline::total(&self.limits, CALL_TIMEOUT).run(rpc).await {
             Ok(response) => Ok(response?.into_inner()),
-            Err(exceeded) => Err(Status::deadline_exceeded(format!("the gateway did not answer: {exceeded}")).into()),
+            Err(exceeded) => Err(Status::deadline_exceeded(format!(
+                "the gateway did not answer: {exceeded}"
+            ))
+            .into()),
         }
     }
 

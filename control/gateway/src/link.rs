@@ -1,8 +1,12 @@
-//! This module is a supervisor's side of the gateway API. It receives policy revisions, and sends status, logs and proposals.
+//! This module is a supervisor's side of the gateway API. It receives policy revisions, and sends
+//! status, logs and proposals.
 //!
-//! A *revision* is one numbered version of a policy. A *proposal* is a rule that an AI agent in the sandbox has asked for, and that a person must approve.
+//! A *revision* is one numbered version of a policy. A *proposal* is a rule that an AI agent in the
+//! sandbox has asked for, and that a person must approve.
 //!
-//! `member` enrols the sandbox before it starts. [`GatewayLink`] then runs in the background, with bounded queues (`status` and `logs`) between it and the supervisor, so that enforcement never waits for the gateway.
+//! `member` enrols the sandbox before it starts. [`GatewayLink`] then runs in the background, with
+//! bounded queues (`status` and `logs`) between it and the supervisor, so that enforcement never
+//! waits for the gateway.
 
 mod backoff;
 mod logs;
@@ -29,7 +33,8 @@ use crate::client::{CallError, Client};
 use crate::proto::{State, Watching as WatchRequest};
 use crate::text::sha256_hex;
 
-/// One supervisor's link to its gateway. One task calls [`run`](Self::run), and any thread may call the other methods.
+/// One supervisor's link to its gateway. One task calls [`run`](Self::run), and any thread may call
+/// the other methods.
 pub struct GatewayLink {
     member: Mutex<FleetMember>,
     client: Client,
@@ -51,7 +56,8 @@ struct WatchState<'a> {
 }
 
 impl GatewayLink {
-    /// Creates the link. If `member` has a revision, the supervisor must have started with it, because it is reported as loaded.
+    /// Creates the link. If `member` has a revision, the supervisor must have started with it,
+    /// because it is reported as loaded.
     pub fn new(member: FleetMember, limits: &Limits) -> Result<Self, CallError> {
         let client = member.client(limits)?;
         let outbox = StatusOutbox::new(limits);
@@ -78,27 +84,36 @@ impl GatewayLink {
         self.outbox.set_state(state);
     }
 
-    /// Applies the newest revision again if the supervisor rejected it. Call this after a reload, which may have fixed the cause.
+    /// Applies the newest revision again if the supervisor rejected it. Call this after a reload,
+    /// which may have fixed the cause.
     pub fn retry_rejected_revision(&self) {
         self.retry_requested.notify_one();
     }
 
-    /// Sets the sandbox's final state, and tells [`run`](Self::run) to send what is queued and return.
+    /// Sets the sandbox's final state, and tells [`run`](Self::run) to send what is queued and
+    /// return.
     pub fn close(&self, state: State) {
         self.set_state(lock(&self.member).final_state(state));
         let _ = self.closing.set(());
     }
 
-    /// Runs the link until it is closed, and returns whether everything that was queued reached the gateway.
+    /// Runs the link until it is closed, and returns whether everything that was queued reached the
+    /// gateway.
     ///
-    /// `apply` puts a revision in force, or returns the reason why it cannot. `notify` receives messages for the user.
+    /// `apply` puts a revision in force, or returns the reason why it cannot. `notify` receives
+    /// messages for the user.
     pub async fn run<E: Display>(
         &self,
         apply: impl AsyncFn(&PolicyRevision) -> Result<(), E>,
         notify: impl Fn(&str),
     ) -> bool {
         let client = &self.client;
-        let send_status = async |report| client.call(client.rpc().report_status(report)).await.map(drop);
+        let send_status = async |report| {
+            client
+                .call(client.rpc().report_status(report))
+                .await
+                .map(drop)
+        };
         let send_logs = async |batch| client.call(client.rpc().push_logs(batch)).await.map(drop);
         let send_until_flushed = async {
             let (status_sent, logs_sent) = tokio::join!(
@@ -115,7 +130,9 @@ impl GatewayLink {
                 () = self.watch_revisions(apply, notify) => self.closing.wait().await,
                 closed = self.closing.wait() => closed,
             };
-            Deadline::total(client.limits(), FINAL_FLUSH).run(std::future::pending::<()>()).await
+            Deadline::total(client.limits(), FINAL_FLUSH)
+                .run(std::future::pending::<()>())
+                .await
         };
 
         tokio::select! {
@@ -124,19 +141,24 @@ impl GatewayLink {
         }
     }
 
-    /// Sends the pending proposals, which `advisor` holds, to the gateway for review, and applies the verdicts. Returns only if the token has been revoked.
+    /// Sends the pending proposals, which `advisor` holds, to the gateway for review, and applies
+    /// the verdicts. Returns only if the token has been revoked.
     pub async fn sync_proposals(&self, advisor: &Advisor) {
         proposals::sync(&self.client, advisor).await;
     }
 
-    /// Applies each revision that the gateway sends, and reconnects with backoff. Returns only if the token has been revoked.
+    /// Applies each revision that the gateway sends, and reconnects with backoff. Returns only if
+    /// the token has been revoked.
     async fn watch_revisions<E: Display>(
         &self,
         apply: impl AsyncFn(&PolicyRevision) -> Result<(), E>,
         notify: impl Fn(&str),
     ) {
         let mut state = WatchState {
-            last_tried: lock(&self.member).revision().map(watch_request).unwrap_or_default(),
+            last_tried: lock(&self.member)
+                .revision()
+                .map(watch_request)
+                .unwrap_or_default(),
             rejected: None,
             disconnected: false,
             backoff: Backoff::with_jitter(self.client.limits(), RECONNECT_BACKOFF),
@@ -167,7 +189,10 @@ impl GatewayLink {
         apply: &impl AsyncFn(&PolicyRevision) -> Result<(), E>,
         notify: &impl Fn(&str),
     ) -> Result<(), CallError> {
-        let mut updates = self.client.call(self.client.rpc().watch(state.last_tried.clone())).await?;
+        let mut updates = self
+            .client
+            .call(self.client.rpc().watch(state.last_tried.clone()))
+            .await?;
         loop {
             let revision = tokio::select! {
                 biased;
@@ -188,7 +213,8 @@ impl GatewayLink {
             let Some(revision) = revision else { continue };
             state.last_tried = watch_request(&revision);
 
-            // This attempt sees the effect of every reload so far, so any pending retry request is consumed.
+            // This attempt sees the effect of every reload so far, so any pending retry request is
+            // consumed.
             let _ = self.retry_requested.notified().now_or_never();
             let id = revision.id();
             match apply(&revision).await {
@@ -210,5 +236,8 @@ impl GatewayLink {
 
 /// Returns the `Watch` request of a supervisor that already has `revision`.
 fn watch_request(revision: &PolicyRevision) -> WatchRequest {
-    WatchRequest { id: Some(revision.id()), sha256: sha256_hex(revision.text.as_bytes()) }
+    WatchRequest {
+        id: Some(revision.id()),
+        sha256: sha256_hex(revision.text.as_bytes()),
+    }
 }

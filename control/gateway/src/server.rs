@@ -1,6 +1,8 @@
 //! This module is the gateway's gRPC server.
 //!
-//! `listener` accepts connections and authenticates each call, and `service` routes the call to its handler. The handlers are grouped by subject: `accounts`, `templates`, `sandboxes`, `policies`, `proposals`, `logs` and `watch`.
+//! `listener` accepts connections and authenticates each call, and `service` routes the call to its
+//! handler. The handlers are grouped by subject: `accounts`, `templates`, `sandboxes`, `policies`,
+//! `proposals`, `logs` and `watch`.
 
 mod accounts;
 mod auth;
@@ -32,7 +34,8 @@ use crate::proto::Role;
 use crate::text::sha256_hex;
 use crate::tls::ServerIdentity;
 
-/// The label of the admin tokens that a gateway creates for itself. The store limits how many tokens have it.
+/// The label of the admin tokens that a gateway creates for itself. The store limits how many
+/// tokens have it.
 const STARTUP_TOKEN_LABEL: &str = "made at start-up";
 
 /// One replica of the gateway. Clones refer to the same replica.
@@ -49,12 +52,15 @@ impl Gateway {
         limits: &Limits,
         warn: fn(&str),
     ) -> Result<Self, FleetError> {
-        Ok(Self(Arc::new(GatewayState::new(fleet, settings, limits, warn).await?)))
+        Ok(Self(Arc::new(
+            GatewayState::new(fleet, settings, limits, warn).await?,
+        )))
     }
 
     /// Returns the contents of `admin.toml` for this gateway at `address`.
     ///
-    /// The token in `previous` is reused if it is still an admin's. Otherwise a new admin token is created.
+    /// The token in `previous` is reused if it is still an admin's. Otherwise a new admin token is
+    /// created.
     pub async fn admin_access(
         &self,
         address: &str,
@@ -65,11 +71,23 @@ impl Gateway {
         let mut secret = previous.map(|access| access.token).unwrap_or_default();
         let token = fleet.token_by_hash(&sha256_hex(secret.as_bytes())).await?;
         if token.is_none_or(|token| token.workspace != ADMIN_WORKSPACE) {
-            let issued = IssuedToken::new(Role::Admin, ADMIN_WORKSPACE, NO_SANDBOX, STARTUP_TOKEN_LABEL);
-            fleet.create_startup_token(&issued.token, &issued.hash).await?;
+            let issued = IssuedToken::new(
+                Role::Admin,
+                ADMIN_WORKSPACE,
+                NO_SANDBOX,
+                STARTUP_TOKEN_LABEL,
+            );
+            fleet
+                .create_startup_token(&issued.token, &issued.hash)
+                .await?;
             secret = issued.secret;
         }
-        Ok(GatewayAccess::new(address, identity.server_name.clone(), identity.ca.clone(), secret))
+        Ok(GatewayAccess::new(
+            address,
+            identity.server_name.clone(),
+            identity.ca.clone(),
+            secret,
+        ))
     }
 
     /// Serves clients until the future is dropped, which closes every connection.

@@ -1,4 +1,5 @@
-//! These tests run gateways on loopback, with real TLS and SQLite. This file has their shared helpers.
+//! These tests run gateways on loopback, with real TLS and SQLite. This file has their shared
+//! helpers.
 //!
 //! `tests/clients/test_fleet.py` covers the binary and PostgreSQL.
 
@@ -21,7 +22,8 @@ use weir_store::fleet::{FleetStore, WHOLE_WORKSPACE};
 use crate::proto::*;
 use crate::{CallError, Client, Code, Gateway, GatewayAccess, ServerIdentity};
 
-/// The workspace field of a request that leaves the choice to the gateway. For an admin, that is `default`.
+/// The workspace field of a request that leaves the choice to the gateway. For an admin, that is
+/// `default`.
 const IMPLIED_WORKSPACE: &str = "";
 
 /// Calls an RPC with a client, and waits for the result.
@@ -65,13 +67,25 @@ impl TestGateway {
         let limits = Limits::new(&settings);
         let fleet = FleetStore::new(&Store::open(None, directory.path(), &limits).await.unwrap());
         let identity = ServerIdentity::from_fleet_authority(&fleet).await.unwrap();
-        let gateway = Gateway::new(&fleet, &settings, &limits, |warning| eprintln!("{warning}")).await.unwrap();
+        let gateway = Gateway::new(&fleet, &settings, &limits, |warning| eprintln!("{warning}"))
+            .await
+            .unwrap();
 
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let access = gateway.admin_access(&address.to_string(), &identity, None).await.unwrap();
-        let task = tokio::spawn(async move { gateway.serve(listener, &identity).await }).abort_handle();
-        Self { address, admin: Client::new(&access, &Limits::default()).unwrap(), access, limits, task }
+        let access = gateway
+            .admin_access(&address.to_string(), &identity, None)
+            .await
+            .unwrap();
+        let task =
+            tokio::spawn(async move { gateway.serve(listener, &identity).await }).abort_handle();
+        Self {
+            address,
+            admin: Client::new(&access, &Limits::default()).unwrap(),
+            access,
+            limits,
+            task,
+        }
     }
 
     fn client(&self, secret: &str) -> Client {
@@ -84,36 +98,56 @@ impl TestGateway {
 
     /// Pushes a policy for `sandbox` in the default workspace, or for [`WHOLE_WORKSPACE`].
     async fn push(&self, sandbox: &str, text: &str) -> Result<Pushed, CallError> {
-        let push = Push { sandbox: sandbox.into(), text: text.to_owned().into(), ..Push::default() };
+        let push = Push {
+            sandbox: sandbox.into(),
+            text: text.to_owned().into(),
+            ..Push::default()
+        };
         call!(self.admin, push_policy, push)
     }
 }
 
 fn enrollment(workspace: &str, name: &str) -> Enrollment {
-    Enrollment { workspace: workspace.into(), name: name.into(), ..Enrollment::default() }
+    Enrollment {
+        workspace: workspace.into(),
+        name: name.into(),
+        ..Enrollment::default()
+    }
 }
 
 fn named(workspace: &str, name: &str) -> Named {
-    Named { workspace: workspace.into(), name: name.into() }
+    Named {
+        workspace: workspace.into(),
+        name: name.into(),
+    }
 }
 
-/// Identifies something in the implied workspace, or something that is in no workspace, such as a token.
+/// Identifies something in the implied workspace, or something that is in no workspace, such as a
+/// token.
 fn by_name(name: &str) -> Named {
     named(IMPLIED_WORKSPACE, name)
 }
 
 fn template(workspace: &str, name: &str) -> NewTemplate {
-    NewTemplate { workspace: workspace.into(), name: name.into(), workload: Some(Workload::default()) }
+    NewTemplate {
+        workspace: workspace.into(),
+        name: name.into(),
+        workload: Some(Workload::default()),
+    }
 }
 
 /// Asserts that a call failed with `code`, and that its error contains `message`.
 #[track_caller]
 fn assert_fails<T: std::fmt::Debug>(result: Result<T, CallError>, code: Code, message: &str) {
     let error = result.unwrap_err();
-    assert!(error.code() == code && error.to_string().contains(message), "{error:?}");
+    assert!(
+        error.code() == code && error.to_string().contains(message),
+        "{error:?}"
+    );
 }
 
-/// Polls `condition` until it is true. It panics only after two minutes, to allow for a slow machine.
+/// Polls `condition` until it is true. It panics only after two minutes, to allow for a slow
+/// machine.
 async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_mins(2);
     while Instant::now() < deadline {

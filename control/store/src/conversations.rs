@@ -1,8 +1,12 @@
-//! This module stores one record for each conversation: where its sandbox is, and when it was last used.
+//! This module stores one record for each conversation: where its sandbox is, and when it was last
+//! used.
 //!
-//! A *conversation* is the sandbox and the ledger of earlier work that `weir delegate` and `weir mcp` keep between turns (periods of use).
+//! A *conversation* is the sandbox and the ledger of earlier work that `weir delegate` and
+//! `weir mcp` keep between turns (periods of use).
 //!
-//! The reaper removes an idle conversation in two steps. It first *claims* the record, after which every write to it fails, and then *retires* (deletes) it once the sandbox is gone. The SQL table is named `threads`, which is part of the stored format.
+//! The reaper removes an idle conversation in two steps. It first *claims* the record, after which
+//! every write to it fails, and then *retires* (deletes) it once the sandbox is gone. The SQL table
+//! is named `threads`, which is part of the stored format.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -41,7 +45,8 @@ pub struct ConversationRecord {
     pub key: ConversationKey,
     /// The location of the sandbox, or `None` if no turn has opened one.
     pub sandbox: Option<Placement>,
-    /// The time of the last activity. Every use increases it, even within one tick of the clock, so it also serves as the record's version.
+    /// The time of the last activity. Every use increases it, even within one tick of the clock, so
+    /// it also serves as the record's version.
     pub updated_at: SystemTime,
     /// Whether the reaper has claimed the conversation.
     pub retiring: bool,
@@ -55,7 +60,12 @@ pub(crate) const IDLE_QUERY: &str = "SELECT * FROM threads
 impl ConversationKey {
     /// Starts a query with this key's deployment, owner and id bound to `$1`, `$2` and `$3`.
     pub(crate) fn query(&self, statement: &'static str) -> Query<'static> {
-        sql!(statement, self.deployment.clone(), self.owner.clone(), self.id.clone())
+        sql!(
+            statement,
+            self.deployment.clone(),
+            self.owner.clone(),
+            self.id.clone()
+        )
     }
 }
 
@@ -63,7 +73,11 @@ impl Store {
     /// Checks that each part of `key` is not empty, is not too long, and has no control characters.
     pub fn validate_key(&self, key: &ConversationKey) -> Result<(), StoreError> {
         // The labels are shown to users, who name a conversation with `--thread`.
-        let parts = [("deployment", &key.deployment), ("thread's owner", &key.owner), ("thread", &key.id)];
+        let parts = [
+            ("deployment", &key.deployment),
+            ("thread's owner", &key.owner),
+            ("thread", &key.id),
+        ];
         for (label, name) in parts {
             self.limits.check(STORE_NAME_BYTES, name.len())?;
             if name.is_empty() || name.contains(char::is_control) {
@@ -76,7 +90,11 @@ impl Store {
     /// Creates the record if there is none, and marks it as used at `now`.
     ///
     /// If this races with a [`claim`](Self::claim), exactly one of the two succeeds.
-    pub async fn begin_turn(&self, key: &ConversationKey, now: SystemTime) -> Result<ConversationRecord, StoreError> {
+    pub async fn begin_turn(
+        &self,
+        key: &ConversationKey,
+        now: SystemTime,
+    ) -> Result<ConversationRecord, StoreError> {
         self.validate_key(key)?;
         let query = key.query(
             "INSERT INTO threads (deployment, owner, id, updated_at)
@@ -87,43 +105,68 @@ impl Store {
                  ELSE threads.updated_at + 1 END
              WHERE threads.retiring_at IS NULL RETURNING *",
         );
-        let mut records = self.fetch_conversations(query.bind(unix_millis(now))).await?;
+        let mut records = self
+            .fetch_conversations(query.bind(unix_millis(now)))
+            .await?;
         records.pop().ok_or(StoreError::Retired)
     }
 
-    /// Marks an existing record as used at `now`. Unlike [`begin_turn`](Self::begin_turn), this does not recreate a record that has been removed.
-    pub async fn touch(&self, key: &ConversationKey, now: SystemTime) -> Result<ConversationRecord, StoreError> {
+    /// Marks an existing record as used at `now`. Unlike [`begin_turn`](Self::begin_turn), this
+    /// does not recreate a record that has been removed.
+    pub async fn touch(
+        &self,
+        key: &ConversationKey,
+        now: SystemTime,
+    ) -> Result<ConversationRecord, StoreError> {
         let query = key.query(
             "UPDATE threads
              SET updated_at = CASE WHEN updated_at < $4 THEN $4 ELSE updated_at + 1 END
              WHERE deployment = $1 AND owner = $2 AND id = $3 AND retiring_at IS NULL
              RETURNING *",
         );
-        let mut records = self.fetch_conversations(query.bind(unix_millis(now))).await?;
+        let mut records = self
+            .fetch_conversations(query.bind(unix_millis(now)))
+            .await?;
         records.pop().ok_or(StoreError::Retired)
     }
 
     /// Records where the conversation's sandbox is, or that it has none.
     ///
-    /// This counts as activity, so the reaper cannot claim the conversation from an older listing that names another sandbox.
-    pub async fn set_sandbox(&self, key: &ConversationKey, sandbox: Option<&Placement>) -> Result<(), StoreError> {
+    /// This counts as activity, so the reaper cannot claim the conversation from an older listing
+    /// that names another sandbox.
+    pub async fn set_sandbox(
+        &self,
+        key: &ConversationKey,
+        sandbox: Option<&Placement>,
+    ) -> Result<(), StoreError> {
         let host = sandbox.map_or("", |sandbox| &sandbox.host);
         let id = sandbox.map_or("", |sandbox| &sandbox.id);
         let query = key.query(
             "UPDATE threads SET host = $4, sandbox = $5, updated_at = updated_at + 1
              WHERE deployment = $1 AND owner = $2 AND id = $3 AND retiring_at IS NULL",
         );
-        let updated = self.execute(query.bind(host.to_owned()).bind(id.to_owned())).await?;
-        if updated { Ok(()) } else { Err(StoreError::Retired) }
+        let updated = self
+            .execute(query.bind(host.to_owned()).bind(id.to_owned()))
+            .await?;
+        if updated {
+            Ok(())
+        } else {
+            Err(StoreError::Retired)
+        }
     }
 
     /// Returns the conversation's record, or `None` if there is none.
-    pub async fn conversation(&self, key: &ConversationKey) -> Result<Option<ConversationRecord>, StoreError> {
-        let query = key.query("SELECT * FROM threads WHERE deployment = $1 AND owner = $2 AND id = $3");
+    pub async fn conversation(
+        &self,
+        key: &ConversationKey,
+    ) -> Result<Option<ConversationRecord>, StoreError> {
+        let query =
+            key.query("SELECT * FROM threads WHERE deployment = $1 AND owner = $2 AND id = $3");
         Ok(self.fetch_conversations(query).await?.pop())
     }
 
-    /// Returns the page of a deployment's conversations that follows `after`, ordered by owner and id.
+    /// Returns the page of a deployment's conversations that follows `after`, ordered by owner and
+    /// id.
     pub async fn conversations(
         &self,
         deployment: &str,
@@ -140,18 +183,26 @@ impl Store {
         self.fetch_conversations(query).await
     }
 
-    /// Returns a batch of the conversations last used before `cutoff`, oldest first. If `host` is given, conversations whose sandbox is on another host are left out.
+    /// Returns a batch of the conversations last used before `cutoff`, oldest first. If `host` is
+    /// given, conversations whose sandbox is on another host are left out.
     pub async fn idle_conversations(
         &self,
         deployment: &str,
         cutoff: SystemTime,
         host: Option<&str>,
     ) -> Result<Vec<ConversationRecord>, StoreError> {
-        let query = sql!(IDLE_QUERY, deployment, unix_millis(cutoff), host.unwrap_or_default(), self.batch_size());
+        let query = sql!(
+            IDLE_QUERY,
+            deployment,
+            unix_millis(cutoff),
+            host.unwrap_or_default(),
+            self.batch_size()
+        );
         self.fetch_conversations(query).await
     }
 
-    /// Returns a batch of the idle conversations on all hosts, oldest first. Conversations that are already claimed, and wait for their host to kill a sandbox, are left out.
+    /// Returns a batch of the idle conversations on all hosts, oldest first. Conversations that are
+    /// already claimed, and wait for their host to kill a sandbox, are left out.
     pub async fn unclaimed_conversations(
         &self,
         deployment: &str,
@@ -186,29 +237,43 @@ impl Store {
         self.fetch_conversations(query).await
     }
 
-    /// Returns the hosts that have the sandbox of a claimed conversation. If there are more than `reaper.hosts`, it returns a random sample.
+    /// Returns the hosts that have the sandbox of a claimed conversation. If there are more than
+    /// `reaper.hosts`, it returns a random sample.
     pub async fn hosts_with_claims(&self, deployment: &str) -> Result<Vec<String>, StoreError> {
         let query = sqlx::query_scalar(
             "SELECT host FROM threads
              WHERE deployment = $1 AND host <> '' AND retiring_at IS NOT NULL
              GROUP BY host ORDER BY random() LIMIT $2",
         );
-        let query = query.bind(deployment).bind(sql_int(self.limits.get(REAPER_HOSTS)));
+        let query = query
+            .bind(deployment)
+            .bind(sql_int(self.limits.get(REAPER_HOSTS)));
         self.with_deadline(query.fetch_all(&self.pool)).await
     }
 
-    /// Claims a conversation for the reaper. Returns `false` if it has been used since the `listed` snapshot was read.
+    /// Claims a conversation for the reaper. Returns `false` if it has been used since the `listed`
+    /// snapshot was read.
     ///
     /// A conversation can be claimed again, which lets one pass finish what another began.
-    pub async fn claim(&self, listed: &ConversationRecord, now: SystemTime) -> Result<bool, StoreError> {
+    pub async fn claim(
+        &self,
+        listed: &ConversationRecord,
+        now: SystemTime,
+    ) -> Result<bool, StoreError> {
         let query = listed.key.query(
             "UPDATE threads SET retiring_at = $4
              WHERE deployment = $1 AND owner = $2 AND id = $3 AND updated_at = $5",
         );
-        self.execute(query.bind(unix_millis(now)).bind(unix_millis(listed.updated_at))).await
+        self.execute(
+            query
+                .bind(unix_millis(now))
+                .bind(unix_millis(listed.updated_at)),
+        )
+        .await
     }
 
-    /// Deletes a claimed conversation and its ledger. A new conversation that has since taken the same key is not deleted.
+    /// Deletes a claimed conversation and its ledger. A new conversation that has since taken the
+    /// same key is not deleted.
     pub async fn retire(&self, key: &ConversationKey) -> Result<(), StoreError> {
         let query = key.query(
             "DELETE FROM threads
@@ -220,7 +285,10 @@ impl Store {
     }
 
     /// Deletes a conversation and its ledger, claimed or not, and returns the deleted record.
-    pub async fn remove(&self, key: &ConversationKey) -> Result<Option<ConversationRecord>, StoreError> {
+    pub async fn remove(
+        &self,
+        key: &ConversationKey,
+    ) -> Result<Option<ConversationRecord>, StoreError> {
         let query = key.query(
             "DELETE FROM threads WHERE deployment = $1 AND owner = $2 AND id = $3
              RETURNING *",
@@ -238,10 +306,17 @@ impl Store {
         Ok(result.rows_affected() > 0)
     }
 
-    /// Runs a query that returns records. It always reads every row, because SQLite commits a write with `RETURNING` only after the last one.
-    async fn fetch_conversations(&self, query: Query<'_>) -> Result<Vec<ConversationRecord>, StoreError> {
+    /// Runs a query that returns records. It always reads every row, because SQLite commits a write
+    /// with `RETURNING` only after the last one.
+    async fn fetch_conversations(
+        &self,
+        query: Query<'_>,
+    ) -> Result<Vec<ConversationRecord>, StoreError> {
         let rows = self.with_deadline(query.fetch_all(&self.pool)).await?;
-        Ok(rows.iter().map(conversation_from_row).collect::<sqlx::Result<_>>()?)
+        Ok(rows
+            .iter()
+            .map(conversation_from_row)
+            .collect::<sqlx::Result<_>>()?)
     }
 }
 
@@ -251,11 +326,18 @@ fn conversation_from_row(row: &AnyRow) -> sqlx::Result<ConversationRecord> {
         owner: row.try_get("owner")?,
         id: row.try_get("id")?,
     };
-    let placement = Placement { host: row.try_get("host")?, id: row.try_get("sandbox")? };
+    let placement = Placement {
+        host: row.try_get("host")?,
+        id: row.try_get("sandbox")?,
+    };
     let retiring_at: Option<i64> = row.try_get("retiring_at")?;
     Ok(ConversationRecord {
         key,
-        sandbox: if placement.id.is_empty() { None } else { Some(placement) },
+        sandbox: if placement.id.is_empty() {
+            None
+        } else {
+            Some(placement)
+        },
         updated_at: UNIX_EPOCH + Duration::from_millis(get_u64(row, "updated_at")?),
         retiring: retiring_at.is_some(),
     })

@@ -1,8 +1,13 @@
-//! This module stores a gateway's state: workspaces, tokens, templates, sandboxes, policy revisions, proposals and logs.
+//! This module stores a gateway's state: workspaces, tokens, templates, sandboxes, policy
+//! revisions, proposals and logs.
 //!
-//! `store` defines [`FleetStore`] and its transactions, and each other submodule adds the queries for one table. Every write first locks its workspace's row. A limit check and the insert that it guards are therefore atomic across any number of gateways, and all writes take their locks in the same order.
+//! `store` defines [`FleetStore`] and its transactions, and each other submodule adds the queries
+//! for one table. Every write first locks its workspace's row. A limit check and the insert that it
+//! guards are therefore atomic across any number of gateways, and all writes take their locks in
+//! the same order.
 //!
-//! Times are milliseconds since the Unix epoch. Where a field is "encoded", it is a message of `gateway.proto`, which the store does not parse.
+//! Times are milliseconds since the Unix epoch. Where a field is "encoded", it is a message of
+//! `gateway.proto`, which the store does not parse.
 
 mod changes;
 mod error;

@@ -1,8 +1,11 @@
 //! This crate is weir's database layer, on SQLite or PostgreSQL.
 //!
-//! A [`Store`] holds delegation's conversations and their ledgers. A [`fleet::FleetStore`] holds a gateway's state in the same database.
+//! A [`Store`] holds delegation's conversations and their ledgers. A [`fleet::FleetStore`] holds a
+//! gateway's state in the same database.
 //!
-//! Every query is written once, in SQL that both databases accept, and runs under a deadline. Only the migrations differ. Any rule that must hold under concurrency is a condition of the write itself, and never a separate read before it.
+//! Every query is written once, in SQL that both databases accept, and runs under a deadline. Only
+//! the migrations differ. Any rule that must hold under concurrency is a condition of the write
+//! itself, and never a separate read before it.
 
 mod conversations;
 mod error;

@@ -1,6 +1,7 @@
 //! This module embeds the schema migrations and applies them when a store is opened.
 //!
-//! A migration that has been released never changes. To change the schema, add a new file to both `migrations/sqlite` and `migrations/postgres`, and list it in [`MIGRATIONS`].
+//! A migration that has been released never changes. To change the schema, add a new file to both
+//! `migrations/sqlite` and `migrations/postgres`, and list it in [`MIGRATIONS`].
 
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::{AnyPool, SqlSafeStr};
@@ -39,7 +40,8 @@ const MIGRATIONS: &[MigrationSource] = &[
     include_migration!("0004_claims"),
 ];
 
-/// Applies the migrations that the database does not have yet. Fails if it has one that this build does not know.
+/// Applies the migrations that the database does not have yet. Fails if it has one that this build
+/// does not know.
 pub(crate) async fn run(pool: &AnyPool, dialect: Dialect) -> Result<(), StoreError> {
     let migrations = MIGRATIONS.iter().zip(1..).map(|(source, version)| {
         let sql = match dialect {
@@ -47,7 +49,13 @@ pub(crate) async fn run(pool: &AnyPool, dialect: Dialect) -> Result<(), StoreErr
             Dialect::Postgres => source.postgres,
         };
         let outside_transaction = false;
-        Migration::new(version, source.name.into(), MigrationType::Simple, sql.into_sql_str(), outside_transaction)
+        Migration::new(
+            version,
+            source.name.into(),
+            MigrationType::Simple,
+            sql.into_sql_str(),
+            outside_transaction,
+        )
     });
     let migrator = Migrator::with_migrations(migrations.collect());
 

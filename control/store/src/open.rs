@@ -1,4 +1,5 @@
-//! This module opens a [`Store`]: it picks the database from the URL, connects, and runs the migrations.
+//! This module opens a [`Store`]: it picks the database from the URL, connects, and runs the
+//! migrations.
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io;
@@ -20,8 +21,13 @@ use crate::store::Store;
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 impl Store {
-    /// Opens the database at `url`, or `store.db` in `state_dir` if there is no URL, and brings its schema up to date.
-    pub async fn open(url: Option<&str>, state_dir: &Path, limits: &Limits) -> Result<Self, StoreError> {
+    /// Opens the database at `url`, or `store.db` in `state_dir` if there is no URL, and brings its
+    /// schema up to date.
+    pub async fn open(
+        url: Option<&str>,
+        state_dir: &Path,
+        limits: &Limits,
+    ) -> Result<Self, StoreError> {
         sqlx::any::install_default_drivers();
         let url = url.unwrap_or("sqlite:store.db");
         let open = async {
@@ -39,20 +45,34 @@ impl Store {
 
     /// Connects to PostgreSQL.
     ///
-    /// sqlx has no hook for a resolver. It calls `getaddrinfo` for the host of each new connection, and `getpwuid_r` for the default user name. Passing it a resolved `hostaddr` would fix the pool to one address, which would break failover by DNS. A statically linked weir therefore restricts both lookups to glibc's built-in sources when it starts; see `weir_sys::nss::use_builtin_nss`.
+    /// sqlx has no hook for a resolver. It calls `getaddrinfo` for the host of each new connection,
+    /// and `getpwuid_r` for the default user name. Passing it a resolved `hostaddr` would fix the
+    /// pool to one address, which would break failover by DNS. A statically linked weir therefore
+    /// restricts both lookups to glibc's built-in sources when it starts; see
+    /// `weir_sys::nss::use_builtin_nss`.
     async fn open_postgres(url: &str, limits: &Limits) -> Result<Self, StoreError> {
         let pool = pool_options(limits).connect(url).await?;
         migrations::run(&pool, Dialect::Postgres).await?;
-        Ok(Self { pool, limits: limits.clone() })
+        Ok(Self {
+            pool,
+            limits: limits.clone(),
+        })
     }
 
     async fn open_sqlite(path: &Path, limits: &Limits) -> Result<Self, StoreError> {
-        // SQLite has no lock for migrations, and its busy timeout does not cover the lock that enabling WAL takes. So processes open the database one at a time.
-        let _lock = lock_and_create(path).await.map_err(|cause| StoreError::File { path: path.into(), cause })?;
+        // SQLite has no lock for migrations, and its busy timeout does not cover the lock that
+        // enabling WAL takes. So processes open the database one at a time.
+        let _lock = lock_and_create(path)
+            .await
+            .map_err(|cause| StoreError::File {
+                path: path.into(),
+                cause,
+            })?;
 
         let busy_timeout = limits.get(STORE_WAIT);
         let options = pool_options(limits).after_connect(move |connection, _| {
-            let pragmas = format!("PRAGMA busy_timeout = {busy_timeout}; PRAGMA journal_mode = WAL");
+            let pragmas =
+                format!("PRAGMA busy_timeout = {busy_timeout}; PRAGMA journal_mode = WAL");
             Box::pin(async move {
                 connection.execute(AssertSqlSafe(pragmas)).await?;
                 Ok(())
@@ -60,10 +80,18 @@ impl Store {
         });
 
         // Every byte is percent-encoded, so that no character of the path has a meaning in the URL.
-        let encoded_path: String = path.as_os_str().as_bytes().iter().map(|byte| format!("%{byte:02X}")).collect();
+        let encoded_path: String = path
+            .as_os_str()
+            .as_bytes()
+            .iter()
+            .map(|byte| format!("%{byte:02X}"))
+            .collect();
         let pool = options.connect(&format!("sqlite:{encoded_path}")).await?;
         migrations::run(&pool, Dialect::Sqlite).await?;
-        Ok(Self { pool, limits: limits.clone() })
+        Ok(Self {
+            pool,
+            limits: limits.clone(),
+        })
     }
 }
 
@@ -71,10 +99,13 @@ fn pool_options(limits: &Limits) -> AnyPoolOptions {
     let max_connections = limits.get(STORE_CONNECTIONS).try_into().unwrap_or(u32::MAX);
     // Each query's own deadline must expire first, because its error names the limit.
     let acquire_timeout = 2 * limits.time(STORE_WAIT);
-    AnyPoolOptions::new().max_connections(max_connections).acquire_timeout(acquire_timeout)
+    AnyPoolOptions::new()
+        .max_connections(max_connections)
+        .acquire_timeout(acquire_timeout)
 }
 
-/// Locks a file beside the database, and then creates the database file with mode 0600 if it is missing.
+/// Locks a file beside the database, and then creates the database file with mode 0600 if it is
+/// missing.
 async fn lock_and_create(path: &Path) -> io::Result<OpenLock> {
     let lock_file = create_private(&path.with_added_extension("lock"))?;
     loop {
@@ -85,7 +116,8 @@ async fn lock_and_create(path: &Path) -> io::Result<OpenLock> {
         }
     }
 
-    // Closing any descriptor of a file drops this process's SQLite locks on it, so an existing database is not opened here.
+    // Closing any descriptor of a file drops this process's SQLite locks on it, so an existing
+    // database is not opened here.
     if !path.exists() {
         create_private(path)?;
     } else if !path.is_file() {
@@ -99,15 +131,26 @@ struct OpenLock(File);
 
 impl Drop for OpenLock {
     fn drop(&mut self) {
-        // Closing the file would not release the lock while a child that has forked, and not yet called exec, shares the descriptor.
+        // Closing the file would not release the lock while a child that has forked, and not yet
+        // called exec, shares the descriptor.
         let _ = self.0.unlock();
     }
 }
 
-/// Opens a file for appending. If it or its directories are missing, they are created for the owner only.
+/// Opens a file for appending. If it or its directories are missing, they are created for the owner
+/// only.
 pub(crate) fn create_private(path: &Path) -> io::Result<File> {
     let directory = path.parent().unwrap_or(Path::new("."));
-    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
-    // The file is opened for reading too, because opening a FIFO only for writing would block until a reader came.
-    File::options().read(true).append(true).create(true).mode(0o600).open(path)
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(directory)?;
+    // The file is opened for reading too, because opening a FIFO only for writing would block until
+    // a reader came.
+    File::options()
+        .read(true)
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path)
 }

@@ -1,6 +1,7 @@
 //! This module has helpers for building queries and converting values.
 //!
-//! sqlx's `Any` driver, which lets one query run on both databases, has no unsigned integers and no time types. Both are stored as `i64`.
+//! sqlx's `Any` driver, which lets one query run on both databases, has no unsigned integers and no
+//! time types. Both are stored as `i64`.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

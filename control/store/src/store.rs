@@ -1,4 +1,5 @@
-//! This module defines [`Store`], the database handle. `open` creates one, and `conversations` and `ledger` add its queries.
+//! This module defines [`Store`], the database handle. `open` creates one, and `conversations` and
+//! `ledger` add its queries.
 
 use sqlx::AnyPool;
 use weir_limits::delegate::STORE_WAIT;
@@ -20,7 +21,12 @@ impl Store {
     }
 
     /// Runs database work under the store's timeout, which includes the wait for a connection.
-    pub(crate) async fn with_deadline<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T, StoreError> {
-        Ok(Deadline::total(&self.limits, STORE_WAIT).run(work).await??)
+    pub(crate) async fn with_deadline<T>(
+        &self,
+        work: impl Future<Output = sqlx::Result<T>>,
+    ) -> Result<T, StoreError> {
+        Ok(Deadline::total(&self.limits, STORE_WAIT)
+            .run(work)
+            .await??)
     }
 }

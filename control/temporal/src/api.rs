@@ -1,6 +1,8 @@
 //! This module declares the parts of Temporal's `WorkflowService` messages that weir uses.
 //!
-//! Each message has the field numbers of its counterpart in Temporal's `api` repository, and the same name unless its comment says otherwise. Fields that are not listed are skipped when decoding.
+//! Each message has the field numbers of its counterpart in Temporal's `api` repository, and the
+//! same name unless its comment says otherwise. Fields that are not listed are skipped when
+//! decoding.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! This module makes unary gRPC calls to Temporal over tonic's `Channel`, which connects on first use and reconnects after a failure.
+//! This module makes unary gRPC calls to Temporal over tonic's `Channel`, which connects on first
+//! use and reconnects after a failure.
 
 use std::sync::Mutex;
 
@@ -20,13 +21,18 @@ const SERVICE: &str = "/temporal.api.workflowservice.v1.WorkflowService";
 pub(crate) struct TemporalClient {
     server: TemporalServer,
     limits: Limits,
-    /// The channel is created by the first call. It is discarded when a call times out, because no keep-alive pings are sent and its connection may be dead.
+    /// The channel is created by the first call. It is discarded when a call times out, because no
+    /// keep-alive pings are sent and its connection may be dead.
     channel: Mutex<Option<Channel>>,
 }
 
 impl TemporalClient {
     pub(crate) fn new(server: TemporalServer, limits: &Limits) -> Self {
-        Self { server, limits: limits.clone(), channel: Mutex::default() }
+        Self {
+            server,
+            limits: limits.clone(),
+            channel: Mutex::default(),
+        }
     }
 
     /// Returns the namespace, which most requests carry in a field.
@@ -35,7 +41,11 @@ impl TemporalClient {
     }
 
     /// Calls the RPC named `method`, and waits at most `temporal.call` for its response.
-    pub(crate) async fn call<R>(&self, method: &str, message: impl Message + 'static) -> Result<R, Status>
+    pub(crate) async fn call<R>(
+        &self,
+        method: &str,
+        message: impl Message + 'static,
+    ) -> Result<R, Status>
     where
         R: Message + Default + 'static,
     {
@@ -47,22 +57,32 @@ impl TemporalClient {
             Err(exceeded) => exceeded,
         };
         *lock(&self.channel) = None;
-        Err(Status::deadline_exceeded(format!("Temporal did not answer: {exceeded}")))
+        Err(Status::deadline_exceeded(format!(
+            "Temporal did not answer: {exceeded}"
+        )))
     }
 
     async fn send<R>(&self, method: &str, message: impl Message + 'static) -> Result<R, Status>
     where
         R: Message + Default + 'static,
     {
-        let path = PathAndQuery::try_from(format!("{SERVICE}/{method}")).map_err(|_| Status::internal(method))?;
+        let path = PathAndQuery::try_from(format!("{SERVICE}/{method}"))
+            .map_err(|_| Status::internal(method))?;
         let mut request = Request::new(message);
         *request.metadata_mut() = self.server.metadata.clone();
-        // Temporal rejects a poll that has no timeout, and answers a poll of an empty queue just before the timeout.
+        // Temporal rejects a poll that has no timeout, and answers a poll of an empty queue just
+        // before the timeout.
         request.set_timeout(self.limits.time(TEMPORAL_CALL));
 
-        let mut grpc = Grpc::new(self.channel()).max_decoding_message_size(self.limits.size(TEMPORAL_REPLY_BYTES));
-        grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
-        Ok(grpc.unary(request, path, ProstCodec::default()).await?.into_inner())
+        let mut grpc = Grpc::new(self.channel())
+            .max_decoding_message_size(self.limits.size(TEMPORAL_REPLY_BYTES));
+        grpc.ready()
+            .await
+            .map_err(|error| Status::from_error(error.into()))?;
+        Ok(grpc
+            .unary(request, path, ProstCodec::default())
+            .await?
+            .into_inner())
     }
 
     fn channel(&self) -> Channel {

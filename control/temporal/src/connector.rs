@@ -1,4 +1,5 @@
-//! This module opens a TCP or TLS connection to Temporal. tonic's `Channel` calls it whenever it needs a new connection.
+//! This module opens a TCP or TLS connection to Temporal. tonic's `Channel` calls it whenever it
+//! needs a new connection.
 
 use std::io;
 use std::task::{Context, Poll};
@@ -31,7 +32,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> ByteStream for T {}
 pub(crate) struct TemporalConnector {
     tls: Option<TlsConnector>,
     resolver: ServiceResolver,
-    /// The channel connects in a task of its own, which this timeout stops once the call that needed the connection has given up.
+    /// The channel connects in a task of its own, which this timeout stops once the call that
+    /// needed the connection has given up.
     timeout: Duration,
 }
 
@@ -56,14 +58,24 @@ impl TemporalConnector {
     async fn connect(&self, origin: &Uri) -> io::Result<Box<dyn ByteStream>> {
         let host = origin.host().unwrap_or_default().trim_matches(['[', ']']);
         let port = origin.port_u16().unwrap_or(DEFAULT_PORT);
-        let ips = self.resolver.resolve(host).await.map_err(io::Error::other)?;
+        let ips = self
+            .resolver
+            .resolve(host)
+            .await
+            .map_err(io::Error::other)?;
         let addresses: Vec<_> = ips.into_iter().map(|ip| (ip, port).into()).collect();
         let tcp = TcpStream::connect(&addresses[..]).await?;
         tcp.set_nodelay(true)?;
 
-        let Some(tls) = &self.tls else { return Ok(Box::new(tcp)) };
+        let Some(tls) = &self.tls else {
+            return Ok(Box::new(tcp));
+        };
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        Ok(Box::new(tls.with_alpn(vec![ALPN_HTTP2.into()]).connect(name, tcp).await?))
+        Ok(Box::new(
+            tls.with_alpn(vec![ALPN_HTTP2.into()])
+                .connect(name, tcp)
+                .await?,
+        ))
     }
 }
 
@@ -82,7 +94,10 @@ impl Service<Uri> for TemporalConnector {
             match tokio::time::timeout(connector.timeout, connector.connect(&origin)).await {
                 Ok(Ok(stream)) => Ok(TokioIo::new(stream)),
                 Ok(Err(cause)) => Err(UnreachableError { origin, cause }),
-                Err(elapsed) => Err(UnreachableError { origin, cause: elapsed.into() }),
+                Err(elapsed) => Err(UnreachableError {
+                    origin,
+                    cause: elapsed.into(),
+                }),
             }
         })
     }

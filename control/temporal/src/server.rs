@@ -31,7 +31,8 @@ pub enum ServerConfigError {
 }
 
 impl TemporalServer {
-    /// Validates the settings. `address` is `http://HOST:PORT` or `https://HOST:PORT`, and `tls_config` is called only for the latter.
+    /// Validates the settings. `address` is `http://HOST:PORT` or `https://HOST:PORT`, and
+    /// `tls_config` is called only for the latter.
     pub fn new(
         address: &str,
         namespace: &str,
@@ -50,13 +51,24 @@ impl TemporalServer {
         };
 
         let mut metadata = MetadataMap::new();
-        metadata.insert("temporal-namespace", namespace.parse().map_err(|_| ServerConfigError::Namespace)?);
+        metadata.insert(
+            "temporal-namespace",
+            namespace
+                .parse()
+                .map_err(|_| ServerConfigError::Namespace)?,
+        );
         if let Some(key) = api_key {
-            let mut authorization: AsciiMetadataValue =
-                format!("Bearer {key}").parse().map_err(|_| ServerConfigError::ApiKey)?;
+            let mut authorization: AsciiMetadataValue = format!("Bearer {key}")
+                .parse()
+                .map_err(|_| ServerConfigError::ApiKey)?;
             authorization.set_sensitive(true);
             metadata.insert("authorization", authorization);
         }
-        Ok(Self { origin, namespace: namespace.into(), tls, metadata })
+        Ok(Self {
+            origin,
+            namespace: namespace.into(),
+            tls,
+            metadata,
+        })
     }
 }

@@ -1,6 +1,9 @@
-//! This module is the sweep workflow, written as a pure function from the workflow's history to its next commands. Any worker can therefore continue a sweep that another began.
+//! This module is the sweep workflow, written as a pure function from the workflow's history to its
+//! next commands. Any worker can therefore continue a sweep that another began.
 //!
-//! A *sweep* removes idle conversations and their sandboxes from every host, in two steps. The *claim* activity runs on any worker: it claims the idle conversations, and returns the hosts to visit. One *reap* activity then runs on each of those hosts, and kills that host's sandboxes.
+//! A *sweep* removes idle conversations and their sandboxes from every host, in two steps. The
+//! *claim* activity runs on any worker: it claims the idle conversations, and returns the hosts to
+//! visit. One *reap* activity then runs on each of those hosts, and kills that host's sandboxes.
 
 use std::collections::BTreeMap;
 
@@ -36,7 +39,9 @@ impl SweepReport {
     pub(crate) fn encode(&self) -> Option<Payloads> {
         let metadata = [("encoding".into(), b"json/plain".into())].into();
         let data = serde_json::to_vec(self).ok()?;
-        Some(Payloads { payloads: vec![api::Payload { metadata, data }] })
+        Some(Payloads {
+            payloads: vec![api::Payload { metadata, data }],
+        })
     }
 
     /// Decodes a result payload, or returns `None` if it is missing or malformed.
@@ -50,7 +55,8 @@ impl SweepReport {
 pub(crate) struct SweepState {
     /// The number of activities that have been scheduled.
     scheduled: usize,
-    /// The ids of the activities that have not ended, keyed by the id of the event that scheduled each.
+    /// The ids of the activities that have not ended, keyed by the id of the event that scheduled
+    /// each.
     running: BTreeMap<i64, String>,
     report: SweepReport,
 }
@@ -64,15 +70,22 @@ impl SweepState {
         } else if let Some(completed) = event.activity_completed {
             match SweepReport::decode(completed.result) {
                 Some(result) => self.complete_activity(completed.scheduled_event_id, result),
-                None => self.fail_activity(completed.scheduled_event_id, "an unreadable result".into()),
+                None => {
+                    self.fail_activity(completed.scheduled_event_id, "an unreadable result".into())
+                }
             }
         } else if let Some(failed) = event.activity_failed.or(event.activity_timed_out) {
-            self.fail_activity(failed.scheduled_event_id, failed.failure.unwrap_or_default().message);
+            self.fail_activity(
+                failed.scheduled_event_id,
+                failed.failure.unwrap_or_default().message,
+            );
         }
     }
 
     fn complete_activity(&mut self, scheduled_event_id: i64, result: SweepReport) {
-        let Some(activity_id) = self.running.remove(&scheduled_event_id) else { return };
+        let Some(activity_id) = self.running.remove(&scheduled_event_id) else {
+            return;
+        };
         self.report.removed = self.report.removed.saturating_add(result.removed);
         self.report.failed = self.report.failed.saturating_add(result.failed);
         if activity_id == CLAIM_ACTIVITY_ID {
@@ -86,10 +99,16 @@ impl SweepState {
         }
     }
 
-    /// Returns the commands that continue the sweep. `queue` is the task queue that all workers poll.
+    /// Returns the commands that continue the sweep. `queue` is the task queue that all workers
+    /// poll.
     pub(crate) fn next_commands(mut self, queue: &str, limits: &Limits) -> Vec<Command> {
         if self.scheduled == 0 {
-            return vec![schedule_activity(CLAIM_ACTIVITY_ID, CLAIM_ACTIVITY_TYPE, queue, limits)];
+            return vec![schedule_activity(
+                CLAIM_ACTIVITY_ID,
+                CLAIM_ACTIVITY_TYPE,
+                queue,
+                limits,
+            )];
         }
         if !self.running.is_empty() {
             return Vec::new();
@@ -101,8 +120,14 @@ impl SweepState {
         let hosts = std::mem::take(&mut self.report.hosts);
         let only_claim_has_run = self.scheduled == 1;
         if only_claim_has_run && !hosts.is_empty() {
-            let reap_on = |host: &String| schedule_activity(host, REAP_ACTIVITY_TYPE, &host_queue(queue, host), limits);
-            return hosts.iter().take(limits.size(REAPER_HOSTS)).map(reap_on).collect();
+            let reap_on = |host: &String| {
+                schedule_activity(host, REAP_ACTIVITY_TYPE, &host_queue(queue, host), limits)
+            };
+            return hosts
+                .iter()
+                .take(limits.size(REAPER_HOSTS))
+                .map(reap_on)
+                .collect();
         }
         vec![complete_workflow(&self.report)]
     }
@@ -113,10 +138,15 @@ pub(crate) fn host_queue(queue: &str, host: &str) -> String {
     format!("{queue}@{host}")
 }
 
-/// Chooses the hosts that one sweep visits, up to `reaper.hosts`: first those `with_claims`, and then those that are `polling`, which may have orphans.
+/// Chooses the hosts that one sweep visits, up to `reaper.hosts`: first those `with_claims`, and
+/// then those that are `polling`, which may have orphans.
 ///
 /// Each group is shuffled, so that hosts that will never return cannot crowd out the others.
-pub(crate) fn choose_hosts(mut with_claims: Vec<String>, mut polling: Vec<String>, limits: &Limits) -> Vec<String> {
+pub(crate) fn choose_hosts(
+    mut with_claims: Vec<String>,
+    mut polling: Vec<String>,
+    limits: &Limits,
+) -> Vec<String> {
     polling.sort();
     polling.dedup();
     polling.retain(|host| !with_claims.contains(host));
@@ -139,7 +169,9 @@ fn schedule_activity(id: &str, activity_type: &str, queue: &str, limits: &Limits
         schedule_to_start_timeout: limits.time(REAPER_PICKUP).try_into().ok(),
         start_to_close_timeout: limits.time(REAPER_STEP).try_into().ok(),
         // An activity is not retried, because the next sweep repeats its work.
-        retry_policy: Some(api::RetryPolicy { maximum_attempts: 1 }),
+        retry_policy: Some(api::RetryPolicy {
+            maximum_attempts: 1,
+        }),
     };
     Command {
         command_type: api::COMMAND_TYPE_SCHEDULE_ACTIVITY_TASK,
@@ -151,16 +183,23 @@ fn schedule_activity(id: &str, activity_type: &str, queue: &str, limits: &Limits
 fn complete_workflow(report: &SweepReport) -> Command {
     Command {
         command_type: api::COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION,
-        complete_workflow: Some(api::CompleteWorkflow { result: report.encode() }),
+        complete_workflow: Some(api::CompleteWorkflow {
+            result: report.encode(),
+        }),
         ..Command::default()
     }
 }
 
 fn fail_workflow(message: String) -> Command {
-    let failure = api::Failure { message, application_failure_info: None };
+    let failure = api::Failure {
+        message,
+        application_failure_info: None,
+    };
     Command {
         command_type: api::COMMAND_TYPE_FAIL_WORKFLOW_EXECUTION,
-        fail_workflow: Some(api::FailWorkflow { failure: Some(failure) }),
+        fail_workflow: Some(api::FailWorkflow {
+            failure: Some(failure),
+        }),
         ..Command::default()
     }
 }

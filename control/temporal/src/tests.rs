@@ -1,4 +1,5 @@
-//! These tests cover the workflow's logic, the settings and the client's failure handling. `tests/clients/test_temporal.py` runs the worker against a real Temporal server.
+//! These tests cover the workflow's logic, the settings and the client's failure handling.
+//! `tests/clients/test_temporal.py` runs the worker against a real Temporal server.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -17,7 +18,9 @@ use crate::sweep::{SweepReport, SweepState, choose_hosts};
 use crate::{ReaperWorker, ServerConfigError, TemporalServer};
 
 fn server(address: &str, api_key: Option<&str>) -> Result<TemporalServer, ServerConfigError> {
-    TemporalServer::new(address, "default", api_key, || unreachable!("no test here uses TLS"))
+    TemporalServer::new(address, "default", api_key, || {
+        unreachable!("no test here uses TLS")
+    })
 }
 
 fn client_of(listener: &TcpListener, limits: &Limits) -> TemporalClient {
@@ -26,22 +29,45 @@ fn client_of(listener: &TcpListener, limits: &Limits) -> TemporalClient {
 }
 
 fn scheduled(event_id: i64, activity_id: &str) -> HistoryEvent {
-    let activity_scheduled = Some(api::ActivityScheduled { activity_id: activity_id.into() });
-    HistoryEvent { event_id, activity_scheduled, ..HistoryEvent::default() }
+    let activity_scheduled = Some(api::ActivityScheduled {
+        activity_id: activity_id.into(),
+    });
+    HistoryEvent {
+        event_id,
+        activity_scheduled,
+        ..HistoryEvent::default()
+    }
 }
 
 fn completed(scheduled_event_id: i64, removed: u64, hosts: &[&str]) -> HistoryEvent {
     let hosts = hosts.iter().map(|&host| host.into()).collect();
-    let result = SweepReport { removed, hosts, ..SweepReport::default() }.encode();
+    let result = SweepReport {
+        removed,
+        hosts,
+        ..SweepReport::default()
+    }
+    .encode();
     HistoryEvent {
-        activity_completed: Some(api::ActivityCompleted { result, scheduled_event_id }),
+        activity_completed: Some(api::ActivityCompleted {
+            result,
+            scheduled_event_id,
+        }),
         ..Default::default()
     }
 }
 
 fn timed_out(scheduled_event_id: i64) -> HistoryEvent {
-    let failure = Some(api::Failure { message: "late".into(), ..Default::default() });
-    HistoryEvent { activity_timed_out: Some(api::ActivityFailed { failure, scheduled_event_id }), ..Default::default() }
+    let failure = Some(api::Failure {
+        message: "late".into(),
+        ..Default::default()
+    });
+    HistoryEvent {
+        activity_timed_out: Some(api::ActivityFailed {
+            failure,
+            scheduled_event_id,
+        }),
+        ..Default::default()
+    }
 }
 
 /// Replays `history` for a sweep whose shared task queue is `q`.
@@ -55,13 +81,18 @@ fn next_commands(history: &[HistoryEvent]) -> Vec<Command> {
 
 /// Returns the task queues on which the sweep schedules activities after `history`.
 fn next_queues(history: &[HistoryEvent]) -> Vec<String> {
-    let activities = next_commands(history).into_iter().map(|command| command.schedule_activity.unwrap());
-    activities.map(|activity| activity.task_queue.unwrap().name).collect()
+    let activities = next_commands(history)
+        .into_iter()
+        .map(|command| command.schedule_activity.unwrap());
+    activities
+        .map(|activity| activity.task_queue.unwrap().name)
+        .collect()
 }
 
 #[test]
 fn a_sweep_claims_then_visits_each_host_and_outlives_one_that_is_gone() {
-    // The numbers 5, 11 and 12 are event ids. The claim removes one conversation, and host `b` removes two.
+    // The numbers 5, 11 and 12 are event ids. The claim removes one conversation, and host `b`
+    // removes two.
     let history = [
         scheduled(5, "claim"),
         completed(5, 1, &["a", "b"]),
@@ -70,19 +101,31 @@ fn a_sweep_claims_then_visits_each_host_and_outlives_one_that_is_gone() {
         timed_out(11),
         completed(12, 2, &[]),
     ];
-    let queues_before_each_event: Vec<_> = (0..6).map(|length| next_queues(&history[..length]).join(" ")).collect();
+    let queues_before_each_event: Vec<_> = (0..6)
+        .map(|length| next_queues(&history[..length]).join(" "))
+        .collect();
     assert_eq!(queues_before_each_event, ["q", "", "q@a q@b", "", "", ""]);
 
     let completion = next_commands(&history).remove(0).complete_workflow.unwrap();
-    let expected = SweepReport { removed: 3, unfinished: [("a".into(), "late".into())].into(), ..Default::default() };
+    let expected = SweepReport {
+        removed: 3,
+        unfinished: [("a".into(), "late".into())].into(),
+        ..Default::default()
+    };
     assert_eq!(SweepReport::decode(completion.result), Some(expected));
 }
 
 #[test]
 fn a_sweep_whose_claim_fails_ends_as_failed() {
     let command = next_commands(&[scheduled(5, "claim"), timed_out(5)]).remove(0);
-    assert_eq!(command.command_type, api::COMMAND_TYPE_FAIL_WORKFLOW_EXECUTION);
-    assert_eq!(command.fail_workflow.unwrap().failure.unwrap().message, "late");
+    assert_eq!(
+        command.command_type,
+        api::COMMAND_TYPE_FAIL_WORKFLOW_EXECUTION
+    );
+    assert_eq!(
+        command.fail_workflow.unwrap().failure.unwrap().message,
+        "late"
+    );
 }
 
 #[test]
@@ -91,7 +134,10 @@ fn hosts_with_claims_come_first_in_a_bounded_sweep() {
     // A sweep visits at most 500 hosts by default.
     let hosts = |ids: Range<u32>| ids.map(|id| id.to_string()).collect::<Vec<_>>();
     let polling_with_duplicates = [hosts(0..500), hosts(0..9)].concat();
-    assert_eq!(choose_hosts(hosts(0..2), polling_with_duplicates, &limits).len(), 500);
+    assert_eq!(
+        choose_hosts(hosts(0..2), polling_with_duplicates, &limits).len(),
+        500
+    );
 
     let chosen = choose_hosts(hosts(500..501), hosts(0..500), &limits);
     assert_eq!(chosen.len(), 500);
@@ -102,10 +148,23 @@ fn hosts_with_claims_come_first_in_a_bounded_sweep() {
 fn an_address_is_a_bare_url_and_a_key_needs_tls() {
     assert!(server("http://127.0.0.1:7233", None).is_ok());
     assert!(server("http://[::1]/", None).is_ok());
-    for address in ["", "127.0.0.1:7233", "grpc://a.test:1", "http://a.test/path", "http://me:word@a.test"] {
-        assert_eq!(server(address, None).err(), Some(ServerConfigError::Address), "{address}");
+    for address in [
+        "",
+        "127.0.0.1:7233",
+        "grpc://a.test:1",
+        "http://a.test/path",
+        "http://me:word@a.test",
+    ] {
+        assert_eq!(
+            server(address, None).err(),
+            Some(ServerConfigError::Address),
+            "{address}"
+        );
     }
-    assert_eq!(server("http://a.test", Some("key")).err(), Some(ServerConfigError::ApiKeyWithoutTls));
+    assert_eq!(
+        server("http://a.test", Some("key")).err(),
+        Some(ServerConfigError::ApiKeyWithoutTls)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -115,9 +174,15 @@ async fn a_call_to_an_unresponsive_server_times_out() {
     let client = client_of(&never_accepts, &limits);
 
     let started = Instant::now();
-    let status = client.call::<Ignored>("GetSystemInfo", Ignored {}).await.unwrap_err();
+    let status = client
+        .call::<Ignored>("GetSystemInfo", Ignored {})
+        .await
+        .unwrap_err();
     assert!(status.message().contains("temporal.call"), "{status}");
-    assert_eq!(started.elapsed().as_secs(), limits.time(TEMPORAL_CALL).as_secs());
+    assert_eq!(
+        started.elapsed().as_secs(),
+        limits.time(TEMPORAL_CALL).as_secs()
+    );
     assert_eq!(limits.reading(TEMPORAL_CALL).hits, 1);
 }
 
@@ -127,19 +192,37 @@ async fn a_refused_connection_is_reported_as_unavailable() {
     let client = client_of(&listener, &Limits::default());
     drop(listener);
 
-    let status = client.call::<Ignored>("GetSystemInfo", Ignored {}).await.unwrap_err();
+    let status = client
+        .call::<Ignored>("GetSystemInfo", Ignored {})
+        .await
+        .unwrap_err();
     assert_eq!(status.code(), Code::Unavailable);
-    assert!(status.message().starts_with("cannot reach Temporal at http://127.0.0.1:"), "{status}");
+    assert!(
+        status
+            .message()
+            .starts_with("cannot reach Temporal at http://127.0.0.1:"),
+        "{status}"
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_call_is_retried_with_exponential_backoff() {
     let server = server("http://a.test", None).unwrap();
-    let worker = ReaperWorker::new(server, "d", ReaperConfig::default(), &Limits::default(), |_| {});
+    let worker = ReaperWorker::new(
+        server,
+        "d",
+        ReaperConfig::default(),
+        &Limits::default(),
+        |_| {},
+    );
     let attempts = RefCell::new(Vec::new());
     let fail_eight_times = async || {
         attempts.borrow_mut().push(Instant::now());
-        if attempts.borrow().len() <= 8 { Err(Status::unavailable("away")) } else { Ok(()) }
+        if attempts.borrow().len() <= 8 {
+            Err(Status::unavailable("away"))
+        } else {
+            Ok(())
+        }
     };
     worker.retry("call", fail_eight_times).await;
 

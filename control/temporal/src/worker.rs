@@ -1,6 +1,10 @@
-//! This module is the Temporal worker that runs on each host. It takes part in *sweeps*, which remove idle conversations: a *claim* activity marks them for removal, and a *reap* activity on each host then deletes their sandboxes.
+//! This module is the Temporal worker that runs on each host. It takes part in *sweeps*, which
+//! remove idle conversations: a *claim* activity marks them for removal, and a *reap* activity on
+//! each host then deletes their sandboxes.
 //!
-//! It first reconciles the schedule. It then polls for three kinds of task: workflow tasks and claim activities on the queue that all workers share, and reap activities on its own host's queue.
+//! It first reconciles the schedule. It then polls for three kinds of task: workflow tasks and
+//! claim activities on the queue that all workers share, and reap activities on its own host's
+//! queue.
 
 use std::fmt::Display;
 use std::time::{Duration, SystemTime};
@@ -42,8 +46,15 @@ enum ActivityError {
 }
 
 impl ReaperWorker {
-    /// Creates a worker without connecting. `log` receives a message for each removal and each failure.
-    pub fn new(server: TemporalServer, deployment: &str, config: ReaperConfig, limits: &Limits, log: fn(&str)) -> Self {
+    /// Creates a worker without connecting. `log` receives a message for each removal and each
+    /// failure.
+    pub fn new(
+        server: TemporalServer,
+        deployment: &str,
+        config: ReaperConfig,
+        limits: &Limits,
+        log: fn(&str),
+    ) -> Self {
         Self {
             client: TemporalClient::new(server, limits),
             schedule_id: schedule::schedule_id(deployment),
@@ -53,28 +64,52 @@ impl ReaperWorker {
         }
     }
 
-    /// Runs the worker, and retries every failure of Temporal or of the store. `open` opens this host's conversations.
+    /// Runs the worker, and retries every failure of Temporal or of the store. `open` opens this
+    /// host's conversations.
     ///
     /// If the reaper is off, this removes the schedule and returns. Otherwise it never returns.
-    pub async fn run(&self, open: impl AsyncFn() -> Result<ConversationManager, weir_delegate::Error>) {
+    pub async fn run(
+        &self,
+        open: impl AsyncFn() -> Result<ConversationManager, weir_delegate::Error>,
+    ) {
         let client = &self.client;
         let id = self.schedule_id.as_str();
         if !self.config.enabled || self.limits.time(REAPER_IDLE).is_zero() {
-            self.retry("remove the schedule", async || schedule::remove(client, id).await).await;
-            self.log_sanitized(format_args!("the reaper is off, so Temporal has no schedule {id}"));
+            self.retry("remove the schedule", async || {
+                schedule::remove(client, id).await
+            })
+            .await;
+            self.log_sanitized(format_args!(
+                "the reaper is off, so Temporal has no schedule {id}"
+            ));
             return;
         }
 
-        let open_store = async || open().await.map_err(|error| Status::unavailable(error.to_string()));
+        let open_store = async || {
+            open()
+                .await
+                .map_err(|error| Status::unavailable(error.to_string()))
+        };
         let conversations = self.retry("open the store", open_store).await;
         let host = conversations.host();
-        self.retry("reconcile the schedule", async || schedule::reconcile(client, id, host, &self.limits).await).await;
-        self.log_sanitized(format_args!("the schedule {id} is in place; this is the host {host}"));
+        self.retry("reconcile the schedule", async || {
+            schedule::reconcile(client, id, host, &self.limits).await
+        })
+        .await;
+        self.log_sanitized(format_args!(
+            "the schedule {id} is in place; this is the host {host}"
+        ));
 
         let own_queue = host_queue(id, host);
         let advance = async || self.handle_workflow_task(host).await;
-        let claim = async || self.handle_activity_task(id, host, self.claim(&conversations)).await;
-        let reap = async || self.handle_activity_task(&own_queue, host, self.reap(&conversations)).await;
+        let claim = async || {
+            self.handle_activity_task(id, host, self.claim(&conversations))
+                .await
+        };
+        let reap = async || {
+            self.handle_activity_task(&own_queue, host, self.reap(&conversations))
+                .await
+        };
         tokio::select! {
             never = self.repeat_forever("advance a sweep", advance) => never,
             never = self.repeat_forever("claim for a sweep", claim) => never,
@@ -82,14 +117,23 @@ impl ReaperWorker {
         }
     }
 
-    async fn repeat_forever(&self, action: &str, attempt: impl AsyncFn() -> Result<(), Status>) -> ! {
+    async fn repeat_forever(
+        &self,
+        action: &str,
+        attempt: impl AsyncFn() -> Result<(), Status>,
+    ) -> ! {
         loop {
             self.retry(action, &attempt).await;
         }
     }
 
-    /// Repeats `attempt` until it succeeds, with exponential backoff and jitter. A failure is logged unless it is the same as the previous one.
-    pub(crate) async fn retry<T>(&self, action: &str, attempt: impl AsyncFn() -> Result<T, Status>) -> T {
+    /// Repeats `attempt` until it succeeds, with exponential backoff and jitter. A failure is
+    /// logged unless it is the same as the previous one.
+    pub(crate) async fn retry<T>(
+        &self,
+        action: &str,
+        attempt: impl AsyncFn() -> Result<T, Status>,
+    ) -> T {
         let mut next_delay = INITIAL_RETRY_DELAY;
         let mut last_logged = None;
         loop {
@@ -98,7 +142,9 @@ impl ReaperWorker {
                 Err(status) => status.message().to_owned(),
             };
             if last_logged.as_ref() != Some(&cause) {
-                self.log_sanitized(format_args!("the reaper cannot {action}, and keeps trying: {cause}"));
+                self.log_sanitized(format_args!(
+                    "the reaper cannot {action}, and keeps trying: {cause}"
+                ));
                 last_logged = Some(cause);
             }
 
@@ -111,15 +157,18 @@ impl ReaperWorker {
     /// Polls for one workflow task, and answers it with the sweep's next commands.
     async fn handle_workflow_task(&self, identity: &str) -> Result<(), Status> {
         let poll = self.poll_request(&self.schedule_id, identity);
-        let task: api::PollWorkflowTaskQueueResponse = self.client.call("PollWorkflowTaskQueue", poll).await?;
+        let task: api::PollWorkflowTaskQueueResponse =
+            self.client.call("PollWorkflowTaskQueue", poll).await?;
         // An empty token means that the poll timed out. A sweep supports no queries.
         if task.task_token.is_empty() || task.query.is_some() {
             return Ok(());
         }
 
         let mut sweep = SweepState::default();
-        let mut page =
-            api::GetWorkflowExecutionHistoryResponse { history: task.history, next_page_token: task.next_page_token };
+        let mut page = api::GetWorkflowExecutionHistoryResponse {
+            history: task.history,
+            next_page_token: task.next_page_token,
+        };
         loop {
             for event in page.history.unwrap_or_default().events {
                 sweep.apply_event(event);
@@ -132,7 +181,10 @@ impl ReaperWorker {
                 execution: task.workflow_execution.clone(),
                 next_page_token: page.next_page_token,
             };
-            page = self.client.call("GetWorkflowExecutionHistory", request).await?;
+            page = self
+                .client
+                .call("GetWorkflowExecutionHistory", request)
+                .await?;
         }
 
         let request = api::RespondWorkflowTaskCompletedRequest {
@@ -141,11 +193,14 @@ impl ReaperWorker {
             identity: identity.into(),
             namespace: self.client.namespace(),
         };
-        self.client.call::<Ignored>("RespondWorkflowTaskCompleted", request).await?;
+        self.client
+            .call::<Ignored>("RespondWorkflowTaskCompleted", request)
+            .await?;
         Ok(())
     }
 
-    /// Polls `queue` for one activity task. If there is one, this runs `activity` and reports its result.
+    /// Polls `queue` for one activity task. If there is one, this runs `activity` and reports its
+    /// result.
     async fn handle_activity_task(
         &self,
         queue: &str,
@@ -153,15 +208,26 @@ impl ReaperWorker {
         activity: impl Future<Output = Result<SweepReport, ActivityError>>,
     ) -> Result<(), Status> {
         let poll = self.poll_request(queue, identity);
-        let task: api::PollActivityTaskQueueResponse = self.client.call("PollActivityTaskQueue", poll).await?;
+        let task: api::PollActivityTaskQueueResponse =
+            self.client.call("PollActivityTaskQueue", poll).await?;
         if task.task_token.is_empty() {
             return Ok(());
         }
 
-        // After this timeout Temporal treats the activity as dead and may start the next sweep, so the work must stop too.
-        let timeout = task.start_to_close_timeout.and_then(|timeout| timeout.try_into().ok());
-        let deadline = Deadline::within(&self.limits, REAPER_STEP, timeout.unwrap_or(self.limits.time(REAPER_STEP)));
-        let result = deadline.run(activity).await.unwrap_or_else(|exceeded| Err(exceeded.into()));
+        // After this timeout Temporal treats the activity as dead and may start the next sweep, so
+        // the work must stop too.
+        let timeout = task
+            .start_to_close_timeout
+            .and_then(|timeout| timeout.try_into().ok());
+        let deadline = Deadline::within(
+            &self.limits,
+            REAPER_STEP,
+            timeout.unwrap_or(self.limits.time(REAPER_STEP)),
+        );
+        let result = deadline
+            .run(activity)
+            .await
+            .unwrap_or_else(|exceeded| Err(exceeded.into()));
 
         match result {
             Ok(report) => {
@@ -171,48 +237,83 @@ impl ReaperWorker {
                     identity: identity.into(),
                     namespace: self.client.namespace(),
                 };
-                self.client.call::<Ignored>("RespondActivityTaskCompleted", request).await?;
+                self.client
+                    .call::<Ignored>("RespondActivityTaskCompleted", request)
+                    .await?;
             }
             Err(error) => {
                 self.log_sanitized(format_args!("a step of the sweep failed: {error}"));
-                let failure = api::Failure { message: error.to_string(), application_failure_info: Some(Ignored {}) };
+                let failure = api::Failure {
+                    message: error.to_string(),
+                    application_failure_info: Some(Ignored {}),
+                };
                 let request = api::RespondActivityTaskFailedRequest {
                     task_token: task.task_token,
                     failure: Some(failure),
                     identity: identity.into(),
                     namespace: self.client.namespace(),
                 };
-                self.client.call::<Ignored>("RespondActivityTaskFailed", request).await?;
+                self.client
+                    .call::<Ignored>("RespondActivityTaskFailed", request)
+                    .await?;
             }
         }
         Ok(())
     }
 
-    /// Runs the claim activity: claims the idle conversations of all hosts, and chooses the hosts to visit.
-    async fn claim(&self, conversations: &ConversationManager) -> Result<SweepReport, ActivityError> {
-        let report = self.summarize(conversations.claim_idle(self.config, SystemTime::now()).await?)?;
+    /// Runs the claim activity: claims the idle conversations of all hosts, and chooses the hosts
+    /// to visit.
+    async fn claim(
+        &self,
+        conversations: &ConversationManager,
+    ) -> Result<SweepReport, ActivityError> {
+        let report = self.summarize(
+            conversations
+                .claim_idle(self.config, SystemTime::now())
+                .await?,
+        )?;
         let with_claims = conversations.hosts_with_claims().await?;
 
-        // The store has no record of an orphaned sandbox, so every host that is polling is visited too.
+        // The store has no record of an orphaned sandbox, so every host that is polling is visited
+        // too.
         let mut polling = self.polling_hosts().await;
         polling.push(conversations.host().into());
-        Ok(SweepReport { hosts: choose_hosts(with_claims, polling, &self.limits), ..report })
+        Ok(SweepReport {
+            hosts: choose_hosts(with_claims, polling, &self.limits),
+            ..report
+        })
     }
 
     /// Runs the reap activity: removes this host's claimed conversations and orphaned sandboxes.
-    async fn reap(&self, conversations: &ConversationManager) -> Result<SweepReport, ActivityError> {
-        self.summarize(conversations.reap_claimed(self.config, SystemTime::now()).await?)
+    async fn reap(
+        &self,
+        conversations: &ConversationManager,
+    ) -> Result<SweepReport, ActivityError> {
+        self.summarize(
+            conversations
+                .reap_claimed(self.config, SystemTime::now())
+                .await?,
+        )
     }
 
-    /// Returns the hosts whose workers poll the shared queue, or none if Temporal cannot list them. A worker's identity is its host id.
+    /// Returns the hosts whose workers poll the shared queue, or none if Temporal cannot list them.
+    /// A worker's identity is its host id.
     async fn polling_hosts(&self) -> Vec<String> {
         let request = api::DescribeTaskQueueRequest {
             namespace: self.client.namespace(),
             task_queue: named(&self.schedule_id),
             task_queue_type: api::TASK_QUEUE_TYPE_ACTIVITY,
         };
-        match self.client.call::<api::DescribeTaskQueueResponse>("DescribeTaskQueue", request).await {
-            Ok(response) => response.pollers.into_iter().map(|poller| poller.identity).collect(),
+        match self
+            .client
+            .call::<api::DescribeTaskQueueResponse>("DescribeTaskQueue", request)
+            .await
+        {
+            Ok(response) => response
+                .pollers
+                .into_iter()
+                .map(|poller| poller.identity)
+                .collect(),
             Err(status) => {
                 self.log_sanitized(format_args!("cannot list the hosts: {}", status.message()));
                 Vec::new()
@@ -244,10 +345,15 @@ impl ReaperWorker {
     }
 
     fn poll_request(&self, queue: &str, identity: &str) -> api::PollRequest {
-        api::PollRequest { namespace: self.client.namespace(), task_queue: named(queue), identity: identity.into() }
+        api::PollRequest {
+            namespace: self.client.namespace(),
+            task_queue: named(queue),
+            identity: identity.into(),
+        }
     }
 
-    /// Logs a message with its control characters replaced, because it may include text from Temporal.
+    /// Logs a message with its control characters replaced, because it may include text from
+    /// Temporal.
     fn log_sanitized(&self, message: impl Display) {
         (self.log)(&message.to_string().replace(char::is_control, "\u{fffd}"));
     }

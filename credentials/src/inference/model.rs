@@ -1,4 +1,5 @@
-//! Replaces the `model` of a JSON request body, and copies the other members exactly as the client wrote them.
+//! Replaces the `model` of a JSON request body, and copies the other members exactly as the client
+//! wrote them.
 
 use std::fmt;
 
@@ -15,7 +16,8 @@ pub(super) fn max_rewritten_length(body_length: usize, model: &str) -> usize {
     body_length + r#""model":"","#.len() + MAX_ESCAPE_BYTES * model.len()
 }
 
-/// Returns the JSON object in `body` with `model` as its first member, and without any model of the client's.
+/// Returns the JSON object in `body` with `model` as its first member, and without any model of the
+/// client's.
 pub(super) fn set_model(body: &[u8], model: &str) -> serde_json::Result<Vec<u8>> {
     let mut out = Vec::with_capacity(max_rewritten_length(body.len(), model));
     out.extend_from_slice(br#"{"model":"#);
@@ -52,9 +54,11 @@ impl<'de> Visitor<'de> for CopyOtherMembers<'_> {
     }
 }
 
-/// Returns whether a quoted JSON key is `model`. The comparison ignores case, because some servers do.
+/// Returns whether a quoted JSON key is `model`. The comparison ignores case, because some servers
+/// do.
 fn is_model_key(raw_key: &str) -> bool {
     // The length is checked first, so that a long key is not copied.
     raw_key.len() <= MAX_MODEL_KEY_BYTES
-        && serde_json::from_str::<String>(raw_key).is_ok_and(|key| key.eq_ignore_ascii_case("model"))
+        && serde_json::from_str::<String>(raw_key)
+            .is_ok_and(|key| key.eq_ignore_ascii_case("model"))
 }

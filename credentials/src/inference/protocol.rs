@@ -18,27 +18,68 @@ pub(super) struct ApiEndpoint {
 }
 
 static ENDPOINTS: [ApiEndpoint; 8] = [
-    ApiEndpoint { protocol: "openai_chat_completions", path: "/v1/chat/completions", may_stream: true },
-    ApiEndpoint { protocol: "openai_completions", path: "/v1/completions", may_stream: true },
-    ApiEndpoint { protocol: "openai_responses", path: "/v1/responses", may_stream: true },
-    ApiEndpoint { protocol: ANTHROPIC_MESSAGES, path: "/v1/messages", may_stream: true },
-    ApiEndpoint { protocol: ANTHROPIC_MESSAGES, path: "/v1/messages/count_tokens", may_stream: false },
-    ApiEndpoint { protocol: "openai_embeddings", path: "/v1/embeddings", may_stream: false },
-    ApiEndpoint { protocol: MODEL_DISCOVERY, path: "/v1/models", may_stream: false },
-    ApiEndpoint { protocol: BEDROCK_INVOKE, path: "/model/", may_stream: false },
+    ApiEndpoint {
+        protocol: "openai_chat_completions",
+        path: "/v1/chat/completions",
+        may_stream: true,
+    },
+    ApiEndpoint {
+        protocol: "openai_completions",
+        path: "/v1/completions",
+        may_stream: true,
+    },
+    ApiEndpoint {
+        protocol: "openai_responses",
+        path: "/v1/responses",
+        may_stream: true,
+    },
+    ApiEndpoint {
+        protocol: ANTHROPIC_MESSAGES,
+        path: "/v1/messages",
+        may_stream: true,
+    },
+    ApiEndpoint {
+        protocol: ANTHROPIC_MESSAGES,
+        path: "/v1/messages/count_tokens",
+        may_stream: false,
+    },
+    ApiEndpoint {
+        protocol: "openai_embeddings",
+        path: "/v1/embeddings",
+        may_stream: false,
+    },
+    ApiEndpoint {
+        protocol: MODEL_DISCOVERY,
+        path: "/v1/models",
+        may_stream: false,
+    },
+    ApiEndpoint {
+        protocol: BEDROCK_INVOKE,
+        path: "/model/",
+        may_stream: false,
+    },
 ];
 
 impl ApiEndpoint {
     /// Returns the endpoint for a request's method and canonical path.
     pub(super) fn find(method: &str, path: &str) -> Option<&'static Self> {
-        ENDPOINTS.iter().find(|endpoint| endpoint.matches(method, path))
+        ENDPOINTS
+            .iter()
+            .find(|endpoint| endpoint.matches(method, path))
     }
 
     fn matches(&self, method: &str, path: &str) -> bool {
-        let Some(rest) = path.strip_prefix(self.path) else { return false };
+        let Some(rest) = path.strip_prefix(self.path) else {
+            return false;
+        };
         match self.protocol {
             MODEL_DISCOVERY => method == "GET" && (rest.is_empty() || rest.starts_with('/')),
-            BEDROCK_INVOKE => method == "POST" && rest.strip_suffix("/invoke").is_some_and(|id| !id.contains('/')),
+            BEDROCK_INVOKE => {
+                method == "POST"
+                    && rest
+                        .strip_suffix("/invoke")
+                        .is_some_and(|id| !id.contains('/'))
+            }
             _ => method == "POST" && rest.is_empty(),
         }
     }

@@ -1,4 +1,5 @@
-//! The routes of inference.local, validated and loaded from the operator file's `[[inference.route]]` tables.
+//! The routes of inference.local, validated and loaded from the operator file's
+//! `[[inference.route]]` tables.
 
 use weir_l7::Url;
 
@@ -8,14 +9,16 @@ use crate::error::SetupError;
 use crate::secret::Secret;
 use crate::source::SourceReader;
 
-/// OpenShell, whose configuration weir can read, reserves this route for its own use. It is never offered to the sandbox.
+/// OpenShell, whose configuration weir can read, reserves this route for its own use. It is never
+/// offered to the sandbox.
 const RESERVED_ROUTE_NAME: &str = "sandbox-system";
 
 /// A model server, with the model and the key to use there.
 pub(crate) struct InferenceRoute {
     pub(super) url: Url,
     pub(super) model: String,
-    /// The kind of server, in lower case. It decides which headers are forwarded and how the key is sent.
+    /// The kind of server, in lower case. It decides which headers are forwarded and how the key is
+    /// sent.
     pub(super) provider_type: Option<String>,
     pub(super) key: ApiKey,
     protocols: Vec<String>,
@@ -37,7 +40,11 @@ pub(crate) fn load_routes(
     failures: &mut Vec<SetupError>,
 ) -> Result<Vec<InferenceRoute>, SetupError> {
     let mut routes = Vec::new();
-    for route in config.route.iter().filter(|route| route.name != RESERVED_ROUTE_NAME) {
+    for route in config
+        .route
+        .iter()
+        .filter(|route| route.name != RESERVED_ROUTE_NAME)
+    {
         let with_name = |error: SetupError| error.for_route(&route.name);
         routes.push(InferenceRoute::load(route, sources).map_err(with_name)?);
         failures.extend(sources.failures.drain(..).map(with_name));
@@ -47,10 +54,16 @@ pub(crate) fn load_routes(
 
 impl InferenceRoute {
     fn load(config: &RouteConfig, sources: &mut SourceReader<'_>) -> Result<Self, SetupError> {
-        let protocols: Vec<_> = config.protocols.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
+        let protocols: Vec<_> = config
+            .protocols
+            .iter()
+            .map(|name| name.trim().to_ascii_lowercase())
+            .collect();
         let known = protocol::names();
         if protocols.is_empty() || protocols.iter().any(|name| !known.contains(&name.as_str())) {
-            return Err(SetupError::InvalidProtocols { known: known.join(", ") });
+            return Err(SetupError::InvalidProtocols {
+                known: known.join(", "),
+            });
         }
 
         // Bedrock's model goes into the path, where it must not be a dot segment.
@@ -59,19 +72,27 @@ impl InferenceRoute {
             return Err(SetupError::InvalidModel);
         }
 
-        let url =
-            Url::parse(config.endpoint.as_bytes(), sources.inputs.limits).map_err(|_| SetupError::InvalidEndpoint)?;
+        let url = Url::parse(config.endpoint.as_bytes(), sources.inputs.limits)
+            .map_err(|_| SetupError::InvalidEndpoint)?;
         // The URL parser also accepts ws:// and wss://, which the prefix rules out.
         if !config.endpoint.starts_with("http") || url.target.query().is_some() {
             return Err(SetupError::InvalidEndpoint);
         }
 
         let key = match &config.api_key {
-            Some(source) => sources.read(source).map_or(ApiKey::Unreadable, ApiKey::Loaded),
+            Some(source) => sources
+                .read(source)
+                .map_or(ApiKey::Unreadable, ApiKey::Loaded),
             None => ApiKey::NotNeeded,
         };
         let provider_type = config.provider_type.as_deref().map(str::to_ascii_lowercase);
-        Ok(Self { url, model: config.model.clone(), provider_type, key, protocols })
+        Ok(Self {
+            url,
+            model: config.model.clone(),
+            provider_type,
+            key,
+            protocols,
+        })
     }
 
     /// Returns whether `protocol` is among the route's `protocols`.

@@ -1,6 +1,8 @@
-//! Decides which secrets one request may use, and records the secrets that its response must be searched for.
+//! Decides which secrets one request may use, and records the secrets that its response must be
+//! searched for.
 //!
-//! A secret may be used only where one of its provider's bindings matches. A binding is a host, a port and optionally a path.
+//! A secret may be used only where one of its provider's bindings matches. A binding is a host, a
+//! port and optionally a path.
 
 use std::sync::{Arc, Mutex};
 
@@ -11,7 +13,9 @@ use weir_policy::Binding;
 use super::location::PlaceholderLocation;
 use crate::credentials::Credentials;
 use crate::error::CredentialError;
-use crate::provider::{Credential, CredentialValue, GrantAudience, GrantCredential, Provider, aws_keys};
+use crate::provider::{
+    Credential, CredentialValue, GrantAudience, GrantCredential, Provider, aws_keys,
+};
 use crate::redact::pattern::RedactionPattern;
 use crate::token::TokenCache;
 
@@ -20,17 +24,18 @@ use crate::token::TokenCache;
 pub(super) struct SecretAccess {
     pub(super) credentials: Arc<Credentials>,
     pub(super) destination: Authority,
-    /// Every way in which a server might interpret the request's path. It is `None` if no binding depends on the path,
-    /// or if the path is invalid.
+    /// Every way in which a server might interpret the request's path. It is `None` if no binding
+    /// depends on the path, or if the path is invalid.
     path: Option<PathReadings<'static>>,
     /// Whether the upstream connection has TLS or stays on a private network.
     is_protected: bool,
-    /// The secrets that the upstream server might echo. The most recently injected comes first, so that its replacement
-    /// is used where two patterns match the same text.
+    /// The secrets that the upstream server might echo. The most recently injected comes first, so
+    /// that its replacement is used where two patterns match the same text.
     patterns: Arc<Mutex<Vec<RedactionPattern>>>,
 }
 
-/// A credential whose OAuth token is added to the request without a placeholder, with the audience that matches the request.
+/// A credential whose OAuth token is added to the request without a placeholder, with the audience
+/// that matches the request.
 #[derive(Clone, Copy)]
 pub(super) struct MatchedGrant<'a> {
     pub(super) grant: &'a GrantCredential,
@@ -38,8 +43,8 @@ pub(super) struct MatchedGrant<'a> {
 }
 
 impl SecretAccess {
-    /// Starts with a redaction pattern for every secret that is bound to `destination`, since a server may return a
-    /// secret that it was sent by an earlier request.
+    /// Starts with a redaction pattern for every secret that is bound to `destination`, since a
+    /// server may return a secret that it was sent by an earlier request.
     pub(super) fn new(
         credentials: &Arc<Credentials>,
         tokens: &TokenCache,
@@ -58,13 +63,18 @@ impl SecretAccess {
         Self {
             credentials: Arc::clone(credentials),
             destination: destination.clone(),
-            path: if needs_path { path_readings(target) } else { None },
+            path: if needs_path {
+                path_readings(target)
+            } else {
+                None
+            },
             is_protected,
             patterns: Arc::new(Mutex::new(patterns)),
         }
     }
 
-    /// Returns whether bindings are matched against the request's path, and not only its host and port.
+    /// Returns whether bindings are matched against the request's path, and not only its host and
+    /// port.
     pub(super) fn checks_path(&self) -> bool {
         self.path.is_some()
     }
@@ -76,7 +86,9 @@ impl SecretAccess {
         location: PlaceholderLocation<'_>,
     ) -> Result<&Credential, CredentialError> {
         for provider in &self.credentials.providers {
-            let Some(credential) = provider.credential(variable) else { continue };
+            let Some(credential) = provider.credential(variable) else {
+                continue;
+            };
             self.authorize(provider)?;
             if aws_keys::is_aws_key(credential) {
                 return Err(CredentialError::SigningKeyOnly);
@@ -99,20 +111,37 @@ impl SecretAccess {
 
     /// Checks that nobody between weir and the upstream server could read a secret.
     pub(super) fn require_protected(&self) -> Result<(), CredentialError> {
-        if self.is_protected { Ok(()) } else { Err(CredentialError::Cleartext) }
+        if self.is_protected {
+            Ok(())
+        } else {
+            Err(CredentialError::Cleartext)
+        }
     }
 
-    /// Returns the token grants that apply to this request. Where several would set the same header, only the most
-    /// specific is returned, or the last of those that are equally specific.
+    /// Returns the token grants that apply to this request. Where several would set the same
+    /// header, only the most specific is returned, or the last of those that are equally specific.
     pub(super) fn matching_grants(&self) -> Vec<MatchedGrant<'_>> {
-        let providers = self.credentials.providers.iter().filter(|provider| self.matches_provider(provider));
+        let providers = self
+            .credentials
+            .providers
+            .iter()
+            .filter(|provider| self.matches_provider(provider));
         let mut best: Vec<MatchedGrant<'_>> = Vec::new();
         for grant in providers.flat_map(|provider| &provider.grants) {
-            for audience in grant.audiences.iter().filter(|audience| self.matches(&audience.binding)) {
+            for audience in grant
+                .audiences
+                .iter()
+                .filter(|audience| self.matches(&audience.binding))
+            {
                 let candidate = MatchedGrant { grant, audience };
                 let header = grant.header_name();
-                match best.iter_mut().find(|other| other.grant.header_name().eq_ignore_ascii_case(header)) {
-                    Some(other) if other.audience.binding.specificity() > audience.binding.specificity() => {}
+                match best
+                    .iter_mut()
+                    .find(|other| other.grant.header_name().eq_ignore_ascii_case(header))
+                {
+                    Some(other)
+                        if other.audience.binding.specificity()
+                            > audience.binding.specificity() => {}
                     Some(other) => *other = candidate,
                     None => best.push(candidate),
                 }
@@ -124,7 +153,8 @@ impl SecretAccess {
 
     /// Records a secret that has been injected, so that it is redacted from the response.
     ///
-    /// A long WebSocket session may use many tokens for one placeholder. Only the latest and the one before are kept.
+    /// A long WebSocket session may use many tokens for one placeholder. Only the latest and the
+    /// one before are kept.
     pub(super) fn record_injected(&self, injected: RedactionPattern) {
         let mut patterns = lock(&self.patterns);
         let mut older_tokens = 0;
@@ -147,31 +177,47 @@ impl SecretAccess {
     }
 
     fn matches_provider(&self, provider: &Provider) -> bool {
-        provider.bindings.iter().any(|binding| self.matches(binding))
+        provider
+            .bindings
+            .iter()
+            .any(|binding| self.matches(binding))
     }
 
     fn matches(&self, binding: &Binding) -> bool {
         binding.matches_authority(&self.destination)
-            && (!binding.has_path() || self.path.as_ref().is_some_and(|path| binding.covers_path(path)))
+            && (!binding.has_path()
+                || self
+                    .path
+                    .as_ref()
+                    .is_some_and(|path| binding.covers_path(path)))
     }
 }
 
-/// Returns whether the path of a request to `destination` affects which of the provider's secrets it may use.
+/// Returns whether the path of a request to `destination` affects which of the provider's secrets
+/// it may use.
 fn depends_on_path(provider: &Provider, destination: &Authority) -> bool {
     let mut audiences = provider.grants.iter().flat_map(|grant| &grant.audiences);
     provider.bindings_for(destination).all(Binding::has_path)
-        || audiences.any(|audience| audience.binding.has_path() && audience.binding.matches_authority(destination))
+        || audiences.any(|audience| {
+            audience.binding.has_path() && audience.binding.matches_authority(destination)
+        })
 }
 
-/// Returns the paths that a server may take `target` for. An invalid path has none, so no binding with a path matches it.
+/// Returns the paths that a server may take `target` for. An invalid path has none, so no binding
+/// with a path matches it.
 fn path_readings(target: &Target) -> Option<PathReadings<'static>> {
     let resolved = target.without_dot_segments().ok()?;
     let readings = resolved.as_ref().unwrap_or(target).readings().ok()?;
     Some(readings.into_owned())
 }
 
-/// Adds a pattern for each of the provider's static secrets, and for the latest of each of its tokens.
-fn add_known_secrets(provider: &Provider, tokens: &TokenCache, patterns: &mut Vec<RedactionPattern>) {
+/// Adds a pattern for each of the provider's static secrets, and for the latest of each of its
+/// tokens.
+fn add_known_secrets(
+    provider: &Provider,
+    tokens: &TokenCache,
+    patterns: &mut Vec<RedactionPattern>,
+) {
     for credential in &provider.credentials {
         let secret = match &credential.value {
             CredentialValue::Static(secret) => Some(secret.clone()),
@@ -179,13 +225,19 @@ fn add_known_secrets(provider: &Provider, tokens: &TokenCache, patterns: &mut Ve
             CredentialValue::Unreadable => None,
         };
         if let Some(secret) = secret {
-            patterns.push(RedactionPattern::for_variable(secret, &credential.variables[0]));
+            patterns.push(RedactionPattern::for_variable(
+                secret,
+                &credential.variables[0],
+            ));
         }
     }
     for grant in &provider.grants {
         for audience in &grant.audiences {
             if let Some(token) = tokens.latest(&audience.token_request) {
-                patterns.push(RedactionPattern::for_variable(token, &grant.variable_name()));
+                patterns.push(RedactionPattern::for_variable(
+                    token,
+                    &grant.variable_name(),
+                ));
             }
         }
     }

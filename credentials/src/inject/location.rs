@@ -1,7 +1,8 @@
-//! The parts of a request that a placeholder (the sandbox's substitute for a secret) can be in, and which of them each `auth_style` of a credential allows.
+//! The parts of a request that a placeholder (the sandbox's substitute for a secret) can be in, and
+//! which of them each `auth_style` of a credential allows.
 //!
-//! Keeping a secret to its usual location stops a client from having it injected into a field that the server stores or
-//! displays.
+//! Keeping a secret to its usual location stops a client from having it injected into a field that
+//! the server stores or displays.
 
 use weir_policy::AuthStyle;
 
@@ -33,19 +34,27 @@ impl PlaceholderLocation<'_> {
         match (auth_style, self) {
             // A payload is rewritten only on an endpoint that opts in.
             (AuthStyle::Anywhere, _) | (_, Self::JsonPayload | Self::TextPayload) => true,
-            // Clients of one API differ: some of Anthropic's send the key as `x-api-key`, and some as `Bearer`.
+            // Clients of one API differ: some of Anthropic's send the key as `x-api-key`, and some
+            // as `Bearer`.
             (_, Self::BasicAuth(name)) | (AuthStyle::Header(_), Self::Header(name))
                 if name.eq_ignore_ascii_case("authorization") =>
             {
                 true
             }
-            (AuthStyle::Bearer(expected) | AuthStyle::Header(expected), Self::Header(name) | Self::BasicAuth(name)) => {
-                expected.eq_ignore_ascii_case(name)
-            }
+            (
+                AuthStyle::Bearer(expected) | AuthStyle::Header(expected),
+                Self::Header(name) | Self::BasicAuth(name),
+            ) => expected.eq_ignore_ascii_case(name),
             (AuthStyle::Query(expected), Self::Query(name)) => expected.as_bytes() == name,
-            (AuthStyle::Path(expected_prefix), Self::Path { earlier_segments, segment_prefix }) => {
-                expected_prefix.strip_prefix(earlier_segments).is_some_and(|rest| rest.as_bytes() == segment_prefix)
-            }
+            (
+                AuthStyle::Path(expected_prefix),
+                Self::Path {
+                    earlier_segments,
+                    segment_prefix,
+                },
+            ) => expected_prefix
+                .strip_prefix(earlier_segments)
+                .is_some_and(|rest| rest.as_bytes() == segment_prefix),
             _ => false,
         }
     }

@@ -1,4 +1,5 @@
-//! Replaces placeholders, which the sandbox has instead of secrets, in each part of a request. Each secret is encoded as that part requires.
+//! Replaces placeholders, which the sandbox has instead of secrets, in each part of a request. Each
+//! secret is encoded as that part requires.
 
 use std::sync::Arc;
 
@@ -20,7 +21,8 @@ use crate::redact::pattern::RedactionPattern;
 use crate::secret::Secret;
 use crate::token::request::TokenRequest;
 
-/// The characters to escape in a path segment. RFC 3986 also allows `;`, but some servers take it to start a parameter.
+/// The characters to escape in a path segment. RFC 3986 also allows `;`, but some servers take it
+/// to start a parameter.
 const PATH_SEGMENT: &AsciiSet = &escape::COMPONENT
     .remove(b'!')
     .remove(b'$')
@@ -73,24 +75,45 @@ enum PairsLocation {
 
 impl<'a> Substitution<'a> {
     /// Starts an attempt that can use the static secrets in `access`, and `fetched_tokens`.
-    pub(super) fn new(access: &'a SecretAccess, fetched_tokens: &'a [FetchedToken], limits: &'a Limits) -> Self {
-        Self { access, fetched_tokens, limits, growth_bytes: 0 }
+    pub(super) fn new(
+        access: &'a SecretAccess,
+        fetched_tokens: &'a [FetchedToken],
+        limits: &'a Limits,
+    ) -> Self {
+        Self {
+            access,
+            fetched_tokens,
+            limits,
+            growth_bytes: 0,
+        }
     }
 
     /// Returns the target and the headers of `request`, with secrets injected.
-    pub(super) fn head(&mut self, request: &Request) -> Result<(Target, Fields), SubstitutionError> {
+    pub(super) fn head(
+        &mut self,
+        request: &Request,
+    ) -> Result<(Target, Fields), SubstitutionError> {
         let mut fields = Fields::default();
         for (name, value) in request.fields.iter() {
             let injected = self.header(name, value)?;
             let value = injected.as_deref().unwrap_or(value);
-            fields.append(name, value).map_err(|_| CredentialError::InvalidSubstitution)?;
+            fields
+                .append(name, value)
+                .map_err(|_| CredentialError::InvalidSubstitution)?;
         }
         Ok((self.target(&request.target)?, fields))
     }
 
-    /// Returns `body` with secrets injected. It must be uncompressed UTF-8, and be a form, JSON or `text/*`.
-    pub(super) fn body(&mut self, fields: &Fields, body: &[u8]) -> Result<Vec<u8>, SubstitutionError> {
-        let is_compressed = fields.list("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity"));
+    /// Returns `body` with secrets injected. It must be uncompressed UTF-8, and be a form, JSON or
+    /// `text/*`.
+    pub(super) fn body(
+        &mut self,
+        fields: &Fields,
+        body: &[u8],
+    ) -> Result<Vec<u8>, SubstitutionError> {
+        let is_compressed = fields
+            .list("content-encoding")
+            .any(|coding| !coding.eq_ignore_ascii_case(b"identity"));
         if is_compressed || str::from_utf8(body).is_err() {
             return Err(CredentialError::UnsupportedLocation.into());
         }
@@ -107,11 +130,15 @@ impl<'a> Substitution<'a> {
         }
     }
 
-    /// Returns a WebSocket text message with secrets injected. A message has no media type, so it counts as JSON if it
-    /// starts like an object or an array.
+    /// Returns a WebSocket text message with secrets injected. A message has no media type, so it
+    /// counts as JSON if it starts like an object or an array.
     pub(super) fn message(&mut self, text: &str) -> Result<Vec<u8>, SubstitutionError> {
         let is_json = text.trim_start().starts_with(['{', '[']);
-        let location = if is_json { PlaceholderLocation::JsonPayload } else { PlaceholderLocation::TextPayload };
+        let location = if is_json {
+            PlaceholderLocation::JsonPayload
+        } else {
+            PlaceholderLocation::TextPayload
+        };
         self.replace_all(text.as_bytes(), location)
     }
 
@@ -125,15 +152,24 @@ impl<'a> Substitution<'a> {
             return Ok(None);
         }
         let injected = self.replace_all(value, PlaceholderLocation::Header(name))?;
-        // Headers have no standard encoding, so a percent-encoded placeholder is not replaced. It is rejected here.
+        // Headers have no standard encoding, so a percent-encoded placeholder is not replaced. It
+        // is rejected here.
         reject_placeholder(&injected)?;
         Ok(Some(injected))
     }
 
-    fn basic_auth(&mut self, header_name: &str, original: &BasicAuth<'_>) -> Result<Vec<u8>, SubstitutionError> {
-        let mut login = self.replace_all(&original.decoded, PlaceholderLocation::BasicAuth(header_name))?;
+    fn basic_auth(
+        &mut self,
+        header_name: &str,
+        original: &BasicAuth<'_>,
+    ) -> Result<Vec<u8>, SubstitutionError> {
+        let mut login = self.replace_all(
+            &original.decoded,
+            PlaceholderLocation::BasicAuth(header_name),
+        )?;
         reject_placeholder(&login)?;
-        // A client that is given a placeholder as the user takes the placeholder's first colon for the separator.
+        // A client that is given a placeholder as the user takes the placeholder's first colon for
+        // the separator.
         if !login.contains(&b':') {
             login.push(b':');
         }
@@ -142,7 +178,10 @@ impl<'a> Substitution<'a> {
         let value = [original.scheme, encoded.as_bytes()].concat();
         // If the server echoes the header, the client sees the base64 that it sent.
         let replacement = String::from_utf8_lossy(original.encoded).into();
-        self.access.record_injected(RedactionPattern { secret: Secret::new(encoded), replacement });
+        self.access.record_injected(RedactionPattern {
+            secret: Secret::new(encoded),
+            replacement,
+        });
         Ok(value)
     }
 
@@ -155,10 +194,12 @@ impl<'a> Substitution<'a> {
             injected.push(b'?');
             injected.extend(self.pairs(query.as_bytes(), PairsLocation::Query)?);
         }
-        Ok(Target::parse(injected.into(), self.limits).map_err(|_| CredentialError::InvalidSubstitution)?)
+        Ok(Target::parse(injected.into(), self.limits)
+            .map_err(|_| CredentialError::InvalidSubstitution)?)
     }
 
-    /// Rewrites the segments that contain a placeholder, and leaves the others exactly as they were encoded.
+    /// Rewrites the segments that contain a placeholder, and leaves the others exactly as they were
+    /// encoded.
     fn path(&mut self, path: &str) -> Result<String, SubstitutionError> {
         let mut out = String::with_capacity(path.len());
         for segment in path.split('/').skip(1) {
@@ -168,8 +209,12 @@ impl<'a> Substitution<'a> {
                 continue;
             }
             // `replace_all` fills in the prefix for each placeholder that it finds.
-            let location = PlaceholderLocation::Path { earlier_segments: &out, segment_prefix: &[] };
-            let injected = self.replace_all(&escape::percent_decode(segment.as_bytes()), location)?;
+            let location = PlaceholderLocation::Path {
+                earlier_segments: &out,
+                segment_prefix: &[],
+            };
+            let injected =
+                self.replace_all(&escape::percent_decode(segment.as_bytes()), location)?;
             if injected == b"." || injected == b".." {
                 return Err(CredentialError::InvalidSubstitution.into());
             }
@@ -178,8 +223,13 @@ impl<'a> Substitution<'a> {
         Ok(out)
     }
 
-    /// Rewrites the values that contain a placeholder, and leaves the other pairs exactly as they were encoded.
-    fn pairs(&mut self, text: &[u8], pairs_location: PairsLocation) -> Result<Vec<u8>, SubstitutionError> {
+    /// Rewrites the values that contain a placeholder, and leaves the other pairs exactly as they
+    /// were encoded.
+    fn pairs(
+        &mut self,
+        text: &[u8],
+        pairs_location: PairsLocation,
+    ) -> Result<Vec<u8>, SubstitutionError> {
         let mut out = Vec::with_capacity(text.len());
         for (index, pair) in text.split(|byte| *byte == b'&').enumerate() {
             if index > 0 {
@@ -199,26 +249,42 @@ impl<'a> Substitution<'a> {
                 PairsLocation::FormBody => PlaceholderLocation::TextPayload,
             };
             let injected = self.replace_all(&escape::form_decode(value), location)?;
-            out.extend([name, b"=", escape::percent_encode(&injected, escape::COMPONENT).as_bytes()].concat());
+            out.extend(
+                [
+                    name,
+                    b"=",
+                    escape::percent_encode(&injected, escape::COMPONENT).as_bytes(),
+                ]
+                .concat(),
+            );
         }
         Ok(out)
     }
 
     /// Replaces every literal placeholder in `text`, which has been decoded already.
-    fn replace_all(&mut self, text: &[u8], location: PlaceholderLocation<'_>) -> Result<Vec<u8>, SubstitutionError> {
+    fn replace_all(
+        &mut self,
+        text: &[u8],
+        location: PlaceholderLocation<'_>,
+    ) -> Result<Vec<u8>, SubstitutionError> {
         let mut out = Vec::with_capacity(text.len());
         let mut copied = 0;
         for found in placeholder::find_all(text) {
             let location = match location {
-                PlaceholderLocation::Path { earlier_segments, .. } => {
-                    PlaceholderLocation::Path { earlier_segments, segment_prefix: &text[..found.span.start] }
-                }
+                PlaceholderLocation::Path {
+                    earlier_segments, ..
+                } => PlaceholderLocation::Path {
+                    earlier_segments,
+                    segment_prefix: &text[..found.span.start],
+                },
                 other => other,
             };
             let variable = found.variable.ok_or(CredentialError::UnknownPlaceholder)?;
             let secret = self.use_secret(variable, location)?;
             let value = match location {
-                PlaceholderLocation::Path { .. } if secret.expose().contains(['/', '\\', '?', '#']) => {
+                PlaceholderLocation::Path { .. }
+                    if secret.expose().contains(['/', '\\', '?', '#']) =>
+                {
                     return Err(CredentialError::InvalidSubstitution.into());
                 }
                 PlaceholderLocation::JsonPayload => &escape::json(secret.expose()),
@@ -226,8 +292,11 @@ impl<'a> Substitution<'a> {
             };
 
             self.growth_bytes += value.len().saturating_sub(found.span.len());
-            self.limits.check(GROWTH_BYTES, self.growth_bytes).map_err(CredentialError::Limit)?;
-            // The reservation is exact, since doubling a large buffer would exceed the memory that was budgeted for it.
+            self.limits
+                .check(GROWTH_BYTES, self.growth_bytes)
+                .map_err(CredentialError::Limit)?;
+            // The reservation is exact, since doubling a large buffer would exceed the memory that
+            // was budgeted for it.
             out.reserve_exact((text.len() - copied + value.len()).saturating_sub(found.span.len()));
             out.extend_from_slice(&text[copied..found.span.start]);
             out.extend_from_slice(value.as_bytes());
@@ -238,23 +307,36 @@ impl<'a> Substitution<'a> {
     }
 
     /// Returns the secret for `variable` if it may go at `location`, and records it for redaction.
-    fn use_secret(&self, variable: &str, location: PlaceholderLocation<'_>) -> Result<Secret, SubstitutionError> {
+    fn use_secret(
+        &self,
+        variable: &str,
+        location: PlaceholderLocation<'_>,
+    ) -> Result<Secret, SubstitutionError> {
         let secret = match &self.access.credential(variable, location)?.value {
             CredentialValue::Static(secret) => secret,
             CredentialValue::Unreadable => return Err(CredentialError::UnreadableSecret.into()),
             CredentialValue::Token(request) => {
-                match self.fetched_tokens.iter().find(|fetched| Arc::ptr_eq(&fetched.request, request)) {
+                match self
+                    .fetched_tokens
+                    .iter()
+                    .find(|fetched| Arc::ptr_eq(&fetched.request, request))
+                {
                     Some(fetched) => &fetched.token,
                     None => return Err(SubstitutionError::NeedsToken(Arc::clone(request))),
                 }
             }
         };
-        self.access.record_injected(RedactionPattern::for_variable(secret.clone(), variable));
+        self.access
+            .record_injected(RedactionPattern::for_variable(secret.clone(), variable));
         Ok(secret.clone())
     }
 }
 
 /// Fails if `text`, which is not going to be rewritten, contains a placeholder.
 fn reject_placeholder(text: &[u8]) -> Result<(), CredentialError> {
-    if contains_placeholder(text) { Err(CredentialError::UnsupportedLocation) } else { Ok(()) }
+    if contains_placeholder(text) {
+        Err(CredentialError::UnsupportedLocation)
+    } else {
+        Ok(())
+    }
 }

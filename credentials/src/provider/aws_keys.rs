@@ -18,7 +18,8 @@ pub(crate) struct AwsKeys {
 impl AwsKeys {
     /// Returns whether `provider` has an access key and a secret key, even if they are unreadable.
     pub(crate) fn are_configured_in(provider: &Provider) -> bool {
-        provider.credential(ACCESS_KEY_ID).is_some() && provider.credential(SECRET_ACCESS_KEY).is_some()
+        provider.credential(ACCESS_KEY_ID).is_some()
+            && provider.credential(SECRET_ACCESS_KEY).is_some()
     }
 
     /// Returns the provider's keys, or `None` if any of them could not be read.
@@ -37,5 +38,7 @@ impl AwsKeys {
 
 /// Returns whether `credential` is one of the AWS keys.
 pub(crate) fn is_aws_key(credential: &Credential) -> bool {
-    [ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN].iter().any(|variable| credential.has_variable(variable))
+    [ACCESS_KEY_ID, SECRET_ACCESS_KEY, SESSION_TOKEN]
+        .iter()
+        .any(|variable| credential.has_variable(variable))
 }

@@ -1,4 +1,5 @@
-//! Decodes a gzip or deflate response body in bounded steps, so that it can be searched for secrets.
+//! Decodes a gzip or deflate response body in bounded steps, so that it can be searched for
+//! secrets.
 
 use weir_l7::inflate::{DeflateFormat, InflateStatus, Inflater};
 use weir_limits::Limits;
@@ -12,13 +13,14 @@ pub(super) struct ContentDecoder(Inflater);
 impl ContentDecoder {
     /// Creates a decoder for a value of `Content-Encoding`. Fails unless that is gzip or deflate.
     pub(super) fn new(coding: &[u8]) -> Result<Self, CredentialError> {
-        let format = if coding.eq_ignore_ascii_case(b"gzip") || coding.eq_ignore_ascii_case(b"x-gzip") {
-            DeflateFormat::Gzip
-        } else if coding.eq_ignore_ascii_case(b"deflate") {
-            DeflateFormat::Zlib
-        } else {
-            return Err(CredentialError::UnsupportedEncoding);
-        };
+        let format =
+            if coding.eq_ignore_ascii_case(b"gzip") || coding.eq_ignore_ascii_case(b"x-gzip") {
+                DeflateFormat::Gzip
+            } else if coding.eq_ignore_ascii_case(b"deflate") {
+                DeflateFormat::Zlib
+            } else {
+                return Err(CredentialError::UnsupportedEncoding);
+            };
         Ok(Self(Inflater::new(format)))
     }
 
@@ -38,7 +40,9 @@ impl ContentDecoder {
             return Err(CredentialError::UnsupportedEncoding);
         }
         *data = &data[step.consumed..];
-        limits.check(DECODED_BYTES, self.0.total_out()).map_err(CredentialError::DecodedTooLarge)?;
+        limits
+            .check(DECODED_BYTES, self.0.total_out())
+            .map_err(CredentialError::DecodedTooLarge)?;
         decoded.truncate(step.produced);
         Ok(decoded)
     }

@@ -1,6 +1,7 @@
 //! Redacts the frames that a WebSocket server sends, without buffering whole messages.
 //!
-//! Redaction can change a payload's length, so each chunk of a data frame is forwarded as a fragment of its own.
+//! Redaction can change a payload's length, so each chunk of a data frame is forwarded as a
+//! fragment of its own.
 
 use weir_l7::websocket::{Control, Data, OpCode, ParsedHeader, encode_header};
 
@@ -46,9 +47,20 @@ enum FrameHandling {
 
 impl FrameRedactor {
     /// Redacts `input` into `out`. The input may begin and end anywhere in a frame.
-    pub(crate) fn push(&mut self, patterns: &[RedactionPattern], mut input: &[u8], out: &mut Vec<u8>) {
-        while let Some(mut frame) = self.frame.take().or_else(|| self.read_header(&mut input, out)) {
-            let chunk_length = usize::try_from(frame.remaining_bytes).unwrap_or(usize::MAX).min(input.len());
+    pub(crate) fn push(
+        &mut self,
+        patterns: &[RedactionPattern],
+        mut input: &[u8],
+        out: &mut Vec<u8>,
+    ) {
+        while let Some(mut frame) = self
+            .frame
+            .take()
+            .or_else(|| self.read_header(&mut input, out))
+        {
+            let chunk_length = usize::try_from(frame.remaining_bytes)
+                .unwrap_or(usize::MAX)
+                .min(input.len());
             let (chunk, rest) = input.split_at(chunk_length);
             input = rest;
             frame.remaining_bytes -= chunk_length as u64;
@@ -59,7 +71,11 @@ impl FrameRedactor {
                     self.push_message_chunk(patterns, chunk, ends_frame && ends_message, out);
                 }
                 FrameHandling::Control(opcode) => {
-                    self.control_payload.extend(chunk.iter().take(MAX_CONTROL_BYTES - self.control_payload.len()));
+                    self.control_payload.extend(
+                        chunk
+                            .iter()
+                            .take(MAX_CONTROL_BYTES - self.control_payload.len()),
+                    );
                     if ends_frame {
                         self.finish_control_frame(patterns, opcode, out);
                     }
@@ -73,17 +89,25 @@ impl FrameRedactor {
         }
     }
 
-    /// Takes a header off the start of `input`. Returns `None` if the input ends before the header does.
+    /// Takes a header off the start of `input`. Returns `None` if the input ends before the header
+    /// does.
     fn read_header(&mut self, input: &mut &[u8], out: &mut Vec<u8>) -> Option<CurrentFrame> {
         let already_buffered = self.partial_header.len();
-        self.partial_header.extend_from_slice(&input[..input.len().min(MAX_HEADER_BYTES)]);
+        self.partial_header
+            .extend_from_slice(&input[..input.len().min(MAX_HEADER_BYTES)]);
         let header = ParsedHeader::parse_any_opcode(&self.partial_header)?;
         *input = &input[header.header_len - already_buffered..];
 
-        let message = FrameHandling::Message { ends_message: header.is_final() };
+        let message = FrameHandling::Message {
+            ends_message: header.is_final(),
+        };
         let handling = match header.opcode() {
             OpCode::Data(opcode @ (Data::Text | Data::Binary)) => {
-                let mode = if opcode == Data::Text { ReplacementMode::Text } else { ReplacementMode::SameLength };
+                let mode = if opcode == Data::Text {
+                    ReplacementMode::Text
+                } else {
+                    ReplacementMode::SameLength
+                };
                 self.message = StreamRedactor::new(mode);
                 self.next_opcode = Some(opcode);
                 message
@@ -98,11 +122,22 @@ impl FrameRedactor {
             }
         };
         self.partial_header.clear();
-        Some(CurrentFrame { handling, remaining_bytes: header.payload_len })
+        Some(CurrentFrame {
+            handling,
+            remaining_bytes: header.payload_len,
+        })
     }
 
-    fn push_message_chunk(&mut self, patterns: &[RedactionPattern], chunk: &[u8], is_last: bool, out: &mut Vec<u8>) {
-        let Some(opcode) = self.next_opcode else { return };
+    fn push_message_chunk(
+        &mut self,
+        patterns: &[RedactionPattern],
+        chunk: &[u8],
+        is_last: bool,
+        out: &mut Vec<u8>,
+    ) {
+        let Some(opcode) = self.next_opcode else {
+            return;
+        };
         let mut redacted = Vec::new();
         if is_last {
             self.message.push_last(patterns, chunk, &mut redacted);
@@ -117,13 +152,21 @@ impl FrameRedactor {
         write_frame(OpCode::Data(opcode), is_last, &redacted, out);
     }
 
-    /// Writes a control frame, which was buffered because it cannot be fragmented. A close frame whose reason contains a
-    /// secret keeps only its status code.
-    fn finish_control_frame(&mut self, patterns: &[RedactionPattern], opcode: Control, out: &mut Vec<u8>) {
+    /// Writes a control frame, which was buffered because it cannot be fragmented. A close frame
+    /// whose reason contains a secret keeps only its status code.
+    fn finish_control_frame(
+        &mut self,
+        patterns: &[RedactionPattern],
+        opcode: Control,
+        out: &mut Vec<u8>,
+    ) {
         let original = std::mem::take(&mut self.control_payload);
         let redacted = StreamRedactor::redact_all(ReplacementMode::SameLength, patterns, &original);
-        let payload =
-            if opcode == Control::Close && redacted != original { &original[..CLOSE_CODE_BYTES] } else { &redacted };
+        let payload = if opcode == Control::Close && redacted != original {
+            &original[..CLOSE_CODE_BYTES]
+        } else {
+            &redacted
+        };
         let is_final = true;
         write_frame(OpCode::Control(opcode), is_final, payload, out);
     }

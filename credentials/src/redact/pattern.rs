@@ -15,6 +15,9 @@ pub(crate) struct RedactionPattern {
 impl RedactionPattern {
     /// Creates a pattern that replaces `secret` with the placeholder for `variable`.
     pub(crate) fn for_variable(secret: Secret, variable: &str) -> Self {
-        Self { secret, replacement: placeholder::for_variable(variable).into() }
+        Self {
+            secret,
+            replacement: placeholder::for_variable(variable).into(),
+        }
     }
 }

@@ -1,24 +1,28 @@
-//! Replaces secrets in text that arrives in chunks, including a secret that is split between chunks.
+//! Replaces secrets in text that arrives in chunks, including a secret that is split between
+//! chunks.
 
 use std::cmp::Reverse;
 
 use super::pattern::RedactionPattern;
 use crate::secret::EncodedSecret;
 
-/// In a binary stream, a suffix of up to this many bytes is forwarded at once, even if it could start a secret.
+/// In a binary stream, a suffix of up to this many bytes is forwarded at once, even if it could
+/// start a secret.
 const MAX_EAGER_SUFFIX_BYTES: usize = 3;
 
 /// The way in which a secret is replaced.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum ReplacementMode {
-    /// The secret becomes its placeholder (the text that the sandbox knows it by), so the length of the text may change.
+    /// The secret becomes its placeholder (the text that the sandbox knows it by), so the length of
+    /// the text may change.
     #[default]
     Text,
-    /// The placeholder is truncated or padded to the secret's length, so that lengths and offsets stay correct.
+    /// The placeholder is truncated or padded to the secret's length, so that lengths and offsets
+    /// stay correct.
     SameLength,
-    /// This is like `SameLength`, for a client that may wait for the last byte of one message before it sends the
-    /// next, as in gRPC. One message in 256 ends in a secret's first byte, and buffering that byte would stall the call
-    /// for good. So a short suffix is forwarded at once.
+    /// This is like `SameLength`, for a client that may wait for the last byte of one message
+    /// before it sends the next, as in gRPC. One message in 256 ends in a secret's first byte, and
+    /// buffering that byte would stall the call for good. So a short suffix is forwarded at once.
     BinaryStream,
 }
 
@@ -35,7 +39,8 @@ pub(super) struct StreamRedactor {
     mode: ReplacementMode,
     /// The suffix of the input so far that could be the start of a secret.
     pending: Vec<u8>,
-    /// The number of bytes at the start of `pending` that [`ReplacementMode::BinaryStream`] has forwarded already.
+    /// The number of bytes at the start of `pending` that [`ReplacementMode::BinaryStream`] has
+    /// forwarded already.
     forwarded: usize,
 }
 
@@ -49,11 +54,18 @@ struct SecretMatch<'a> {
 impl StreamRedactor {
     /// Creates a redactor for a new stream.
     pub(super) fn new(mode: ReplacementMode) -> Self {
-        Self { mode, ..Self::default() }
+        Self {
+            mode,
+            ..Self::default()
+        }
     }
 
     /// Returns a redacted copy of `text`, which is complete.
-    pub(super) fn redact_all(mode: ReplacementMode, patterns: &[RedactionPattern], text: &[u8]) -> Vec<u8> {
+    pub(super) fn redact_all(
+        mode: ReplacementMode,
+        patterns: &[RedactionPattern],
+        text: &[u8],
+    ) -> Vec<u8> {
         let mut redacted = Vec::new();
         Self::new(mode).push_last(patterns, text, &mut redacted);
         redacted
@@ -65,28 +77,44 @@ impl StreamRedactor {
     }
 
     /// Redacts the last chunk into `out`, and flushes whatever is buffered.
-    pub(super) fn push_last(&mut self, patterns: &[RedactionPattern], chunk: &[u8], out: &mut Vec<u8>) {
+    pub(super) fn push_last(
+        &mut self,
+        patterns: &[RedactionPattern],
+        chunk: &[u8],
+        out: &mut Vec<u8>,
+    ) {
         self.push_chunk(patterns, chunk, ChunkPosition::Last, out);
     }
 
-    fn push_chunk(&mut self, patterns: &[RedactionPattern], chunk: &[u8], position: ChunkPosition, out: &mut Vec<u8>) {
+    fn push_chunk(
+        &mut self,
+        patterns: &[RedactionPattern],
+        chunk: &[u8],
+        position: ChunkPosition,
+        out: &mut Vec<u8>,
+    ) {
         let output_start = out.len();
         self.replace_secrets(patterns, chunk, position, out);
 
-        // The output starts with the old `pending`, and the bytes of it that were forwarded must not be sent twice.
+        // The output starts with the old `pending`, and the bytes of it that were forwarded must
+        // not be sent twice.
         let repeated = self.forwarded.min(out.len() - output_start);
         out.drain(output_start..output_start + repeated);
         self.forwarded -= repeated;
 
-        if self.mode == ReplacementMode::BinaryStream && self.pending.len() <= MAX_EAGER_SUFFIX_BYTES {
+        if self.mode == ReplacementMode::BinaryStream
+            && self.pending.len() <= MAX_EAGER_SUFFIX_BYTES
+        {
             out.extend_from_slice(&self.pending[self.forwarded..]);
             self.forwarded = self.pending.len();
         }
     }
 
-    /// Redacts `pending` followed by `chunk`, and leaves the suffix that is still undecided in `pending`.
+    /// Redacts `pending` followed by `chunk`, and leaves the suffix that is still undecided in
+    /// `pending`.
     ///
-    /// The result does not depend on where the text is split. Of two matches, the earlier wins, and then the longer.
+    /// The result does not depend on where the text is split. Of two matches, the earlier wins, and
+    /// then the longer.
     fn replace_secrets(
         &mut self,
         patterns: &[RedactionPattern],
@@ -101,7 +129,8 @@ impl StreamRedactor {
             joined.extend_from_slice(chunk);
             &joined
         };
-        // This returns where the suffix starts that could still become a secret. After the last chunk, none can.
+        // This returns where the suffix starts that could still become a secret. After the last
+        // chunk, none can.
         let undecided_from = |from: usize| match position {
             ChunkPosition::MoreFollows => find_partial_match(patterns, text, from),
             ChunkPosition::Last => text.len(),
@@ -112,7 +141,9 @@ impl StreamRedactor {
         let mut undecided = undecided_from(0);
         loop {
             let decided = matches.iter().filter(|found| found.start < undecided);
-            let Some(found) = decided.min_by_key(|found| (found.start, Reverse(found.encoding.needle().len()))) else {
+            let Some(found) =
+                decided.min_by_key(|found| (found.start, Reverse(found.encoding.needle().len())))
+            else {
                 break;
             };
             let secret_length = found.encoding.needle().len();
@@ -140,7 +171,9 @@ impl SecretMatch<'_> {
         if self.start >= from {
             return true;
         }
-        let Some(offset) = self.encoding.find(&text[from..]) else { return false };
+        let Some(offset) = self.encoding.find(&text[from..]) else {
+            return false;
+        };
         self.start = from + offset;
         true
     }
@@ -152,17 +185,23 @@ fn first_matches<'a>(patterns: &'a [RedactionPattern], text: &[u8]) -> Vec<Secre
     for pattern in patterns {
         for encoding in pattern.secret.encodings() {
             if let Some(start) = encoding.find(text) {
-                matches.push(SecretMatch { start, encoding, replacement: &pattern.replacement });
+                matches.push(SecretMatch {
+                    start,
+                    encoding,
+                    replacement: &pattern.replacement,
+                });
             }
         }
     }
     matches
 }
 
-/// Returns the start of the longest suffix of `text[from..]` that more input could complete into a secret. Returns the
-/// length of `text` if there is no such suffix.
+/// Returns the start of the longest suffix of `text[from..]` that more input could complete into a
+/// secret. Returns the length of `text` if there is no such suffix.
 fn find_partial_match(patterns: &[RedactionPattern], text: &[u8], from: usize) -> usize {
-    let encodings = patterns.iter().flat_map(|pattern| pattern.secret.encodings());
+    let encodings = patterns
+        .iter()
+        .flat_map(|pattern| pattern.secret.encodings());
     let offsets = encodings.filter_map(|encoding| find_truncated(&text[from..], encoding.needle()));
     offsets.min().map_or(text.len(), |offset| from + offset)
 }
@@ -170,6 +209,7 @@ fn find_partial_match(patterns: &[RedactionPattern], text: &[u8], from: usize) -
 /// Returns the start of the longest suffix of `text` that is a proper prefix of `needle`.
 fn find_truncated(text: &[u8], needle: &[u8]) -> Option<usize> {
     let earliest = (text.len() + 1).saturating_sub(needle.len());
-    let mut candidates = memchr::memchr_iter(*needle.first()?, &text[earliest..]).map(|offset| earliest + offset);
+    let mut candidates =
+        memchr::memchr_iter(*needle.first()?, &text[earliest..]).map(|offset| earliest + offset);
     candidates.find(|&start| needle.starts_with(&text[start..]))
 }

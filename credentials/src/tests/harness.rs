@@ -1,4 +1,5 @@
-//! Builds credentials for a test. A [`TestSetup`] describes the configuration, and loading it gives a [`TestHarness`].
+//! Builds credentials for a test. A [`TestSetup`] describes the configuration, and loading it gives
+//! a [`TestHarness`].
 
 use std::sync::Arc;
 
@@ -12,8 +13,8 @@ use weir_policy::Policy;
 
 use super::mock_issuer::MockIssuer;
 use crate::{
-    CommandOutputs, CredentialError, CredentialInputs, CredentialReload, CredentialScope, Credentials, InferenceConfig,
-    ProviderConfig, TokenCache,
+    CommandOutputs, CredentialError, CredentialInputs, CredentialReload, CredentialScope,
+    Credentials, InferenceConfig, ProviderConfig, TokenCache,
 };
 
 /// The placeholder for the variable `KEY`.
@@ -29,7 +30,8 @@ pub(super) const PROVIDER_TABLE: &str = "[[provider]]\nname = 'p'\nprofile = 'p.
 // These are the values of `inject_head`'s parameter `will_be_signed`.
 pub(super) const TO_BE_SIGNED: bool = true;
 pub(super) const NOT_SIGNED: bool = false;
-// These are the values of the parameter `is_protected`, which says that the upstream connection has TLS or is private.
+// These are the values of the parameter `is_protected`, which says that the upstream connection has
+// TLS or is private.
 pub(super) const PROTECTED: bool = true;
 pub(super) const CLEARTEXT: bool = false;
 
@@ -82,7 +84,9 @@ impl TestSetup {
     pub(super) fn with_credential(keys: &str) -> Self {
         Self {
             config: PROVIDER_TABLE.into(),
-            profile: format!("credentials: [{{ name: key, env_vars: [KEY], {keys} }}]\nendpoints: [{REST_ENDPOINT}]"),
+            profile: format!(
+                "credentials: [{{ name: key, env_vars: [KEY], {keys} }}]\nendpoints: [{REST_ENDPOINT}]"
+            ),
             endpoints: "",
             provider_args: Vec::new(),
             variables: vec![("KEY", SECRET.into())],
@@ -108,26 +112,40 @@ impl TestSetup {
         self.try_load(Some(&reload)).await.unwrap()
     }
 
-    /// Asserts that loading fails with a message that contains `cause` and does not contain the secret.
+    /// Asserts that loading fails with a message that contains `cause` and does not contain the
+    /// secret.
     pub(super) async fn assert_load_fails(&self, cause: &str) {
-        let Err(error) = self.try_load(None).await else { panic!("it loaded; expected: {cause}") };
+        let Err(error) = self.try_load(None).await else {
+            panic!("it loaded; expected: {cause}")
+        };
         let message = error.to_string();
-        assert!(message.contains(cause) && !message.contains(SECRET), "{message}\nexpected: {cause}");
+        assert!(
+            message.contains(cause) && !message.contains(SECRET),
+            "{message}\nexpected: {cause}"
+        );
     }
 
     /// Loads as at start-up, or as a running supervisor does if there is a `reload`.
     async fn try_load(&self, reload: Option<&CredentialReload<'_>>) -> LoadResult {
         let directory = self.directory.path();
-        std::fs::write(directory.join("p.yaml"), format!("id: p\ndisplay_name: P\n{}", self.profile)).unwrap();
+        std::fs::write(
+            directory.join("p.yaml"),
+            format!("id: p\ndisplay_name: P\n{}", self.profile),
+        )
+        .unwrap();
         // The error's full form quotes the file, so the daemon shows only its message.
-        let config: OperatorFile = toml::from_str(&self.config).map_err(|error| error.message().to_owned())?;
+        let config: OperatorFile =
+            toml::from_str(&self.config).map_err(|error| error.message().to_owned())?;
 
         let mut settings = Settings::default();
         for (id, value) in &self.limits {
             settings.set(Layer::Operator, id, value).unwrap();
         }
         let limits = Limits::new(&settings);
-        let entry = format!("{{ binaries: [{{ path: '/**' }}], endpoints: [{}] }}", self.endpoints);
+        let entry = format!(
+            "{{ binaries: [{{ path: '/**' }}], endpoints: [{}] }}",
+            self.endpoints
+        );
         let policy_text = format!("version: 1\nnetwork_policies:\n  mine: {entry}");
         let mut policy = Policy::parse("f", policy_text.as_bytes(), &settings).unwrap();
 
@@ -138,7 +156,12 @@ impl TestSetup {
             inference: &config.inference,
             directory,
             state_dir: Some(directory),
-            environment: &|wanted| variables.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.into()),
+            environment: &|wanted| {
+                variables
+                    .iter()
+                    .find(|(name, _)| *name == wanted)
+                    .map(|(_, value)| value.into())
+            },
             limits: &limits,
         };
         let credentials = match reload {
@@ -147,8 +170,12 @@ impl TestSetup {
         };
 
         let buffers = BufferPool::new(&limits);
-        let network =
-            Network::with_transport(self.issuer.clone(), self.issuer.clone(), NetworkConfig::default(), &buffers);
+        let network = Network::with_transport(
+            self.issuer.clone(),
+            self.issuer.clone(),
+            NetworkConfig::default(),
+            &buffers,
+        );
         Ok(TestHarness {
             credentials: Arc::new(credentials),
             policy,
@@ -160,18 +187,36 @@ impl TestSetup {
 impl TestHarness {
     /// Returns the scope of `request`, sent to `host` over TLS.
     pub(super) fn scope(&self, host: &str, request: &Request) -> CredentialScope {
-        CredentialScope::new(&self.credentials, &self.tokens, &authority(host), &request.target, PROTECTED)
+        CredentialScope::new(
+            &self.credentials,
+            &self.tokens,
+            &authority(host),
+            &request.target,
+            PROTECTED,
+        )
     }
 
-    /// Injects secrets into a GET to a.test. Returns the target and the headers that go upstream on one line, such as
-    /// `/path A: value`, leaving out Host and Accept-Encoding.
-    pub(super) async fn inject(&self, target: &str, fields: &str) -> Result<String, CredentialError> {
+    /// Injects secrets into a GET to a.test. Returns the target and the headers that go upstream on
+    /// one line, such as `/path A: value`, leaving out Host and Accept-Encoding.
+    pub(super) async fn inject(
+        &self,
+        target: &str,
+        fields: &str,
+    ) -> Result<String, CredentialError> {
         let request = get(target, fields);
-        let sent = self.scope("a.test", &request).inject_head(&request, NOT_SIGNED).await?.unwrap();
+        let sent = self
+            .scope("a.test", &request)
+            .inject_head(&request, NOT_SIGNED)
+            .await?
+            .unwrap();
         assert_eq!(sent.fields.get("accept-encoding"), Some(&b"identity"[..]));
 
         let mut line = sent.target.as_str().to_owned();
-        for (name, value) in sent.fields.iter().filter(|(name, _)| !["Host", "Accept-Encoding"].contains(name)) {
+        for (name, value) in sent
+            .fields
+            .iter()
+            .filter(|(name, _)| !["Host", "Accept-Encoding"].contains(name))
+        {
             line += &format!(" {name}: {}", String::from_utf8_lossy(value));
         }
         Ok(line)
@@ -191,7 +236,11 @@ pub(super) fn get(target: &str, fields: &str) -> Request {
 /// Parses a request's head, whose lines end in a bare newline.
 pub(super) fn parse_request(head: &str) -> Request {
     let head = format!("{}\r\n\r\n", head.trim_end().replace('\n', "\r\n"));
-    match RequestHead::parse(&mut HeadScanner::default(), head.as_bytes(), &Limits::default()) {
+    match RequestHead::parse(
+        &mut HeadScanner::default(),
+        head.as_bytes(),
+        &Limits::default(),
+    ) {
         Ok(Some((RequestHead::Request(request), _length))) => request,
         _ => panic!("not a request: {head}"),
     }

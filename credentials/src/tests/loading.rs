@@ -3,7 +3,9 @@
 use weir_limits::Settings;
 use weir_policy::{Caller, Profile, Verdict};
 
-use super::harness::{PLACEHOLDER, PROTECTED, PROVIDER_TABLE, REST_ENDPOINT, SECRET, TestSetup, authority, get};
+use super::harness::{
+    PLACEHOLDER, PROTECTED, PROVIDER_TABLE, REST_ENDPOINT, SECRET, TestSetup, authority, get,
+};
 use crate::CredentialError;
 use crate::provider::profiles::BUILT_IN;
 
@@ -19,20 +21,45 @@ fn with_source(source: &str) -> TestSetup {
 fn the_built_in_profiles_load_without_warnings() {
     for (name, text) in BUILT_IN {
         let profile = Profile::parse(name, text, &Settings::default()).unwrap();
-        assert_eq!((profile.id.as_str(), &profile.warnings[..]), (name, &[][..]));
+        assert_eq!(
+            (profile.id.as_str(), &profile.warnings[..]),
+            (name, &[][..])
+        );
     }
 }
 
 #[tokio::test]
 async fn the_provider_flag_needs_no_file_and_opens_the_profiles_endpoints() {
-    let names = ["GITHUB_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"];
-    let provider_args = ["anthropic", "aws-s3", "github", "openai"].map(Into::into).into();
+    let names = [
+        "GITHUB_TOKEN",
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "OPENAI_API_KEY",
+        "ANTHROPIC_API_KEY",
+    ];
+    let provider_args = ["anthropic", "aws-s3", "github", "openai"]
+        .map(Into::into)
+        .into();
     let variables = names.map(|name| (name, SECRET.into())).into();
-    let harness = TestSetup { config: String::new(), provider_args, variables, ..TestSetup::default() }.load().await;
+    let harness = TestSetup {
+        config: String::new(),
+        provider_args,
+        variables,
+        ..TestSetup::default()
+    }
+    .load()
+    .await;
     assert!(harness.credentials.warnings().is_empty());
     let variables: Vec<_> = harness.credentials.variables().collect();
-    assert!(variables.contains(&("GH_TOKEN".into(), "openshell:resolve:env:v1_GH_TOKEN".into())));
-    assert!(variables.iter().all(|(name, value)| name != "AWS_SESSION_TOKEN" && !value.contains(SECRET)));
+    assert!(variables.contains(&(
+        "GH_TOKEN".into(),
+        "openshell:resolve:env:v1_GH_TOKEN".into()
+    )));
+    assert!(
+        variables
+            .iter()
+            .all(|(name, value)| name != "AWS_SESSION_TOKEN" && !value.contains(SECRET))
+    );
     for (host, path, allowed, bound) in [
         ("api.github.com", "/graphql", true, true),
         ("github.com", "/o/r.git/git-receive-pack", true, true),
@@ -42,22 +69,42 @@ async fn the_provider_flag_needs_no_file_and_opens_the_profiles_endpoints() {
         ("b.s3.eu-west-1.amazonaws.com", "/k", true, true),
     ] {
         let destination = authority(host);
-        let grant = harness.policy.evaluate_connection(&destination, Caller::Unknown).unwrap();
+        let grant = harness
+            .policy
+            .evaluate_connection(&destination, Caller::Unknown)
+            .unwrap();
         let websocket_upgrade = false;
-        let verdict = grant.evaluate_request("POST", &get(path, "").target, websocket_upgrade).verdict;
+        let verdict = grant
+            .evaluate_request("POST", &get(path, "").target, websocket_upgrade)
+            .verdict;
         assert_eq!(verdict == Verdict::Allow, allowed, "{host}{path}");
-        assert_eq!(harness.credentials.is_bound_to(&destination), bound, "{host}{path}");
+        assert_eq!(
+            harness.credentials.is_bound_to(&destination),
+            bound,
+            "{host}{path}"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_configured_provider_opens_nothing_until_the_flag_names_it() {
     for (provider_args, entry) in [(vec![], None), (vec!["p".into()], Some("_provider_p"))] {
-        let mut setup = TestSetup { provider_args, ..TestSetup::default() };
+        let mut setup = TestSetup {
+            provider_args,
+            ..TestSetup::default()
+        };
         setup.profile += "\nbinaries: ['/usr/bin/curl', { path: /bin/x }]";
         let harness = setup.load().await;
-        let grant = harness.policy.evaluate_connection(&authority("a.test"), Caller::Unchecked);
-        assert_eq!(grant.ok().map(|grant| grant.source().entry.to_string()).as_deref(), entry);
+        let grant = harness
+            .policy
+            .evaluate_connection(&authority("a.test"), Caller::Unchecked);
+        assert_eq!(
+            grant
+                .ok()
+                .map(|grant| grant.source().entry.to_string())
+                .as_deref(),
+            entry
+        );
     }
 }
 
@@ -66,16 +113,26 @@ async fn a_secret_is_one_line_of_bounded_size() {
     const MAX_SECRET_BYTES: usize = 8192;
     for source in ["{ file = 'secret' }", "{ command = ['cat', 'secret'] }"] {
         let setup = with_source(source);
-        let write = |text: &str| std::fs::write(setup.directory.path().join("secret"), text).unwrap();
+        let write =
+            |text: &str| std::fs::write(setup.directory.path().join("secret"), text).unwrap();
         for text in ["from-a-file\n".to_owned(), "x".repeat(MAX_SECRET_BYTES)] {
             write(&text);
             assert_eq!(
-                setup.load().await.inject("/", &format!("A: {PLACEHOLDER}")).await.unwrap(),
+                setup
+                    .load()
+                    .await
+                    .inject("/", &format!("A: {PLACEHOLDER}"))
+                    .await
+                    .unwrap(),
                 format!("/ A: {}", text.trim())
             );
         }
         let too_long = "x".repeat(MAX_SECRET_BYTES + 1);
-        for (text, cause) in [(too_long.as_str(), "credentials.secret_bytes"), ("a\nb", "one line"), (" \n", "empty")] {
+        for (text, cause) in [
+            (too_long.as_str(), "credentials.secret_bytes"),
+            ("a\nb", "one line"),
+            (" \n", "empty"),
+        ] {
             write(text);
             setup.assert_load_fails(cause).await;
         }
@@ -87,18 +144,30 @@ async fn a_command_that_fails_or_hangs_is_named() {
     with_source("{ command = ['false'] }")
         .assert_load_fails("the output of `false`: it ended with exit status: 1")
         .await;
-    with_source("{ command = ['yes'] }").assert_load_fails("credentials.secret_bytes").await;
-    let limits = vec![("credentials.command_wait", "100ms")];
-    TestSetup { limits, ..with_source("{ command = ['sleep', '600'] }") }
-        .assert_load_fails("credentials.command_wait")
+    with_source("{ command = ['yes'] }")
+        .assert_load_fails("credentials.secret_bytes")
         .await;
+    let limits = vec![("credentials.command_wait", "100ms")];
+    TestSetup {
+        limits,
+        ..with_source("{ command = ['sleep', '600'] }")
+    }
+    .assert_load_fails("credentials.command_wait")
+    .await;
 }
 
 #[tokio::test]
 async fn invalid_configuration_fails_to_load_with_its_cause() {
     let valid = || TestSetup::with_credential("required: true");
-    let config = |text: &str| TestSetup { config: text.into(), ..valid() };
-    let route = |rest: &str| config(&format!("[[inference.route]]\nname = 'r'\nmodel = 'm'\n{rest}"));
+    let config = |text: &str| TestSetup {
+        config: text.into(),
+        ..valid()
+    };
+    let route = |rest: &str| {
+        config(&format!(
+            "[[inference.route]]\nname = 'r'\nmodel = 'm'\n{rest}"
+        ))
+    };
     let bound = "{ host: b.test, port: 443, protocol: rest, access: full, \
                  credential_binding: { provider: p } }";
     for (setup, cause) in [
@@ -164,13 +233,24 @@ async fn invalid_configuration_fails_to_load_with_its_cause() {
 
 #[tokio::test]
 async fn an_unsupported_strategy_is_an_error_only_without_another_source() {
-    let mut setup =
-        TestSetup::with_credential("required: true, novel: 1, refresh: { strategy: Google-Service-Account-JWT }");
+    let mut setup = TestSetup::with_credential(
+        "required: true, novel: 1, refresh: { strategy: Google-Service-Account-JWT }",
+    );
     assert!(setup.load().await.credentials.warnings()[0].contains("unknown key `novel`"));
     setup.variables.clear();
-    setup.assert_load_fails("weir does not run the strategy `google_service_account_jwt`").await;
+    setup
+        .assert_load_fails("weir does not run the strategy `google_service_account_jwt`")
+        .await;
     setup.config += "credentials.key = { command = ['echo', 'from-a-command'] }";
-    assert_eq!(setup.load().await.inject("/", &format!("A: {PLACEHOLDER}")).await.unwrap(), "/ A: from-a-command");
+    assert_eq!(
+        setup
+            .load()
+            .await
+            .inject("/", &format!("A: {PLACEHOLDER}"))
+            .await
+            .unwrap(),
+        "/ A: from-a-command"
+    );
 }
 
 #[tokio::test]
@@ -181,15 +261,42 @@ async fn an_unreadable_secret_does_not_affect_the_others_on_reload() {
     );
     let route = "[[inference.route]]\nname = 'r'\nmodel = 'm'\nendpoint = 'https://m.test'\n\
                  protocols = ['model_discovery']\napi_key.file = 'gone'";
-    let config = format!("{PROVIDER_TABLE}credentials = {{ a.env = 'KEY', b.file = 'gone' }}\n{route}");
-    let harness = TestSetup { profile, config, ..TestSetup::default() }.reload().await;
-    let failures: Vec<_> = harness.credentials.failures().iter().map(ToString::to_string).collect();
-    assert!(failures[0].starts_with("provider `p`: cannot read") && failures[1].starts_with("inference route `r`"));
-    assert_eq!(harness.inject("/", &format!("A: {PLACEHOLDER}")).await, Ok(format!("/ A: {SECRET}")));
-    assert_eq!(harness.inject("/", "A: openshell:resolve:env:v1_GONE").await, Err(CredentialError::UnreadableSecret));
+    let config =
+        format!("{PROVIDER_TABLE}credentials = {{ a.env = 'KEY', b.file = 'gone' }}\n{route}");
+    let harness = TestSetup {
+        profile,
+        config,
+        ..TestSetup::default()
+    }
+    .reload()
+    .await;
+    let failures: Vec<_> = harness
+        .credentials
+        .failures()
+        .iter()
+        .map(ToString::to_string)
+        .collect();
+    assert!(
+        failures[0].starts_with("provider `p`: cannot read")
+            && failures[1].starts_with("inference route `r`")
+    );
+    assert_eq!(
+        harness.inject("/", &format!("A: {PLACEHOLDER}")).await,
+        Ok(format!("/ A: {SECRET}"))
+    );
+    assert_eq!(
+        harness
+            .inject("/", "A: openshell:resolve:env:v1_GONE")
+            .await,
+        Err(CredentialError::UnreadableSecret)
+    );
     let models = get("/v1/models", "");
     assert_eq!(
-        harness.credentials.route_inference(&models).unwrap().upstream_head(&models, PROTECTED),
+        harness
+            .credentials
+            .route_inference(&models)
+            .unwrap()
+            .upstream_head(&models, PROTECTED),
         Err(CredentialError::UnreadableSecret)
     );
 }

@@ -11,8 +11,8 @@ use weir_l7::Host;
 use weir_limits::{BufferPool, lock};
 use weir_net::{BoxedFuture, BufferedStream, Dialer, DnsLookup, ResolvedAddresses};
 
-/// A token endpoint that answers each connection after one second, with the next queued response. If none is queued, it
-/// never answers. Clones share their state.
+/// A token endpoint that answers each connection after one second, with the next queued response.
+/// If none is queued, it never answers. Clones share their state.
 #[derive(Clone, Default)]
 pub(super) struct MockIssuer(Arc<Mutex<IssuerState>>);
 
@@ -62,7 +62,9 @@ impl MockIssuer {
 
     fn record(&self, request: &str) {
         let (head, form) = request.split_once("\r\n\r\n").unwrap();
-        let authorization = head.lines().find_map(|line| line.strip_prefix("Authorization: "));
+        let authorization = head
+            .lines()
+            .find_map(|line| line.strip_prefix("Authorization: "));
         let mut state = lock(&self.0);
         state.forms.push(form.into());
         state.authorizations.push(authorization.map(str::to_owned));
@@ -76,7 +78,11 @@ impl DnsLookup for MockIssuer {
 }
 
 impl Dialer for MockIssuer {
-    fn dial<'a>(&'a self, _: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
+    fn dial<'a>(
+        &'a self,
+        _: SocketAddr,
+        buffers: &'a BufferPool,
+    ) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         let (client, server) = duplex(1 << 20);
         tokio::spawn(self.clone().serve(server));
         Box::pin(async { Ok(BufferedStream::new(client, buffers)) })

@@ -30,19 +30,28 @@ const CLOSE_CODE: &str = "\u{3}x";
 const OBJECT_STORE: bool = true;
 const API_SERVER: bool = false;
 
-/// The most bytes that one call of `redact_body` may process. It is small, so that a body takes several calls.
+/// The most bytes that one call of `redact_body` may process. It is small, so that a body takes
+/// several calls.
 const STEP_BYTES: usize = 64;
 
 /// Returns the scope of a request to the host that the secret is bound to.
 async fn bound_scope() -> CredentialScope {
-    TestSetup::default().load().await.scope("a.test", &get("/", ""))
+    TestSetup::default()
+        .load()
+        .await
+        .scope("a.test", &get("/", ""))
 }
 
 /// Parses a response's head, which starts with the status and has bare newlines.
 fn response(head: &str) -> Response {
     let head = format!("HTTP/1.1 {}\r\n\r\n", head.replace('\n', "\r\n"));
     let method = Method::parse("GET").unwrap();
-    let parsed = Response::parse(&mut HeadScanner::default(), head.as_bytes(), &method, &Limits::default());
+    let parsed = Response::parse(
+        &mut HeadScanner::default(),
+        head.as_bytes(),
+        &method,
+        &Limits::default(),
+    );
     let (response, _length) = parsed.unwrap().unwrap();
     response
 }
@@ -55,7 +64,11 @@ fn after_head(scope: &CredentialScope, head: &str) -> Redactor {
 }
 
 /// Passes one chunk of a body through `redactor`, and returns what is forwarded.
-fn redact_chunk(redactor: &mut Redactor, mut chunk: &[u8], limits: &Limits) -> Result<String, CredentialError> {
+fn redact_chunk(
+    redactor: &mut Redactor,
+    mut chunk: &[u8],
+    limits: &Limits,
+) -> Result<String, CredentialError> {
     let mut out = Vec::new();
     while redactor.redact_body(&mut chunk, STEP_BYTES, &mut out, limits)? {}
     Ok(String::from_utf8(out).unwrap())
@@ -85,7 +98,11 @@ fn gzip(text: &str) -> Vec<u8> {
 
 /// Encodes an unmasked frame with a short payload.
 fn frame(first_byte: u8, payload: &str) -> Vec<u8> {
-    [&[first_byte, u8::try_from(payload.len()).unwrap()], payload.as_bytes()].concat()
+    [
+        &[first_byte, u8::try_from(payload.len()).unwrap()],
+        payload.as_bytes(),
+    ]
+    .concat()
 }
 
 #[tokio::test]
@@ -94,13 +111,25 @@ async fn every_encoding_is_redacted_wherever_the_text_is_split() {
     let limits = Limits::default();
     let client_login = STANDARD.encode(format!("me:{PLACEHOLDER}"));
     let injected_login = STANDARD.encode(format!("me:{SECRET}"));
-    scope.inject_head(&get("/", &format!("Authorization: Basic {client_login}")), NOT_SIGNED).await.unwrap();
+    scope
+        .inject_head(
+            &get("/", &format!("Authorization: Basic {client_login}")),
+            NOT_SIGNED,
+        )
+        .await
+        .unwrap();
     let body = format!(
         "{SECRET}{SECRET} s3s3cr3t+\\/canary= s3cr3t%2B%2Fcanary%3D \
          s3cr3t\\u002B/canary= Basic {injected_login} s3cr"
     );
     for chunk_size in 1..=body.len() {
-        let redacted = redact_body(after_head(&scope, "200 OK"), body.as_bytes(), chunk_size, &limits).unwrap();
+        let redacted = redact_body(
+            after_head(&scope, "200 OK"),
+            body.as_bytes(),
+            chunk_size,
+            &limits,
+        )
+        .unwrap();
         assert_eq!(
             redacted,
             format!(
@@ -111,22 +140,36 @@ async fn every_encoding_is_redacted_wherever_the_text_is_split() {
         );
     }
 
-    // These user names put the secret at each alignment in base64. At most 13 characters encode the text around it.
+    // These user names put the secret at each alignment in base64. At most 13 characters encode the
+    // text around it.
     for user in ["a", "ab", "abc", "abcd"] {
         let body = STANDARD.encode(format!("{user}:{SECRET}!"));
-        let redacted = redact_body(after_head(&scope, "200 OK"), body.as_bytes(), 3, &limits).unwrap();
-        assert!(redacted.contains(PLACEHOLDER) && redacted.len() <= PLACEHOLDER.len() + 13, "{redacted}");
+        let redacted =
+            redact_body(after_head(&scope, "200 OK"), body.as_bytes(), 3, &limits).unwrap();
+        assert!(
+            redacted.contains(PLACEHOLDER) && redacted.len() <= PLACEHOLDER.len() + 13,
+            "{redacted}"
+        );
     }
 }
 
 #[tokio::test]
 async fn only_a_possible_prefix_of_a_secret_is_buffered() {
-    let mut redactor = after_head(&bound_scope().await, "200 OK\nContent-Type: text/event-stream");
+    let mut redactor = after_head(
+        &bound_scope().await,
+        "200 OK\nContent-Type: text/event-stream",
+    );
     let limits = Limits::default();
-    for (chunk, forwarded) in
-        [("data: 1\n\n", "data: 1\n\n"), ("a s3c", "a "), ("ond\n", "s3cond\n"), (SECRET, PLACEHOLDER)]
-    {
-        assert_eq!(redact_chunk(&mut redactor, chunk.as_bytes(), &limits).unwrap(), forwarded);
+    for (chunk, forwarded) in [
+        ("data: 1\n\n", "data: 1\n\n"),
+        ("a s3c", "a "),
+        ("ond\n", "s3cond\n"),
+        (SECRET, PLACEHOLDER),
+    ] {
+        assert_eq!(
+            redact_chunk(&mut redactor, chunk.as_bytes(), &limits).unwrap(),
+            forwarded
+        );
     }
 }
 
@@ -147,28 +190,83 @@ async fn a_head_is_redacted_and_selects_the_body_mode() {
 
     // Each case expects whether the body is redacted, and the framing that the client gets.
     for (is_object_store, head, expected) in [
-        (API_SERVER, "200 OK\nContent-Type: application/problem+json", Ok((true, chunked))),
-        (API_SERVER, "200 OK\nContent-Type: application/zip\nContent-Encoding: br", Ok((false, unchanged))),
-        (API_SERVER, "206 OK\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((false, unchanged))),
-        (API_SERVER, "400 Bad\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((true, chunked))),
-        (API_SERVER, "200 OK\nContent-Type: application/grpc+json", Ok((true, unchanged))),
-        (API_SERVER, "206 OK\nContent-Type: text/plain", Ok((true, unchanged))),
+        (
+            API_SERVER,
+            "200 OK\nContent-Type: application/problem+json",
+            Ok((true, chunked)),
+        ),
+        (
+            API_SERVER,
+            "200 OK\nContent-Type: application/zip\nContent-Encoding: br",
+            Ok((false, unchanged)),
+        ),
+        (
+            API_SERVER,
+            "206 OK\nContent-Type: application/zip\nContent-Encoding: gzip",
+            Ok((false, unchanged)),
+        ),
+        (
+            API_SERVER,
+            "400 Bad\nContent-Type: application/zip\nContent-Encoding: gzip",
+            Ok((true, chunked)),
+        ),
+        (
+            API_SERVER,
+            "200 OK\nContent-Type: application/grpc+json",
+            Ok((true, unchanged)),
+        ),
+        (
+            API_SERVER,
+            "206 OK\nContent-Type: text/plain",
+            Ok((true, unchanged)),
+        ),
         (
             API_SERVER,
             "200 OK\nContent-Type: text/plain\nContent-Encoding: br",
             Err(CredentialError::UnsupportedEncoding),
         ),
-        (API_SERVER, "200 OK\nContent-Encoding: gzip, gzip", Err(CredentialError::UnsupportedEncoding)),
-        (API_SERVER, "206 OK\nContent-Encoding: gzip", Err(CredentialError::UnsupportedEncoding)),
-        (OBJECT_STORE, "200 OK\nContent-Type: text/plain", Ok((true, unchanged))),
-        (OBJECT_STORE, "200 OK\nContent-Type: text/plain\nContent-Encoding: gzip", Ok((false, unchanged))),
-        (OBJECT_STORE, "403 No\nContent-Type: application/xml", Ok((true, chunked))),
+        (
+            API_SERVER,
+            "200 OK\nContent-Encoding: gzip, gzip",
+            Err(CredentialError::UnsupportedEncoding),
+        ),
+        (
+            API_SERVER,
+            "206 OK\nContent-Encoding: gzip",
+            Err(CredentialError::UnsupportedEncoding),
+        ),
+        (
+            OBJECT_STORE,
+            "200 OK\nContent-Type: text/plain",
+            Ok((true, unchanged)),
+        ),
+        (
+            OBJECT_STORE,
+            "200 OK\nContent-Type: text/plain\nContent-Encoding: gzip",
+            Ok((false, unchanged)),
+        ),
+        (
+            OBJECT_STORE,
+            "403 No\nContent-Type: application/xml",
+            Ok((true, chunked)),
+        ),
     ] {
         let mut redactor = scope.redactor(is_object_store).unwrap();
-        let framing = redactor.redact_head(&response(&format!("{head}\nContent-Length: 9"))).map(|head| head.framing);
-        assert_eq!(framing.map(|framing| (redactor.redacts_body(), framing)), expected, "{head}");
+        let framing = redactor
+            .redact_head(&response(&format!("{head}\nContent-Length: 9")))
+            .map(|head| head.framing);
+        assert_eq!(
+            framing.map(|framing| (redactor.redacts_body(), framing)),
+            expected,
+            "{head}"
+        );
     }
-    let range = redact_body(after_head(&scope, "206 OK"), format!("<{SECRET}>").as_bytes(), 4, &Limits::default());
+    let range = redact_body(
+        after_head(&scope, "206 OK"),
+        format!("<{SECRET}>").as_bytes(),
+        4,
+        &Limits::default(),
+    );
     assert_eq!(range, Ok(format!("<{}>", &PLACEHOLDER[..SECRET.len()])));
 }
 
@@ -176,17 +274,36 @@ async fn a_head_is_redacted_and_selects_the_body_mode() {
 async fn a_compressed_response_is_decoded_within_a_limit() {
     let scope = bound_scope().await;
     let mut settings = Settings::default();
-    settings.set(Layer::Operator, "credentials.decoded_bytes", "1KiB").unwrap();
+    settings
+        .set(Layer::Operator, "credentials.decoded_bytes", "1KiB")
+        .unwrap();
     let decode = |body: &[u8], chunk_size| {
-        redact_body(after_head(&scope, "200 OK\nContent-Encoding: GZIP"), body, chunk_size, &Limits::new(&settings))
+        redact_body(
+            after_head(&scope, "200 OK\nContent-Encoding: GZIP"),
+            body,
+            chunk_size,
+            &Limits::new(&settings),
+        )
     };
     let members = [gzip(&SECRET[..5]), gzip(&SECRET[5..])].concat();
     for chunk_size in [1, 7, 1000] {
         assert_eq!(decode(&members, chunk_size).as_deref(), Ok(PLACEHOLDER));
-        assert_eq!(decode(&gzip(&"x".repeat(1024)), chunk_size).unwrap().len(), 1024);
-        assert!(matches!(decode(&gzip(&"x".repeat(1025)), chunk_size), Err(CredentialError::DecodedTooLarge(_))));
-        assert_eq!(decode(&members[..members.len() - 1], chunk_size), Err(CredentialError::UnsupportedEncoding));
-        assert_eq!(decode(SECRET.as_bytes(), chunk_size), Err(CredentialError::UnsupportedEncoding));
+        assert_eq!(
+            decode(&gzip(&"x".repeat(1024)), chunk_size).unwrap().len(),
+            1024
+        );
+        assert!(matches!(
+            decode(&gzip(&"x".repeat(1025)), chunk_size),
+            Err(CredentialError::DecodedTooLarge(_))
+        ));
+        assert_eq!(
+            decode(&members[..members.len() - 1], chunk_size),
+            Err(CredentialError::UnsupportedEncoding)
+        );
+        assert_eq!(
+            decode(SECRET.as_bytes(), chunk_size),
+            Err(CredentialError::UnsupportedEncoding)
+        );
     }
 }
 
@@ -197,7 +314,12 @@ async fn server_messages_are_redacted_across_frames() {
     let first_half = format!("a {}", &SECRET[..4]);
     let second_half = &SECRET[4..];
 
-    let long_frame = [&[FIN | BINARY, LENGTH_16][..], &256u16.to_be_bytes(), &[b'x'; 256]].concat();
+    let long_frame = [
+        &[FIN | BINARY, LENGTH_16][..],
+        &256u16.to_be_bytes(),
+        &[b'x'; 256],
+    ]
+    .concat();
     let input = [
         frame(TEXT, &first_half),
         frame(FIN | PING, "ping"),
@@ -220,8 +342,16 @@ async fn server_messages_are_redacted_across_frames() {
 
     // Binary messages and control frames keep their length.
     let truncated = &PLACEHOLDER[..SECRET.len()];
-    let input = [frame(BINARY, &first_half), frame(FIN | PONG, SECRET), frame(FIN | CONTINUATION, second_half)];
-    let expected = [frame(BINARY, "a "), frame(FIN | PONG, truncated), frame(FIN | CONTINUATION, truncated)];
+    let input = [
+        frame(BINARY, &first_half),
+        frame(FIN | PONG, SECRET),
+        frame(FIN | CONTINUATION, second_half),
+    ];
+    let expected = [
+        frame(BINARY, "a "),
+        frame(FIN | PONG, truncated),
+        frame(FIN | CONTINUATION, truncated),
+    ];
     out.clear();
     scope.redact_frames(&mut redactor, &input.concat(), &mut out);
     assert_eq!(out, expected.concat());
@@ -237,7 +367,11 @@ async fn server_messages_are_redacted_across_frames() {
 #[tokio::test]
 async fn an_invalid_frame_is_forwarded_and_later_frames_are_still_redacted() {
     let scope = bound_scope().await;
-    let invalid = [frame(FIN | RESERVED, "reserved"), frame(FIN | CONTINUATION, "without a start")].concat();
+    let invalid = [
+        frame(FIN | RESERVED, "reserved"),
+        frame(FIN | CONTINUATION, "without a start"),
+    ]
+    .concat();
     let input = [invalid.clone(), frame(FIN | TEXT, SECRET)].concat();
     for chunk_size in 1..=input.len() {
         let mut redactor = FrameRedactor::default();
@@ -245,7 +379,11 @@ async fn an_invalid_frame_is_forwarded_and_later_frames_are_still_redacted() {
         for chunk in input.chunks(chunk_size) {
             scope.redact_frames(&mut redactor, chunk, &mut out);
         }
-        assert_eq!(out, [invalid.clone(), frame(FIN | TEXT, PLACEHOLDER)].concat(), "{chunk_size}");
+        assert_eq!(
+            out,
+            [invalid.clone(), frame(FIN | TEXT, PLACEHOLDER)].concat(),
+            "{chunk_size}"
+        );
     }
 }
 
@@ -255,18 +393,34 @@ async fn a_binary_body_is_redacted_at_the_same_length() {
     let limits = Limits::default();
     let body = format!("\0s{SECRET}\0s3c");
     let expected = format!("\0s{}\0s3c", &PLACEHOLDER[..SECRET.len()]);
-    let head = format!("200 OK\nContent-Type: application/octet-stream\nContent-Length: {}", body.len());
+    let head = format!(
+        "200 OK\nContent-Type: application/octet-stream\nContent-Length: {}",
+        body.len()
+    );
     for chunk_size in 1..=body.len() {
-        assert_eq!(redact_body(after_head(&scope, &head), body.as_bytes(), chunk_size, &limits).unwrap(), expected);
+        assert_eq!(
+            redact_body(
+                after_head(&scope, &head),
+                body.as_bytes(),
+                chunk_size,
+                &limits
+            )
+            .unwrap(),
+            expected
+        );
     }
 }
 
 #[tokio::test]
 async fn a_binary_stream_does_not_buffer_a_messages_last_bytes() {
-    let mut redactor = after_head(&bound_scope().await, "200 OK\nContent-Type: application/grpc");
+    let mut redactor = after_head(
+        &bound_scope().await,
+        "200 OK\nContent-Type: application/grpc",
+    );
     let limits = Limits::default();
     let truncated = &PLACEHOLDER[..SECRET.len()];
-    // Up to three bytes that could start the secret (`s3c`) are forwarded at once. The fourth is buffered.
+    // Up to three bytes that could start the secret (`s3c`) are forwarded at once. The fourth is
+    // buffered.
     for (chunk, forwarded) in [
         ("one s", "one s"),
         ("3c", "3c"),
@@ -276,6 +430,9 @@ async fn a_binary_stream_does_not_buffer_a_messages_last_bytes() {
         (&SECRET[2..], &truncated[2..]),
         (SECRET, truncated),
     ] {
-        assert_eq!(redact_chunk(&mut redactor, chunk.as_bytes(), &limits).unwrap(), forwarded);
+        assert_eq!(
+            redact_chunk(&mut redactor, chunk.as_bytes(), &limits).unwrap(),
+            forwarded
+        );
     }
 }

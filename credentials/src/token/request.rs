@@ -1,4 +1,5 @@
-//! [`TokenRequest`]: the description of one OAuth token, built at load time from a profile and its secrets.
+//! [`TokenRequest`]: the description of one OAuth token, built at load time from a profile and its
+//! secrets.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -20,13 +21,15 @@ const JWT_BEARER: &str = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer
 
 /// Everything that is needed to request one access token, and to decide how long it is cached.
 pub(crate) struct TokenRequest {
-    /// A hash of the request's parameters and secrets. It is also saved on disk, beside a shared access token.
+    /// A hash of the request's parameters and secrets. It is also saved on disk, beside a shared
+    /// access token.
     pub(super) cache_key: String,
     pub(super) url: Url,
     /// The form fields that are the same for each fetch and are not secret.
     pub(super) form: Vec<(&'static str, String)>,
     pub(super) flow: OAuthFlow,
-    /// Whether the issuer last accepted the client secret as Basic authentication, and not in the form.
+    /// Whether the issuer last accepted the client secret as Basic authentication, and not in the
+    /// form.
     pub(super) prefers_basic_auth: AtomicBool,
     /// The profile's margin before expiry, or zero if it has none.
     refresh_before_seconds: u64,
@@ -43,7 +46,8 @@ pub(crate) struct OAuthMaterial {
 
 /// The way in which weir proves to the issuer that it may have a token.
 pub(super) enum OAuthFlow {
-    /// It presents a JWT-SVID for `audience`, which it gets from the SPIFFE Workload API at `socket`.
+    /// It presents a JWT-SVID for `audience`, which it gets from the SPIFFE Workload API at
+    /// `socket`.
     JwtSvid { socket: PathBuf, audience: String },
     /// It presents the client secret.
     ClientCredentials { client_secret: Option<Secret> },
@@ -67,7 +71,13 @@ impl TokenRequest {
     ) -> Result<Self, SetupError> {
         let mut form = vec![
             ("grant_type", "client_credentials".into()),
-            ("client_assertion_type", grant.assertion_type.clone().unwrap_or_else(|| JWT_BEARER.into())),
+            (
+                "client_assertion_type",
+                grant
+                    .assertion_type
+                    .clone()
+                    .unwrap_or_else(|| JWT_BEARER.into()),
+            ),
         ];
         if let Some(name) = &audience.name {
             form.push(("audience", name.clone()));
@@ -75,12 +85,18 @@ impl TokenRequest {
         add_scopes(&mut form, &audience.scopes);
 
         let url = &grant.token_endpoint;
-        let svid_audience = grant.svid_audience.clone().unwrap_or_else(|| default_svid_audience(url).into());
+        let svid_audience = grant
+            .svid_audience
+            .clone()
+            .unwrap_or_else(|| default_svid_audience(url).into());
         Ok(Self {
             cache_key: cache_key(&(url, &form, &svid_audience, socket, grant.cache_ttl_seconds)),
             url: parse_token_url(url, limits)?,
             form,
-            flow: OAuthFlow::JwtSvid { socket: socket.into(), audience: svid_audience },
+            flow: OAuthFlow::JwtSvid {
+                socket: socket.into(),
+                audience: svid_audience,
+            },
             prefers_basic_auth: AtomicBool::new(false),
             refresh_before_seconds: 0,
             max_lifetime_seconds: grant.cache_ttl_seconds,
@@ -93,22 +109,53 @@ impl TokenRequest {
         material: OAuthMaterial,
         inputs: &CredentialInputs<'_>,
     ) -> Result<Self, SetupError> {
-        let OAuthMaterial { client_id, client_secret, refresh_token } = material;
-        let url = refresh.token_url.as_deref().ok_or(SetupError::InvalidTokenUrl)?;
-        let grant_type = if refresh_token.is_some() { "refresh_token" } else { "client_credentials" };
-        let mut form = vec![("grant_type", grant_type.into()), ("client_id", client_id.expose().into())];
+        let OAuthMaterial {
+            client_id,
+            client_secret,
+            refresh_token,
+        } = material;
+        let url = refresh
+            .token_url
+            .as_deref()
+            .ok_or(SetupError::InvalidTokenUrl)?;
+        let grant_type = if refresh_token.is_some() {
+            "refresh_token"
+        } else {
+            "client_credentials"
+        };
+        let mut form = vec![
+            ("grant_type", grant_type.into()),
+            ("client_id", client_id.expose().into()),
+        ];
         add_scopes(&mut form, &refresh.scopes);
 
-        let secrets = [&client_secret, &refresh_token].map(|secret| secret.as_ref().map(Secret::expose));
-        let cache_key = cache_key(&(url, &form, secrets, refresh.refresh_before_seconds, refresh.max_lifetime_seconds));
+        let secrets =
+            [&client_secret, &refresh_token].map(|secret| secret.as_ref().map(Secret::expose));
+        let cache_key = cache_key(&(
+            url,
+            &form,
+            secrets,
+            refresh.refresh_before_seconds,
+            refresh.max_lifetime_seconds,
+        ));
 
         let flow = match refresh_token {
             Some(initial_token) => {
-                // The file is named after the initial token. All who were given that token then share its successors,
-                // and a new token from the operator starts afresh.
-                let file_name = sha256_hex(&Zeroizing::new([url, "\n", initial_token.expose()].concat()));
-                let store_path = inputs.state_dir.ok_or(SetupError::NoStateDir)?.join("tokens").join(file_name);
-                OAuthFlow::RefreshToken { client_secret, initial_token, store_path }
+                // The file is named after the initial token. All who were given that token then
+                // share its successors, and a new token from the operator starts afresh.
+                let file_name = sha256_hex(&Zeroizing::new(
+                    [url, "\n", initial_token.expose()].concat(),
+                ));
+                let store_path = inputs
+                    .state_dir
+                    .ok_or(SetupError::NoStateDir)?
+                    .join("tokens")
+                    .join(file_name);
+                OAuthFlow::RefreshToken {
+                    client_secret,
+                    initial_token,
+                    store_path,
+                }
             }
             None => OAuthFlow::ClientCredentials { client_secret },
         };
@@ -132,9 +179,8 @@ impl TokenRequest {
     pub(super) fn client_secret(&self) -> Option<&Secret> {
         match &self.flow {
             OAuthFlow::JwtSvid { .. } => None,
-            OAuthFlow::ClientCredentials { client_secret } | OAuthFlow::RefreshToken { client_secret, .. } => {
-                client_secret.as_ref()
-            }
+            OAuthFlow::ClientCredentials { client_secret }
+            | OAuthFlow::RefreshToken { client_secret, .. } => client_secret.as_ref(),
         }
     }
 
@@ -179,20 +225,31 @@ fn add_scopes(form: &mut Vec<(&'static str, String)>, scopes: &[String]) {
     }
 }
 
-/// Returns the token endpoint's URL, cut after the realm if it has one, because Keycloak expects its realm as the
-/// audience.
+/// Returns the token endpoint's URL, cut after the realm if it has one, because Keycloak expects
+/// its realm as the audience.
 fn default_svid_audience(token_url: &str) -> &str {
-    let Some((_, after_realms)) = token_url.split_once("/realms/") else { return token_url };
-    let Some(realm_length) = after_realms.find('/') else { return token_url };
+    let Some((_, after_realms)) = token_url.split_once("/realms/") else {
+        return token_url;
+    };
+    let Some(realm_length) = after_realms.find('/') else {
+        return token_url;
+    };
     &token_url[..token_url.len() - after_realms.len() + realm_length]
 }
 
-/// Parses a token endpoint's URL. It must have TLS, unless it is on loopback or is a Kubernetes service.
+/// Parses a token endpoint's URL. It must have TLS, unless it is on loopback or is a Kubernetes
+/// service.
 fn parse_token_url(text: &str, limits: &Limits) -> Result<Url, SetupError> {
     let url = Url::parse(text.as_bytes(), limits).map_err(|_| SetupError::InvalidTokenUrl)?;
     let host = &url.authority.host;
     let labels: Vec<_> = host.as_str().split('.').collect();
-    let is_local = matches!(labels[..], ["localhost"] | [_, _, "svc"] | [_, _, "svc", "cluster", "local"])
-        || host.ip().is_some_and(|address| address.is_loopback());
-    if text.starts_with("http") && (url.tls || is_local) { Ok(url) } else { Err(SetupError::InvalidTokenUrl) }
+    let is_local = matches!(
+        labels[..],
+        ["localhost"] | [_, _, "svc"] | [_, _, "svc", "cluster", "local"]
+    ) || host.ip().is_some_and(|address| address.is_loopback());
+    if text.starts_with("http") && (url.tls || is_local) {
+        Ok(url)
+    } else {
+        Err(SetupError::InvalidTokenUrl)
+    }
 }

@@ -1,4 +1,5 @@
-//! A client for `FetchJWTSVID`, the method of the SPIFFE Workload API that returns a JWT which proves the workload's identity. A `token_grant` exchanges that JWT for an access token.
+//! A client for `FetchJWTSVID`, the method of the SPIFFE Workload API that returns a JWT which
+//! proves the workload's identity. A `token_grant` exchanges that JWT for an access token.
 
 use std::error::Error;
 use std::io;
@@ -18,7 +19,8 @@ use crate::error::TokenError;
 use crate::secret::Secret;
 
 const FETCH_JWT_SVID: &str = "/SpiffeWorkloadAPI/FetchJWTSVID";
-/// The size of the flag and the length in front of a gRPC message, which count towards `tokens.reply_bytes`.
+/// The size of the flag and the length in front of a gRPC message, which count towards
+/// `tokens.reply_bytes`.
 const GRPC_PREFIX_BYTES: usize = 5;
 
 // These messages have only the fields of SPIFFE's workload.proto that weir uses.
@@ -43,21 +45,42 @@ struct JwtSvid {
     svid: String,
 }
 
-/// Fetches a JWT-SVID of the workload's default identity for `audience`. The caller applies the deadline.
-pub(super) async fn fetch_jwt_svid(socket: &Path, audience: &str, limits: &Limits) -> Result<Secret, TokenError> {
-    let channel = connect(socket, limits).await.map_err(|error| connect_error(&error))?;
-    let max_message_bytes = limits.size(TOKEN_REPLY_BYTES).saturating_sub(GRPC_PREFIX_BYTES);
+/// Fetches a JWT-SVID of the workload's default identity for `audience`. The caller applies the
+/// deadline.
+pub(super) async fn fetch_jwt_svid(
+    socket: &Path,
+    audience: &str,
+    limits: &Limits,
+) -> Result<Secret, TokenError> {
+    let channel = connect(socket, limits)
+        .await
+        .map_err(|error| connect_error(&error))?;
+    let max_message_bytes = limits
+        .size(TOKEN_REPLY_BYTES)
+        .saturating_sub(GRPC_PREFIX_BYTES);
     let mut client = Grpc::new(channel).max_decoding_message_size(max_message_bytes);
-    client.ready().await.map_err(|error| connect_error(&error))?;
+    client
+        .ready()
+        .await
+        .map_err(|error| connect_error(&error))?;
 
-    let mut request = Request::new(JwtSvidRequest { audience: vec![audience.into()] });
+    let mut request = Request::new(JwtSvidRequest {
+        audience: vec![audience.into()],
+    });
     // The Workload API rejects a call without this header, which guards it against request forgery.
-    request.metadata_mut().insert("workload.spiffe.io", MetadataValue::from_static("true"));
+    request
+        .metadata_mut()
+        .insert("workload.spiffe.io", MetadataValue::from_static("true"));
     let codec = ProstCodec::<JwtSvidRequest, JwtSvidResponse>::default();
-    let response = match client.unary(request, PathAndQuery::from_static(FETCH_JWT_SVID), codec).await {
+    let response = match client
+        .unary(request, PathAndQuery::from_static(FETCH_JWT_SVID), codec)
+        .await
+    {
         Ok(response) => response.into_inner(),
         // tonic reports a message over the size limit with this code.
-        Err(status) if status.code() == Code::OutOfRange => return Err(limits.hit(TOKEN_REPLY_BYTES).into()),
+        Err(status) if status.code() == Code::OutOfRange => {
+            return Err(limits.hit(TOKEN_REPLY_BYTES).into());
+        }
         // The status is not kept, since its message is the server's text.
         Err(_) => return Err(TokenError::NoIdentity),
     };
@@ -69,7 +92,8 @@ pub(super) async fn fetch_jwt_svid(socket: &Path, audience: &str, limits: &Limit
     }
 }
 
-/// Connects to the Unix socket. The response's headers and unread data are bounded by `tokens.reply_bytes` too.
+/// Connects to the Unix socket. The response's headers and unread data are bounded by
+/// `tokens.reply_bytes` too.
 async fn connect(socket: &Path, limits: &Limits) -> Result<Channel, tonic::transport::Error> {
     let max_bytes = u32::try_from(limits.get(TOKEN_REPLY_BYTES)).unwrap_or(u32::MAX);
     Endpoint::from_shared(format!("unix://{}", socket.display()))?

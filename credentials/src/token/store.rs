@@ -1,7 +1,9 @@
-//! Saves the latest refresh token on disk, under a file lock that every process which shares the token takes.
+//! Saves the latest refresh token on disk, under a file lock that every process which shares the
+//! token takes.
 //!
-//! One token has three files: `NAME.json` is the record, `NAME.tmp` is the next record, and `NAME.lock` is the lock.
-//! The state directory may be on a disk that stalls, so all file I/O here runs on the file workers, a bounded pool of threads.
+//! One token has three files: `NAME.json` is the record, `NAME.tmp` is the next record, and
+//! `NAME.lock` is the lock. The state directory may be on a disk that stalls, so all file I/O here
+//! runs on the file workers, a bounded pool of threads.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -20,7 +22,8 @@ use crate::error::TokenError;
 use crate::secret::Secret;
 
 const FORMAT_VERSION: u32 = 1;
-/// All saved tokens share one key in the worker pool, so that a stalled disk occupies only one worker.
+/// All saved tokens share one key in the worker pool, so that a stalled disk occupies only one
+/// worker.
 const WORKER_KEY: &str = "saved tokens";
 /// The time between attempts to take the lock, or to get a worker.
 const RETRY_INTERVAL: Duration = Duration::from_millis(25);
@@ -59,10 +62,12 @@ struct SavedRecord {
     access: Option<SavedAccessToken>,
 }
 
-/// The latest access token. It is shared too, since some issuers revoke one access token when they issue the next.
+/// The latest access token. It is shared too, since some issuers revoke one access token when they
+/// issue the next.
 #[derive(Deserialize, Serialize)]
 struct SavedAccessToken {
-    /// The cache key of the request that obtained the token. Its name in the JSON is fixed by files that are already on disk.
+    /// The cache key of the request that obtained the token. Its name in the JSON is fixed by files
+    /// that are already on disk.
     #[serde(rename = "order")]
     cache_key: String,
     token: String,
@@ -80,12 +85,17 @@ impl Drop for SavedRecord {
 }
 
 impl LockedStore {
-    /// Waits for the lock, and reads the record. `store_path` has no extension. The caller applies the deadline.
+    /// Waits for the lock, and reads the record. `store_path` has no extension. The caller applies
+    /// the deadline.
     pub(super) async fn lock(store_path: &Path, limits: &Limits) -> Result<Self, TokenError> {
         loop {
             let path = store_path.with_extension("json");
             let worker_limits = limits.clone();
-            match limits.file_workers().run(WORKER_KEY, move || Self::try_lock(path, worker_limits)).await?? {
+            match limits
+                .file_workers()
+                .run(WORKER_KEY, move || Self::try_lock(path, worker_limits))
+                .await??
+            {
                 Some(store) => return Ok(store),
                 None => tokio::time::sleep(RETRY_INTERVAL).await,
             }
@@ -95,7 +105,11 @@ impl LockedStore {
     /// Returns `None` if another process holds the lock.
     fn try_lock(path: PathBuf, limits: Limits) -> Result<Option<Self>, TokenError> {
         let directory = path.parent().unwrap_or(&path);
-        DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(store_error)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(directory)
+            .map_err(store_error)?;
         let lock_file = create_private(&path.with_extension("lock")).map_err(store_error)?;
         match lock_file.try_lock() {
             Ok(()) => {}
@@ -103,12 +117,19 @@ impl LockedStore {
             Err(TryLockError::Error(error)) => return Err(store_error(error)),
         }
         let record = read_record(&path, &limits)?;
-        Ok(Some(Self { path, record, limits, _lock: lock_file }))
+        Ok(Some(Self {
+            path,
+            record,
+            limits,
+            _lock: lock_file,
+        }))
     }
 
     /// Returns the saved refresh token, if there is one.
     pub(super) fn refresh_token(&self) -> Option<Secret> {
-        self.record.as_ref().map(|record| Secret::new(record.refresh_token.clone()))
+        self.record
+            .as_ref()
+            .map(|record| Secret::new(record.refresh_token.clone()))
     }
 
     /// Returns the saved access token, if it was obtained for the same request and has not expired.
@@ -118,28 +139,40 @@ impl LockedStore {
             return None;
         }
         let lifetime = Duration::from_secs(saved.until).checked_sub(unix_time())?;
-        // A longer lifetime than any token may have means that the record or the clock cannot be trusted.
+        // A longer lifetime than any token may have means that the record or the clock cannot be
+        // trusted.
         if lifetime > self.limits.time(TOKEN_LIFE) {
             return None;
         }
-        Some(AccessToken { token: Secret::new(saved.token.clone()), lifetime })
+        Some(AccessToken {
+            token: Secret::new(saved.token.clone()),
+            lifetime,
+        })
     }
 
-    /// Allocates disk space for the next record. Call it before the refresh token is used, so that a full disk cannot
-    /// lose the token that replaces it.
+    /// Allocates disk space for the next record. Call it before the refresh token is used, so that
+    /// a full disk cannot lose the token that replaces it.
     pub(super) async fn prepare_update(self) -> Result<StoreUpdate, TokenError> {
         let limits = self.limits.clone();
         let allocate = move || {
             let temporary_file = create_private(&self.path.with_extension("tmp"))?;
             temporary_file.write_all_at(&vec![0; max_record_bytes(&self.limits)], 0)?;
-            Ok(StoreUpdate { store: self, temporary_file })
+            Ok(StoreUpdate {
+                store: self,
+                temporary_file,
+            })
         };
-        limits.file_workers().run(WORKER_KEY, allocate).await?.map_err(store_error)
+        limits
+            .file_workers()
+            .run(WORKER_KEY, allocate)
+            .await?
+            .map_err(store_error)
     }
 }
 
 impl StoreUpdate {
-    /// Saves the new tokens. It releases the lock and returns only once the record would survive a crash.
+    /// Saves the new tokens. It releases the lock and returns only once the record would survive a
+    /// crash.
     pub(super) async fn commit(
         self,
         refresh_token: &Secret,
@@ -151,14 +184,19 @@ impl StoreUpdate {
             token: access.token.expose().into(),
             until: (unix_time() + access.lifetime).as_secs(),
         });
-        let record = SavedRecord { version: FORMAT_VERSION, refresh_token: refresh_token.expose().into(), access };
+        let record = SavedRecord {
+            version: FORMAT_VERSION,
+            refresh_token: refresh_token.expose().into(),
+            access,
+        };
         let limits = self.store.limits.clone();
         let pending: PendingWrite = Arc::new(Mutex::new(Some((self, record))));
 
         let outcome = write_pending(&pending, &limits).await;
         if let Err(TokenError::Limit(_)) = outcome {
-            // The workers are stalled, and this is the only valid refresh token, so keep trying in the background. The
-            // task holds the lock, so there is at most one such task for each token.
+            // The workers are stalled, and this is the only valid refresh token, so keep trying in
+            // the background. The task holds the lock, so there is at most one such task for each
+            // token.
             tokio::spawn(async move {
                 while let Err(TokenError::Limit(_)) = write_pending(&pending, &limits).await {
                     tokio::time::sleep(RETRY_INTERVAL).await;
@@ -185,17 +223,25 @@ impl StoreUpdate {
 async fn write_pending(pending: &PendingWrite, limits: &Limits) -> Result<(), TokenError> {
     let pending = Arc::clone(pending);
     let write = move || {
-        let Some((update, record)) = lock(&pending).take() else { return Ok(()) };
+        let Some((update, record)) = lock(&pending).take() else {
+            return Ok(());
+        };
         update.write(&record)
     };
-    limits.file_workers().run(WORKER_KEY, write).await?.map_err(store_error)
+    limits
+        .file_workers()
+        .run(WORKER_KEY, write)
+        .await?
+        .map_err(store_error)
 }
 
 fn read_record(path: &Path, limits: &Limits) -> Result<Option<SavedRecord>, TokenError> {
     let json = match weir_files::read(path, max_record_bytes(limits) as u64) {
         Ok(json) => Zeroizing::new(json),
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        Err(error) if error.kind() == ErrorKind::FileTooLarge => return Err(TokenError::InvalidSavedToken),
+        Err(error) if error.kind() == ErrorKind::FileTooLarge => {
+            return Err(TokenError::InvalidSavedToken);
+        }
         Err(error) => return Err(store_error(error)),
     };
     match serde_json::from_slice::<SavedRecord>(&json) {
@@ -208,14 +254,22 @@ fn max_record_bytes(limits: &Limits) -> usize {
     limits.size(TOKEN_REPLY_BYTES) + RECORD_OVERHEAD_BYTES
 }
 
-/// Creates or truncates a file that only the user can read. It is opened for reading too, so that the call does not
-/// block if the path is a pipe.
+/// Creates or truncates a file that only the user can read. It is opened for reading too, so that
+/// the call does not block if the path is a pipe.
 fn create_private(path: &Path) -> io::Result<File> {
-    OpenOptions::new().read(true).write(true).create(true).truncate(true).mode(0o600).open(path)
+    OpenOptions::new()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path)
 }
 
 fn unix_time() -> Duration {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
 }
 
 fn store_error(error: io::Error) -> TokenError {

@@ -1,4 +1,5 @@
-//! The settings of a sandbox that refer to this machine's files. The native and VM backends both take them.
+//! The settings of a sandbox that refer to this machine's files. The native and VM backends both
+//! take them.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -40,8 +41,13 @@ pub struct SharedPaths {
 }
 
 impl HostOptions {
-    /// Combines these options with a spec and the configuration, into the input from which mounts and copies are planned.
-    pub(super) fn into_plan_options(self, spec: LaunchSpec, loaded: &LoadedConfig) -> Result<PlanOptions, DaemonError> {
+    /// Combines these options with a spec and the configuration, into the input from which mounts
+    /// and copies are planned.
+    pub(super) fn into_plan_options(
+        self,
+        spec: LaunchSpec,
+        loaded: &LoadedConfig,
+    ) -> Result<PlanOptions, DaemonError> {
         let shared = match self.storage {
             HostStorage::Workdir(shared) => shared,
             HostStorage::LongLived(claim) => SharedPaths {
@@ -64,20 +70,31 @@ impl HostOptions {
             home: shared.home,
             filesystem: filesystem_policy(loaded),
             state_dir: state_dir()?,
-            trusted_files: loaded.config.trusted_files().cloned().chain(self.policy_file).collect(),
+            trusted_files: loaded
+                .config
+                .trusted_files()
+                .cloned()
+                .chain(self.policy_file)
+                .collect(),
             secret_files: loaded.config.hidden_files().cloned().collect(),
             audit_log: self.audit_log,
         })
     }
 }
 
-/// Returns the paths that the policy lists. Its baseline paths, which weir adds by default, are left out if this machine does not have them.
+/// Returns the paths that the policy lists. Its baseline paths, which weir adds by default, are
+/// left out if this machine does not have them.
 fn filesystem_policy(loaded: &LoadedConfig) -> Option<FilesystemPolicy> {
     let listed = loaded.policy.filesystem()?;
     let is_wanted = |path: &&PathBuf| !listed.baseline.contains(path) || path.exists();
     Some(FilesystemPolicy {
         read_only: listed.read_only.iter().filter(is_wanted).cloned().collect(),
-        read_write: listed.read_write.iter().filter(is_wanted).cloned().collect(),
+        read_write: listed
+            .read_write
+            .iter()
+            .filter(is_wanted)
+            .cloned()
+            .collect(),
         include_workdir: listed.include_workdir,
     })
 }

@@ -10,7 +10,8 @@ use crate::daemon::Daemon;
 use crate::error::DaemonError;
 use crate::trusted::RunMarker;
 
-/// Starts the planned sandbox and its supervisor, and serves the sandbox's connections until `main` returns.
+/// Starts the planned sandbox and its supervisor, and serves the sandbox's connections until `main`
+/// returns.
 ///
 /// `main` is expected to call [`ReadySandbox::run`].
 pub fn launch<T, E: From<DaemonError>>(
@@ -20,7 +21,13 @@ pub fn launch<T, E: From<DaemonError>>(
 ) -> Result<T, E> {
     // The markers must outlive the sandbox, so they are created first and dropped last.
     let _markers = mark_exposed_files(plan.exposed_files(), &daemon.loaded)?;
-    let StartedSandbox { ca, callers, network, sandbox, after_exit } = plan.start(&mut daemon)?;
+    let StartedSandbox {
+        ca,
+        callers,
+        network,
+        sandbox,
+        after_exit,
+    } = plan.start(&mut daemon)?;
 
     let outcome = daemon.run(
         ca,
@@ -36,8 +43,12 @@ pub fn launch<T, E: From<DaemonError>>(
     outcome
 }
 
-/// Creates a [`RunMarker`] for each configuration file that lies in a directory that the sandbox can write to, so that a change to the file during the run is not trusted later.
-fn mark_exposed_files(exposed: &[PathBuf], loaded: &LoadedConfig) -> Result<Vec<RunMarker>, DaemonError> {
+/// Creates a [`RunMarker`] for each configuration file that lies in a directory that the sandbox
+/// can write to, so that a change to the file during the run is not trusted later.
+fn mark_exposed_files(
+    exposed: &[PathBuf],
+    loaded: &LoadedConfig,
+) -> Result<Vec<RunMarker>, DaemonError> {
     let LoadedConfig { config, inputs, .. } = loaded;
     exposed
         .iter()

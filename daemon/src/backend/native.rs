@@ -1,4 +1,5 @@
-//! The native backend, which runs a sandbox in Linux namespaces on the host's kernel. The confinement itself is in `weir-native`.
+//! The native backend, which runs a sandbox in Linux namespaces on the host's kernel. The
+//! confinement itself is in `weir-native`.
 
 mod long_lived;
 mod network;
@@ -37,7 +38,10 @@ pub(super) struct NativeBackend {
 
 impl NativeBackend {
     pub(super) fn new(host: HostOptions) -> Self {
-        Self { host, prespawned: PrespawnedInit::default() }
+        Self {
+            host,
+            prespawned: PrespawnedInit::default(),
+        }
     }
 }
 
@@ -58,25 +62,42 @@ impl Backend for NativeBackend {
         };
         let is_long_lived = claim.is_some();
         if spec.image.is_some() {
-            let error =
-                if is_long_lived { BackendError::ImageForNativeSandbox } else { BackendError::ImageForNativeRun };
+            let error = if is_long_lived {
+                BackendError::ImageForNativeSandbox
+            } else {
+                BackendError::ImageForNativeRun
+            };
             return Err(error.into());
         }
         if is_long_lived {
             spec.files.extend(venvs::configs_with_user_packages());
         }
 
-        // A long-lived sandbox always has every resource limit, and a single command has only those that are configured.
+        // A long-lived sandbox always has every resource limit, and a single command has only those
+        // that are configured.
         let settings = loaded.policy.settings();
-        let resources =
-            if is_long_lived { ResourceLimits::all(settings) } else { ResourceLimits::configured(settings) };
+        let resources = if is_long_lived {
+            ResourceLimits::all(settings)
+        } else {
+            ResourceLimits::configured(settings)
+        };
         let cgroup_link = claim.as_ref().map(|claim| claim.cgroup_link());
-        let plan = SandboxPlan::new(host.into_plan_options(spec, loaded)?).map_err(DaemonError::other)?;
+        let plan =
+            SandboxPlan::new(host.into_plan_options(spec, loaded)?).map_err(DaemonError::other)?;
         let mut plan = plan.with_resource_limits(resources, cgroup_link);
 
         // The git guard protects the host's repositories, and a long-lived sandbox shares none.
-        let git_guard = if is_long_lived { None } else { plan.git_guard(&Limits::new(settings)) };
-        Ok(Box::new(PlannedNative { plan, git_guard, prespawned, claim }))
+        let git_guard = if is_long_lived {
+            None
+        } else {
+            plan.git_guard(&Limits::new(settings))
+        };
+        Ok(Box::new(PlannedNative {
+            plan,
+            git_guard,
+            prespawned,
+            claim,
+        }))
     }
 }
 
@@ -105,27 +126,45 @@ impl PlannedSandbox for PlannedNative {
     }
 
     fn start(self: Box<Self>, daemon: &mut Daemon) -> Result<StartedSandbox, DaemonError> {
-        let Self { plan, prespawned, claim, .. } = *self;
+        let Self {
+            plan,
+            prespawned,
+            claim,
+            ..
+        } = *self;
         let reporter = daemon.reporter().clone();
 
         // The worker threads and the CA are created while the sandbox's init sets up its mounts.
-        let starting = plan.start(prespawned, &daemon.limits).map_err(DaemonError::other)?;
+        let starting = plan
+            .start(prespawned, &daemon.limits)
+            .map_err(DaemonError::other)?;
         Workers::start().map_err(DaemonError::cannot("start the worker threads"))?;
         let ca = daemon.new_ca()?;
-        let (sandbox, sockets) =
-            starting.finish_setup(&root_certificates_pem(&ca, daemon)).map_err(DaemonError::other)?;
+        let (sandbox, sockets) = starting
+            .finish_setup(&root_certificates_pem(&ca, daemon))
+            .map_err(DaemonError::other)?;
 
         for warning in sandbox.warnings() {
             reporter.note(format_args!("warning: {warning}"));
         }
         daemon.context.resolve_path = Some(Box::new(sandbox.resolver()));
-        daemon.context.read_only_files = Some(sandbox.read_only_files().map_err(DaemonError::other)?);
+        daemon.context.read_only_files =
+            Some(sandbox.read_only_files().map_err(DaemonError::other)?);
 
-        let SandboxSockets { dns_udp, dns_tcp, proxy, capture, sock_diag, proc_dir, refused_ports } = sockets;
+        let SandboxSockets {
+            dns_udp,
+            dns_tcp,
+            proxy,
+            capture,
+            sock_diag,
+            proc_dir,
+            refused_ports,
+        } = sockets;
         let control = claim.map(|claim| NativeControl::new(claim, daemon));
         let mut callers = CallerSource::in_sandbox(sock_diag, proc_dir);
         let after_exit: Box<dyn FnOnce()> = if control.is_some() {
-            // In a long-lived sandbox, every program descends from the agent, weir's process that runs each call.
+            // In a long-lived sandbox, every program descends from the agent, weir's process that
+            // runs each call.
             callers = callers.under_agent();
             Box::new(|| {})
         } else {
@@ -136,8 +175,17 @@ impl PlannedSandbox for PlannedNative {
         Ok(StartedSandbox {
             ca,
             callers,
-            network: Box::new(NativeNetwork { dns_udp, dns_tcp, proxy, capture }),
-            sandbox: Box::new(ReadyNative { sandbox, control, reporter }),
+            network: Box::new(NativeNetwork {
+                dns_udp,
+                dns_tcp,
+                proxy,
+                capture,
+            }),
+            sandbox: Box::new(ReadyNative {
+                sandbox,
+                control,
+                reporter,
+            }),
             after_exit,
         })
     }
@@ -154,12 +202,25 @@ struct ReadyNative {
 #[async_trait(?Send)]
 impl ReadySandbox for ReadyNative {
     fn attach_git_guard(&self, guard: &mut GitGuard) -> Result<(), DaemonError> {
-        guard.attach(self.sandbox.handles()).map_err(DaemonError::other)
+        guard
+            .attach(self.sandbox.handles())
+            .map_err(DaemonError::other)
     }
 
-    async fn run(self: Box<Self>, supervisor: &Supervisor, published: PublishedPorts) -> Result<u8, DaemonError> {
-        let Self { mut sandbox, control, reporter } = *self;
-        let port_forward = sandbox.take_port_forward().transpose().map_err(DaemonError::cannot("publish a port"))?;
+    async fn run(
+        self: Box<Self>,
+        supervisor: &Supervisor,
+        published: PublishedPorts,
+    ) -> Result<u8, DaemonError> {
+        let Self {
+            mut sandbox,
+            control,
+            reporter,
+        } = *self;
+        let port_forward = sandbox
+            .take_port_forward()
+            .transpose()
+            .map_err(DaemonError::cannot("publish a port"))?;
         let work = async {
             match control {
                 Some(control) => control.serve(sandbox, supervisor).await.map(|()| 0),
@@ -167,7 +228,9 @@ impl ReadySandbox for ReadyNative {
             }
         };
 
-        let Some(port_forward) = port_forward.map(Arc::new) else { return work.await };
+        let Some(port_forward) = port_forward.map(Arc::new) else {
+            return work.await;
+        };
         let connect = |port| {
             let port_forward = Arc::clone(&port_forward);
             async move {
@@ -176,6 +239,8 @@ impl ReadySandbox for ReadyNative {
                 io::Result::Ok(server)
             }
         };
-        published.serve_during(work, supervisor, &reporter, connect).await
+        published
+            .serve_during(work, supervisor, &reporter, connect)
+            .await
     }
 }

@@ -1,4 +1,5 @@
-//! Forwards connections from ports on the host's loopback interface to servers inside a sandbox, for `--publish`.
+//! Forwards connections from ports on the host's loopback interface to servers inside a sandbox,
+//! for `--publish`.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -22,14 +23,24 @@ struct PublishedPort {
 }
 
 impl PublishedPorts {
-    /// Binds `host_port` on 127.0.0.1 for `sandbox_port`. Binding early means that a port in use stops the run before the sandbox starts.
-    pub fn bind(&mut self, daemon: &mut Daemon, host_port: u16, sandbox_port: u16) -> Result<(), DaemonError> {
+    /// Binds `host_port` on 127.0.0.1 for `sandbox_port`. Binding early means that a port in use
+    /// stops the run before the sandbox starts.
+    pub fn bind(
+        &mut self,
+        daemon: &mut Daemon,
+        host_port: u16,
+        sandbox_port: u16,
+    ) -> Result<(), DaemonError> {
         let socket = daemon.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, host_port)))?;
-        self.0.push(PublishedPort { socket, sandbox_port });
+        self.0.push(PublishedPort {
+            socket,
+            sandbox_port,
+        });
         Ok(())
     }
 
-    /// Tells the user each port's address, and forwards connections until `work` completes. `connect` opens a connection to a port in the sandbox.
+    /// Tells the user each port's address, and forwards connections until `work` completes.
+    /// `connect` opens a connection to a port in the sandbox.
     pub async fn serve_during<T, S, F>(
         self,
         work: impl Future<Output = Result<T, DaemonError>>,
@@ -46,10 +57,18 @@ impl PublishedPorts {
         }
 
         let mut listeners = Vec::new();
-        for PublishedPort { socket, sandbox_port } in self.0 {
-            let address = socket.local_addr().map_err(DaemonError::cannot("publish a port"))?;
+        for PublishedPort {
+            socket,
+            sandbox_port,
+        } in self.0
+        {
+            let address = socket
+                .local_addr()
+                .map_err(DaemonError::cannot("publish a port"))?;
             listeners.push((listen(socket)?, sandbox_port));
-            reporter.note(format_args!("the sandbox's port {sandbox_port} is at http://{address}"));
+            reporter.note(format_args!(
+                "the sandbox's port {sandbox_port} is at http://{address}"
+            ));
         }
         tokio::select! {
             outcome = work => outcome,

@@ -1,6 +1,8 @@
-//! This module defines the structure and the JSON Schema of the operator file, which is weir's TOML configuration.
+//! This module defines the structure and the JSON Schema of the operator file, which is weir's TOML
+//! configuration.
 //!
-//! Values keep their spans so that later checks can point at a line. Doc comments on these types appear in the schema.
+//! Values keep their spans so that later checks can point at a line. Doc comments on these types
+//! appear in the schema.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -14,7 +16,8 @@ use weir_limits::SetBy;
 
 use super::temporal::TemporalConfig;
 
-/// A table whose keys contain dots. TOML reads such a key as nested tables unless it is quoted, and both forms work.
+/// A table whose keys contain dots. TOML reads such a key as nested tables unless it is quoted, and
+/// both forms work.
 type DottedTable = BTreeMap<Spanned<String>, Value>;
 
 /// The settings of the person who runs weir, which apply to every policy.
@@ -64,9 +67,13 @@ pub(super) struct NetworkSection {
     pub(super) upstream_proxy_connect_by_hostname: Option<Spanned<bool>>,
 }
 
-/// The hosts that bypass the corporate proxy, as a comma-separated string like `NO_PROXY`, or as a list.
+/// The hosts that bypass the corporate proxy, as a comma-separated string like `NO_PROXY`, or as a
+/// list.
 #[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "`upstream_no_proxy` is a string with commas, or a list of strings")]
+#[serde(
+    untagged,
+    expecting = "`upstream_no_proxy` is a string with commas, or a list of strings"
+)]
 #[schemars(rename = "Bypass")]
 pub(super) enum NoProxyList {
     CommaSeparated(String),
@@ -85,12 +92,19 @@ pub(super) struct DottedEntry {
 
 /// Returns the leaves of `table`, in the order in which they appear in the file.
 pub(super) fn flatten(table: &DottedTable) -> Vec<DottedEntry> {
-    let mut pending: Vec<_> = table.iter().map(|(key, value)| (key.get_ref().clone(), value, key.span())).collect();
+    let mut pending: Vec<_> = table
+        .iter()
+        .map(|(key, value)| (key.get_ref().clone(), value, key.span()))
+        .collect();
     let mut entries = Vec::new();
     while let Some((key, value, span)) = pending.pop() {
         let value = match value {
             Value::Table(nested) => {
-                pending.extend(nested.iter().map(|(part, value)| (format!("{key}.{part}"), value, span.clone())));
+                pending.extend(
+                    nested
+                        .iter()
+                        .map(|(part, value)| (format!("{key}.{part}"), value, span.clone())),
+                );
                 continue;
             }
             Value::String(text) => text.clone(),
@@ -109,5 +123,7 @@ pub fn schema() -> serde_json::Value {
 }
 
 fn limits_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-    weir_policy::limits_schema(&[SetBy::Operator, SetBy::Policy]).try_into().unwrap_or_default()
+    weir_policy::limits_schema(&[SetBy::Operator, SetBy::Policy])
+        .try_into()
+        .unwrap_or_default()
 }

@@ -1,6 +1,8 @@
 //! This module describes where a supervisor's configuration comes from, and loads it at start-up.
 //!
-//! The two main inputs are the policy (YAML) and the operator file (TOML), which has the limits, network options and credential providers. A policy may instead be a numbered revision from a gateway, the server of a fleet.
+//! The two main inputs are the policy (YAML) and the operator file (TOML), which has the limits,
+//! network options and credential providers. A policy may instead be a numbered revision from a
+//! gateway, the server of a fleet.
 //!
 //! A reload starts from a copy of the same [`ConfigInputs`], and calls the individual steps again.
 
@@ -31,7 +33,8 @@ pub enum PolicySource {
     None,
     /// The policy is in a file, which is read again at each reload.
     File(PathBuf),
-    /// The policy is in memory. It came from a gateway, from a pipe, or from rules approved without a policy file.
+    /// The policy is in memory. It came from a gateway, from a pipe, or from rules approved without
+    /// a policy file.
     Text {
         /// The name by which messages refer to the policy.
         name: String,
@@ -46,7 +49,8 @@ impl From<Option<&PathBuf>> for PolicySource {
     }
 }
 
-/// The choices that the command line, or a long-lived sandbox's specification, makes about the configuration.
+/// The choices that the command line, or a long-lived sandbox's specification, makes about the
+/// configuration.
 #[derive(Clone, Default)]
 pub struct InputOptions {
     /// The policy.
@@ -63,7 +67,8 @@ pub struct InputOptions {
     pub resources: Vec<(Limit, u64)>,
 }
 
-/// Everything from which a configuration is loaded: the options, the fleet membership, and the texts that were last read.
+/// Everything from which a configuration is loaded: the options, the fleet membership, and the
+/// texts that were last read.
 #[derive(Clone)]
 pub struct ConfigInputs {
     /// The supervisor's membership in a fleet, if it has joined one.
@@ -75,7 +80,8 @@ pub struct ConfigInputs {
     pub(crate) policy_text: Arc<str>,
     /// The operator file, once it has been read.
     pub(crate) operator_file: Option<OperatorFile>,
-    /// The policy file that a gateway's revision has overridden. A later run may read it, so it stays protected.
+    /// The policy file that a gateway's revision has overridden. A later run may read it, so it
+    /// stays protected.
     overridden_policy_file: Option<PathBuf>,
     reporter: Reporter,
 }
@@ -93,7 +99,8 @@ pub struct LoadedConfig {
 }
 
 impl ConfigInputs {
-    /// Creates inputs from which nothing has been read yet. `reporter` receives all of the daemon's messages.
+    /// Creates inputs from which nothing has been read yet. `reporter` receives all of the daemon's
+    /// messages.
     pub fn new(options: InputOptions, reporter: Reporter) -> Self {
         Self {
             membership: None,
@@ -111,17 +118,23 @@ impl ConfigInputs {
         &self.reporter
     }
 
-    /// Reads the operator file, the policy and every secret. Unlike in a reload, anything unreadable is an error.
+    /// Reads the operator file, the policy and every secret. Unlike in a reload, anything
+    /// unreadable is an error.
     pub fn load(mut self) -> Result<LoadedConfig, DaemonError> {
-        // Each file's metadata is recorded before it is read, so that a change during the read triggers a reload.
-        let files = RefCell::new(FileSnapshot::of(self.policy_file().into_iter().chain(self.config_file())));
+        // Each file's metadata is recorded before it is read, so that a change during the read
+        // triggers a reload.
+        let files = RefCell::new(FileSnapshot::of(
+            self.policy_file().into_iter().chain(self.config_file()),
+        ));
         let check_file = |path: &Path| {
             files.borrow_mut().add(path);
             trusted::verify(path)
         };
 
         self.set_operator_file(OperatorFile::read(self.config_file())?);
-        let mut config = self.parse_operator_file(&check_file, NO_PREVIOUS_MIDDLEWARE)?.require_all_files()?;
+        let mut config = self
+            .parse_operator_file(&check_file, NO_PREVIOUS_MIDDLEWARE)?
+            .require_all_files()?;
 
         self.policy_text = self.read_policy()?;
         if let Some(path) = self.policy_file()
@@ -129,21 +142,36 @@ impl ConfigInputs {
         {
             // A pipe can be read only once, so reloads must reuse its text.
             let name = path.display().to_string();
-            self.options.policy = PolicySource::Text { name, text: Arc::clone(&self.policy_text) };
+            self.options.policy = PolicySource::Text {
+                name,
+                text: Arc::clone(&self.policy_text),
+            };
         }
         let mut policy = self.compile_policy(&config.settings)?;
         self.reporter.diagnostics(policy.warnings());
 
-        config.credentials = config.providers.load(&self.options.providers, &mut policy, &check_file)?;
+        config.credentials =
+            config
+                .providers
+                .load(&self.options.providers, &mut policy, &check_file)?;
         self.reporter.diagnostics(config.credentials.warnings());
 
         let mut files = files.into_inner();
         files.set_paths(self.watched_files(&config));
-        tracing::debug!(policy_bytes = self.policy_text.len(), "configuration loaded");
-        Ok(LoadedConfig { config, policy, inputs: self, files })
+        tracing::debug!(
+            policy_bytes = self.policy_text.len(),
+            "configuration loaded"
+        );
+        Ok(LoadedConfig {
+            config,
+            policy,
+            inputs: self,
+            files,
+        })
     }
 
-    /// Returns the path of the operator file. Once the file has been read, this is also set for the default file.
+    /// Returns the path of the operator file. Once the file has been read, this is also set for the
+    /// default file.
     pub(crate) fn config_file(&self) -> Option<&Path> {
         self.options.config.as_deref()
     }
@@ -156,9 +184,11 @@ impl ConfigInputs {
         }
     }
 
-    /// Returns the policy file that a sandbox must not change, even if a gateway's revision has overridden it.
+    /// Returns the policy file that a sandbox must not change, even if a gateway's revision has
+    /// overridden it.
     pub(crate) fn protected_policy_file(&self) -> Option<&Path> {
-        self.policy_file().or(self.overridden_policy_file.as_deref())
+        self.policy_file()
+            .or(self.overridden_policy_file.as_deref())
     }
 
     /// Stores the operator file's text, and makes later reloads read the same path.
@@ -171,17 +201,22 @@ impl ConfigInputs {
     pub(crate) fn set_gateway_policy(&mut self, name: String, text: &str) {
         self.overridden_policy_file = self.protected_policy_file().map(PathBuf::from);
         self.policy_text = text.into();
-        self.options.policy = PolicySource::Text { name, text: Arc::clone(&self.policy_text) };
+        self.options.policy = PolicySource::Text {
+            name,
+            text: Arc::clone(&self.policy_text),
+        };
         self.is_gateway_policy = true;
     }
 
-    /// Parses the stored operator file with [`OperatorConfig::parse`], and applies this sandbox's options to it.
+    /// Parses the stored operator file with [`OperatorConfig::parse`], and applies this sandbox's
+    /// options to it.
     pub(crate) fn parse_operator_file(
         &self,
         check_file: FileCheck<'_>,
         previous_middleware: &[Arc<Registration>],
     ) -> Result<OperatorConfig, DaemonError> {
-        let mut config = OperatorConfig::parse(self.operator_file.as_ref(), check_file, previous_middleware)?;
+        let mut config =
+            OperatorConfig::parse(self.operator_file.as_ref(), check_file, previous_middleware)?;
         if self.options.without_providers {
             config.providers = Providers::default();
         }
@@ -191,7 +226,9 @@ impl ConfigInputs {
                 .set_value(Layer::Policy, limit, value)
                 .map_err(DaemonError::cannot("give what the template asks"))?;
         }
-        config.secret_files.extend_from_slice(self.fleet_secret_files());
+        config
+            .secret_files
+            .extend_from_slice(self.fleet_secret_files());
         Ok(config)
     }
 
@@ -229,11 +266,20 @@ impl ConfigInputs {
         files.extend(config.loaded_files().cloned());
 
         // After `weir policy confirm`, a file that was rejected may load.
-        let confirmations: Vec<_> = files.iter().filter_map(|path| trusted::confirmation_file(path)).collect();
+        let confirmations: Vec<_> = files
+            .iter()
+            .filter_map(|path| trusted::confirmation_file(path))
+            .collect();
         files.extend(confirmations);
 
-        // A gateway's store is hidden too, but it is not watched: it changes for as long as the gateway runs.
-        files.extend(config.hidden_files().filter(|path| !self.fleet_secret_files().contains(path)).cloned());
+        // A gateway's store is hidden too, but it is not watched: it changes for as long as the
+        // gateway runs.
+        files.extend(
+            config
+                .hidden_files()
+                .filter(|path| !self.fleet_secret_files().contains(path))
+                .cloned(),
+        );
         files
     }
 

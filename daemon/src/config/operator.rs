@@ -1,4 +1,5 @@
-//! This module validates the operator file, which is weir's TOML configuration, and reads the CAs and other files that it names, into an [`OperatorConfig`].
+//! This module validates the operator file, which is weir's TOML configuration, and reads the CAs
+//! and other files that it names, into an [`OperatorConfig`].
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -21,7 +22,8 @@ use super::upstream_proxy;
 use crate::error::{BoxError, DaemonError};
 use crate::trusted;
 
-/// What [`OperatorConfig::parse`] takes at the first load, when there are no earlier registrations to fall back on.
+/// What [`OperatorConfig::parse`] takes at the first load, when there are no earlier registrations
+/// to fall back on.
 pub(super) const NO_PREVIOUS_MIDDLEWARE: &[Arc<Registration>] = &[];
 
 /// The validated settings of the operator file, or the defaults if there is no such file.
@@ -48,11 +50,13 @@ pub struct OperatorConfig {
     pub(crate) pins: HashMap<Host, IpAddr>,
     /// An error for each CA or proxy login that could not be read and was left out.
     pub(crate) unusable_files: Vec<Diagnostic>,
-    /// The scripts and skills that `[delegate]` names. Another process will use them, so a sandbox must not change them.
+    /// The scripts and skills that `[delegate]` names. Another process will use them, so a sandbox
+    /// must not change them.
     pub(crate) protected_paths: Vec<PathBuf>,
     /// The files that contain secrets other than the providers'. A sandbox must not see them.
     pub(crate) secret_files: Vec<PathBuf>,
-    /// The operator file and the files without secrets that it names. A sandbox must not change them.
+    /// The operator file and the files without secrets that it names. A sandbox must not change
+    /// them.
     files: Vec<PathBuf>,
     fake_ip_range: FakeIpRange,
     proxy: Option<UpstreamProxy>,
@@ -82,17 +86,20 @@ impl Default for OperatorConfig {
 }
 
 impl OperatorConfig {
-    /// Loads `path`, or else the user's default operator file if it exists. No provider's secret is read.
+    /// Loads `path`, or else the user's default operator file if it exists. No provider's secret is
+    /// read.
     pub fn load(path: Option<&Path>) -> Result<Self, DaemonError> {
         let file = OperatorFile::read(path)?;
         let accept_any_file = |_: &Path| Ok(());
         Self::parse(file.as_ref(), &accept_any_file, NO_PREVIOUS_MIDDLEWARE)?.require_all_files()
     }
 
-    /// Parses an operator file, and reads each file that it names after `check_file` has accepted that file.
+    /// Parses an operator file, and reads each file that it names after `check_file` has accepted
+    /// that file.
     ///
-    /// A CA or a proxy login that cannot be read is left out, and listed in `unusable_files`. `previous_middleware` is
-    /// what the same text registered earlier. It replaces any registration whose CA can no longer be read.
+    /// A CA or a proxy login that cannot be read is left out, and listed in `unusable_files`.
+    /// `previous_middleware` is what the same text registered earlier. It replaces any registration
+    /// whose CA can no longer be read.
     pub(crate) fn parse(
         file: Option<&OperatorFile>,
         check_file: FileCheck<'_>,
@@ -100,13 +107,18 @@ impl OperatorConfig {
     ) -> Result<Self, Diagnostic> {
         let mut config = Self::default();
         let Some(file) = file else { return Ok(config) };
-        let document: Document = toml::from_str(&file.text).map_err(|error| file.syntax_error(&error))?;
+        let document: Document =
+            toml::from_str(&file.text).map_err(|error| file.syntax_error(&error))?;
 
         for DottedEntry { key, value, span } in flatten(&document.limits) {
-            config.settings.set(Layer::Operator, &key, &value).map_err(|error| file.error(span, error))?;
+            config
+                .settings
+                .set(Layer::Operator, &key, &value)
+                .map_err(|error| file.error(span, error))?;
         }
         if let Some(binaries) = &document.identity.binaries {
-            config.identify_binaries = match binaries.get_ref().trim().to_ascii_lowercase().as_str() {
+            config.identify_binaries = match binaries.get_ref().trim().to_ascii_lowercase().as_str()
+            {
                 "on" => true,
                 "off" => false,
                 _ => return Err(file.error(binaries.span(), "`binaries` is \"on\" or \"off\"")),
@@ -127,7 +139,11 @@ impl OperatorConfig {
 
     /// Fails if [`OperatorConfig::parse`] had to leave a file out. Only a reload tolerates that.
     pub(crate) fn require_all_files(self) -> Result<Self, DaemonError> {
-        if self.unusable_files.is_empty() { Ok(self) } else { Err(self.unusable_files.into()) }
+        if self.unusable_files.is_empty() {
+            Ok(self)
+        } else {
+            Err(self.unusable_files.into())
+        }
     }
 
     /// Returns every file and directory, apart from the policy, that a sandbox must not change.
@@ -142,18 +158,27 @@ impl OperatorConfig {
 
     /// Returns every file that contains a secret, and that a sandbox therefore must not see.
     pub(crate) fn hidden_files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.secret_files.iter().chain(self.credentials.secret_files())
+        self.secret_files
+            .iter()
+            .chain(self.credentials.secret_files())
     }
 
-    /// Returns whether weir keeps a copy of a file while a sandbox could write it, in order to detect a change.
+    /// Returns whether weir keeps a copy of a file while a sandbox could write it, in order to
+    /// detect a change.
     ///
-    /// A program that `[delegate]` runs may be too large to copy. It is then only mounted read-only.
+    /// A program that `[delegate]` runs may be too large to copy. It is then only mounted
+    /// read-only.
     pub(crate) fn keeps_copy_of(&self, path: &PathBuf) -> bool {
-        let is_small = || path.metadata().is_ok_and(|metadata| metadata.len() <= TRUSTED_BYTES.row().default);
-        self.loaded_files().any(|file| file == path) || (self.protected_paths.contains(path) && is_small())
+        let is_small = || {
+            path.metadata()
+                .is_ok_and(|metadata| metadata.len() <= TRUSTED_BYTES.row().default)
+        };
+        self.loaded_files().any(|file| file == path)
+            || (self.protected_paths.contains(path) && is_small())
     }
 
-    /// Returns the `[network]` settings, moving the trust store and the corporate proxy out of `self`.
+    /// Returns the `[network]` settings, moving the trust store and the corporate proxy out of
+    /// `self`.
     pub fn take_network(&mut self, own_listeners: Vec<SocketAddr>) -> NetworkConfig {
         NetworkConfig {
             pins: self.pins.clone(),
@@ -177,12 +202,16 @@ impl OperatorConfig {
             }
         }
         if let Some(range) = &network.fake_ip_range {
-            self.fake_ip_range = range.get_ref().parse().map_err(|error| file.error(range.span(), error))?;
+            self.fake_ip_range = range
+                .get_ref()
+                .parse()
+                .map_err(|error| file.error(range.span(), error))?;
         }
         for ca in &network.extra_ca {
             let path = file.directory().join(ca.get_ref());
             if let Err(cause) = self.add_ca(&path, check_file) {
-                self.unusable_files.push(file.unusable_file_error(ca.span(), &path, cause));
+                self.unusable_files
+                    .push(file.unusable_file_error(ca.span(), &path, cause));
             }
             self.files.push(path);
         }
@@ -206,12 +235,15 @@ impl OperatorConfig {
             let registration = match self.register_middleware(section, file, check_file) {
                 Ok(registration) => Arc::new(registration),
                 Err(error) => {
-                    let Some(previous) = previous_middleware.get(index) else { return Err(error) };
+                    let Some(previous) = previous_middleware.get(index) else {
+                        return Err(error);
+                    };
                     self.unusable_files.push(error);
                     Arc::clone(previous)
                 }
             };
-            self.files.extend(registration.ca_file().map(Path::to_path_buf));
+            self.files
+                .extend(registration.ca_file().map(Path::to_path_buf));
             self.middleware.push(registration);
         }
         Ok(())
@@ -224,8 +256,9 @@ impl OperatorConfig {
         check_file: FileCheck<'_>,
     ) -> Result<Registration, Diagnostic> {
         let registered = self.middleware.iter().map(Arc::as_ref);
-        let registration =
-            section.register(file.directory(), registered).map_err(|error| file.error(error.span, error.kind))?;
+        let registration = section
+            .register(file.directory(), registered)
+            .map_err(|error| file.error(error.span, error.kind))?;
         if let Some(path) = registration.ca_file() {
             check_file(path).map_err(|cause| file.unusable_file_error(0..0, path, cause))?;
         }
@@ -239,11 +272,16 @@ impl OperatorConfig {
         file: &OperatorFile,
         check_file: FileCheck<'_>,
     ) -> Result<(), Diagnostic> {
-        let Some(mut proxy) = upstream_proxy::parse(network, file)? else { return Ok(()) };
+        let Some(mut proxy) = upstream_proxy::parse(network, file)? else {
+            return Ok(());
+        };
         if let Some(auth_file) = &network.upstream_proxy_auth_file {
             let path = file.directory().join(auth_file.get_ref());
-            if let Err(cause) = upstream_proxy::load_login(&mut proxy, &path, &self.settings, check_file) {
-                self.unusable_files.push(file.unusable_file_error(auth_file.span(), &path, cause));
+            if let Err(cause) =
+                upstream_proxy::load_login(&mut proxy, &path, &self.settings, check_file)
+            {
+                self.unusable_files
+                    .push(file.unusable_file_error(auth_file.span(), &path, cause));
             }
             self.secret_files.push(path);
         }
@@ -257,7 +295,10 @@ impl OperatorConfig {
                 self.secret_files.push(file.directory().join(path));
             }
         }
-        let policy = delegate.policy.as_ref().map(|path| file.directory().join(path));
+        let policy = delegate
+            .policy
+            .as_ref()
+            .map(|path| file.directory().join(path));
         self.files.extend(policy.filter(|path| path.is_file()));
 
         delegate.file = Some(file.path.clone());
@@ -268,7 +309,9 @@ impl OperatorConfig {
 
     fn apply_temporal(&mut self, mut temporal: TemporalConfig, file: &OperatorFile) {
         temporal.ca = temporal.ca.map(|path| file.directory().join(path));
-        temporal.api_key_file = temporal.api_key_file.map(|path| file.directory().join(path));
+        temporal.api_key_file = temporal
+            .api_key_file
+            .map(|path| file.directory().join(path));
         self.files.extend(temporal.ca.clone());
         self.secret_files.extend(temporal.api_key_file.clone());
         self.temporal = Some(temporal);
@@ -283,7 +326,10 @@ fn parse_pin(entry: &DottedEntry, file: &OperatorFile) -> Result<(Host, IpAddr),
         return Err(file.error(span, "only a name can be pinned, not an address"));
     }
     let Ok(address) = entry.value.trim().parse() else {
-        return Err(file.error(span, format!("{host} must be pinned to one IP address, without a port")));
+        return Err(file.error(
+            span,
+            format!("{host} must be pinned to one IP address, without a port"),
+        ));
     };
     if AddressClass::of(address) == AddressClass::Blocked {
         return Err(file.error(span, format!("{address} is always blocked")));

@@ -1,10 +1,15 @@
-//! This module loads credentials from providers. A provider says where one service's secrets come from, and to which hosts they may be sent.
+//! This module loads credentials from providers. A provider says where one service's secrets come
+//! from, and to which hosts they may be sent.
 //!
-//! Providers are configured in the operator file (weir's TOML configuration), or named by `--provider` flags. In every method, `provider_args` are the values of those flags. The endpoints of the providers that they name are added to the policy.
+//! Providers are configured in the operator file (weir's TOML configuration), or named by
+//! `--provider` flags. In every method, `provider_args` are the values of those flags. The
+//! endpoints of the providers that they name are added to the policy.
 
 use std::path::{Path, PathBuf};
 
-use weir_credentials::{CredentialInputs, CredentialReload, Credentials, FileCheck, InferenceConfig, ProviderConfig};
+use weir_credentials::{
+    CredentialInputs, CredentialReload, Credentials, FileCheck, InferenceConfig, ProviderConfig,
+};
 use weir_limits::Limits;
 use weir_policy::{CredentialBinding, Policy};
 
@@ -13,7 +18,8 @@ use crate::paths::state_dir;
 use crate::report::Reporter;
 use crate::runtime::new_runtime;
 
-/// The operator file's `[[provider]]` and `[inference]` sections. They say where secrets come from, and contain none.
+/// The operator file's `[[provider]]` and `[inference]` sections. They say where secrets come from,
+/// and contain none.
 #[derive(Default)]
 pub struct Providers {
     configured: Vec<ProviderConfig>,
@@ -23,13 +29,23 @@ pub struct Providers {
 }
 
 impl Providers {
-    pub(super) fn new(configured: Vec<ProviderConfig>, inference: InferenceConfig, directory: &Path) -> Self {
-        Self { configured, inference, directory: directory.into() }
+    pub(super) fn new(
+        configured: Vec<ProviderConfig>,
+        inference: InferenceConfig,
+        directory: &Path,
+    ) -> Self {
+        Self {
+            configured,
+            inference,
+            directory: directory.into(),
+        }
     }
 
-    /// Reads every secret, for a supervisor that is starting. A secret that cannot be read is an error.
+    /// Reads every secret, for a supervisor that is starting. A secret that cannot be read is an
+    /// error.
     ///
-    /// `check_file` is called before a file is read or run, and rejects one that a sandbox could have written.
+    /// `check_file` is called before a file is read or run, and rejects one that a sandbox could
+    /// have written.
     pub(super) fn load(
         &self,
         provider_args: &[String],
@@ -44,10 +60,13 @@ impl Providers {
         let limits = Limits::new(policy.settings());
         let state_dir = state_dir().ok();
         let inputs = self.inputs(provider_args, &limits, state_dir.as_deref());
-        new_runtime()?.block_on(Credentials::load_checked(&inputs, policy, check_file)).map_err(DaemonError::other)
+        new_runtime()?
+            .block_on(Credentials::load_checked(&inputs, policy, check_file))
+            .map_err(DaemonError::other)
     }
 
-    /// Reads every secret again, for a running supervisor. A secret that cannot be read is only marked as unavailable.
+    /// Reads every secret again, for a running supervisor. A secret that cannot be read is only
+    /// marked as unavailable.
     pub(crate) fn reload(
         &self,
         provider_args: &[String],
@@ -61,16 +80,32 @@ impl Providers {
     }
 
     /// Makes the checks of start-up that need no secret.
-    pub fn validate(&self, provider_args: &[String], policy: &mut Policy) -> Result<(), DaemonError> {
+    pub fn validate(
+        &self,
+        provider_args: &[String],
+        policy: &mut Policy,
+    ) -> Result<(), DaemonError> {
         let limits = Limits::new(policy.settings());
-        Credentials::validate(&self.inputs(provider_args, &limits, None), policy).map_err(DaemonError::other)
+        Credentials::validate(&self.inputs(provider_args, &limits, None), policy)
+            .map_err(DaemonError::other)
     }
 
-    /// Warns about each provider that a `credential_binding` in the policy refers to, but that the operator file does not configure. `file` is the policy's path. Returns the number of warnings.
+    /// Warns about each provider that a `credential_binding` in the policy refers to, but that the
+    /// operator file does not configure. `file` is the policy's path. Returns the number of
+    /// warnings.
     pub fn warn_of_missing(&self, file: &Path, policy: &Policy, reporter: &Reporter) -> usize {
         let mut warnings = 0;
-        for CredentialBinding { provider: name, source, .. } in policy.credential_bindings() {
-            if self.configured.iter().any(|provider| provider.name() == name) {
+        for CredentialBinding {
+            provider: name,
+            source,
+            ..
+        } in policy.credential_bindings()
+        {
+            if self
+                .configured
+                .iter()
+                .any(|provider| provider.name() == name)
+            {
                 continue;
             }
             let location = format!("{}:{}", file.display(), source.line.unwrap_or_default());

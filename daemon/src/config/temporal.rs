@@ -1,4 +1,5 @@
-//! This module defines the operator file's `[temporal]` section. Temporal can schedule the reaper, which is the job that removes idle conversations and their sandboxes.
+//! This module defines the operator file's `[temporal]` section. Temporal can schedule the reaper,
+//! which is the job that removes idle conversations and their sandboxes.
 
 use std::path::PathBuf;
 
@@ -7,10 +8,14 @@ use serde::Deserialize;
 
 /// The Temporal server that schedules the reaper.
 ///
-/// A build without the `temporal` feature also accepts this section, so that one operator file works with every build.
+/// A build without the `temporal` feature also accepts this section, so that one operator file
+/// works with every build.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[schemars(rename = "TemporalSection", description = "The server that schedules the reaper.")]
+#[schemars(
+    rename = "TemporalSection",
+    description = "The server that schedules the reaper."
+)]
 pub struct TemporalConfig {
     /// The address of the server.
     pub address: String,

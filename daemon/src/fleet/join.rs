@@ -1,6 +1,8 @@
-//! This module enrols a supervisor at a gateway before the supervisor starts, and reports the removal of a sandbox.
+//! This module enrols a supervisor at a gateway before the supervisor starts, and reports the
+//! removal of a sandbox.
 //!
-//! A gateway is the server that gives a fleet of supervisors their policy, in numbered revisions. A supervisor finds it through an access file, which holds the gateway's address and a token.
+//! A gateway is the server that gives a fleet of supervisors their policy, in numbered revisions. A
+//! supervisor finds it through an access file, which holds the gateway's address and a token.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,7 +23,8 @@ use crate::runtime::{hostname, new_runtime};
 
 /// The file, in a long-lived sandbox's directory, in which its enrolment is saved.
 const ENROLLMENT_FILE: &str = "gateway.json";
-/// The name under which a sidecar (`weir proxy`) saves an enrolment that has a generated name. No valid sandbox name is the same.
+/// The name under which a sidecar (`weir proxy`) saves an enrolment that has a generated name. No
+/// valid sandbox name is the same.
 const UNNAMED_SIDECAR: &str = "_sidecar";
 
 /// How `weir run` or `weir proxy` presents itself to a gateway.
@@ -35,11 +38,13 @@ pub struct JoinOptions<'a> {
     pub backend: Option<BackendKind>,
     /// The state directory in which the enrolment is saved, or `None` for the default one.
     pub state_dir: Option<&'a Path>,
-    /// Whether a generated name is saved for the next start. This suits a sidecar whose workload outlives a restart.
+    /// Whether a generated name is saved for the next start. This suits a sidecar whose workload
+    /// outlives a restart.
     pub keep_generated_name: bool,
 }
 
-/// Joins the gateway that `WEIR_GATEWAY` names, if it is set, and puts that gateway's policy in `inputs`.
+/// Joins the gateway that `WEIR_GATEWAY` names, if it is set, and puts that gateway's policy in
+/// `inputs`.
 pub fn join(options: &JoinOptions<'_>, inputs: &mut ConfigInputs) -> Result<(), DaemonError> {
     let Some(access_file) = gateway_file() else {
         if options.name.is_some() || options.workspace.is_some() {
@@ -66,20 +71,40 @@ pub fn join(options: &JoinOptions<'_>, inputs: &mut ConfigInputs) -> Result<(), 
     let transient = options.name.is_none();
     let enrollment = Enrollment {
         workspace: workspace.into(),
-        name: options.name.map_or_else(|| format!("{:016x}", fastrand::u64(..)), String::from),
-        backend: options.backend.map_or_else(|| "proxy".into(), |backend| backend.to_string()),
+        name: options
+            .name
+            .map_or_else(|| format!("{:016x}", fastrand::u64(..)), String::from),
+        backend: options
+            .backend
+            .map_or_else(|| "proxy".into(), |backend| backend.to_string()),
         transient,
         ..Enrollment::default()
     };
     // Only a named sidecar is expected to come back after it exits.
-    let final_state = if transient || options.backend.is_some() { State::Ended } else { State::Stopped };
-    enroll(access_file, enrollment, saved_file, Box::new(move || final_state), inputs)
+    let final_state = if transient || options.backend.is_some() {
+        State::Ended
+    } else {
+        State::Stopped
+    };
+    enroll(
+        access_file,
+        enrollment,
+        saved_file,
+        Box::new(move || final_state),
+        inputs,
+    )
 }
 
-/// Joins the gateway under which a long-lived sandbox was created, if there was one, and puts its policy in `inputs`.
-pub fn join_long_lived(sandbox: &ClaimedSandbox, inputs: &mut ConfigInputs) -> Result<(), DaemonError> {
+/// Joins the gateway under which a long-lived sandbox was created, if there was one, and puts its
+/// policy in `inputs`.
+pub fn join_long_lived(
+    sandbox: &ClaimedSandbox,
+    inputs: &mut ConfigInputs,
+) -> Result<(), DaemonError> {
     let spec = sandbox.spec();
-    let Some(access_file) = spec.gateway.clone() else { return Ok(()) };
+    let Some(access_file) = spec.gateway.clone() else {
+        return Ok(());
+    };
     let enrollment = Enrollment {
         workspace: spec.workspace.clone().unwrap_or_default(),
         name: sandbox.id().into(),
@@ -101,11 +126,22 @@ pub fn join_long_lived(sandbox: &ClaimedSandbox, inputs: &mut ConfigInputs) -> R
         }
     };
     let saved_file = sandbox.directory().join(ENROLLMENT_FILE);
-    enroll(access_file, enrollment, Some(saved_file), Box::new(final_state), inputs)
+    enroll(
+        access_file,
+        enrollment,
+        Some(saved_file),
+        Box::new(final_state),
+        inputs,
+    )
 }
 
-/// Removes a long-lived sandbox and tells its gateway, because the sandbox may have no running supervisor to do that.
-pub async fn remove_sandbox(local: &LocalSandboxes, id: &str, reporter: &Reporter) -> Result<(), SandboxError> {
+/// Removes a long-lived sandbox and tells its gateway, because the sandbox may have no running
+/// supervisor to do that.
+pub async fn remove_sandbox(
+    local: &LocalSandboxes,
+    id: &str,
+    reporter: &Reporter,
+) -> Result<(), SandboxError> {
     // The enrolment is read first, since removal deletes its file.
     let member = load_member(local, id);
     local.kill(id).await?;
@@ -124,9 +160,11 @@ fn load_member(local: &LocalSandboxes, id: &str) -> Option<FleetMember> {
     FleetMember::load(&access, directory.join(ENROLLMENT_FILE), &Limits::default())
 }
 
-/// Enrols at the gateway in `access_file`, and stores the membership and the gateway's policy in `inputs`.
+/// Enrols at the gateway in `access_file`, and stores the membership and the gateway's policy in
+/// `inputs`.
 ///
-/// If there is a `saved_file`, the enrolment is kept there, so that the sandbox can start while the gateway is down.
+/// If there is a `saved_file`, the enrolment is kept there, so that the sandbox can start while the
+/// gateway is down.
 fn enroll(
     access_file: PathBuf,
     mut enrollment: Enrollment,
@@ -137,28 +175,46 @@ fn enroll(
     let access = GatewayAccess::read(&access_file).map_err(DaemonError::other)?;
     let operator = OperatorConfig::load(inputs.config_file())?;
     let limits = Limits::new(&operator.settings);
-    let generated_name = if enrollment.transient { Some(enrollment.name.clone()) } else { None };
+    let generated_name = if enrollment.transient {
+        Some(enrollment.name.clone())
+    } else {
+        None
+    };
     enrollment.host = hostname();
 
     let validate = |revision: &PolicyRevision| {
-        Policy::parse(&revision_name(revision), revision.text.as_bytes(), &operator.settings)?;
+        Policy::parse(
+            &revision_name(revision),
+            revision.text.as_bytes(),
+            &operator.settings,
+        )?;
         Ok::<_, DaemonError>(())
     };
     let joining = FleetMember::join(&access, enrollment, saved_file, &limits, validate);
-    let member = new_runtime()?.block_on(joining).map_err(DaemonError::other)?;
+    let member = new_runtime()?
+        .block_on(joining)
+        .map_err(DaemonError::other)?;
     tracing::debug!("joined a fleet");
 
     if let Some(revision) = member.revision() {
         let name = revision_name(revision);
         if let Some(path) = inputs.policy_file() {
             let path = path.display();
-            inputs.reporter().note(format_args!("{path} is not used: the gateway's {name} takes its place"));
+            inputs.reporter().note(format_args!(
+                "{path} is not used: the gateway's {name} takes its place"
+            ));
         }
         inputs.set_gateway_policy(name, &revision.text);
     }
 
-    // A saved enrolment keeps the name of an earlier start, and the name generated for this one is then unused.
+    // A saved enrolment keeps the name of an earlier start, and the name generated for this one is
+    // then unused.
     let generated_name = generated_name.filter(|name| name == member.sandbox_name());
-    inputs.membership = Some(Arc::new(Membership::new(member, generated_name, access_file, final_state)));
+    inputs.membership = Some(Arc::new(Membership::new(
+        member,
+        generated_name,
+        access_file,
+        final_state,
+    )));
     Ok(())
 }

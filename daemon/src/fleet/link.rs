@@ -1,4 +1,5 @@
-//! This module runs a supervisor's link to its gateway (the server of its fleet) on a separate thread, so that the link never delays a request.
+//! This module runs a supervisor's link to its gateway (the server of its fleet) on a separate
+//! thread, so that the link never delays a request.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -14,7 +15,8 @@ use crate::reload::reloader::Reloader;
 use crate::report::Reporter;
 use crate::runtime::new_runtime;
 
-/// The thread that receives policy revisions from the gateway, and sends it audit records, status, and the rules that the sandbox has proposed.
+/// The thread that receives policy revisions from the gateway, and sends it audit records, status,
+/// and the rules that the sandbox has proposed.
 pub(crate) struct LinkThread {
     membership: Arc<Membership>,
     /// The thread's result says whether everything was delivered.
@@ -35,8 +37,9 @@ impl LinkThread {
         let reporter = reloader.reporter().clone();
         let reloader = Arc::clone(reloader);
 
-        let apply =
-            async move |revision: &PolicyRevision| apply_revision(revision, &reloader, &supervisor_runtime).await;
+        let apply = async move |revision: &PolicyRevision| {
+            apply_revision(revision, &reloader, &supervisor_runtime).await
+        };
         let run = move || {
             let all_delivered = runtime.block_on(async {
                 let mut run_link = pin!(link.run(apply, |text| reporter.note(text)));
@@ -74,7 +77,8 @@ async fn apply_revision(
     let reloader = Arc::clone(reloader);
     let name = revision_name(revision);
     let text = revision.text.clone();
-    let task = supervisor_runtime.spawn(async move { reloader.apply_gateway_revision(name, &text).await });
+    let task =
+        supervisor_runtime.spawn(async move { reloader.apply_gateway_revision(name, &text).await });
     match task.await {
         Ok(result) => result,
         Err(error) if error.is_panic() => Err(DaemonError::ReloadPanicked),

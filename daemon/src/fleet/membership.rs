@@ -1,4 +1,5 @@
-//! This module tracks a supervisor's membership in a fleet, from its enrolment at the fleet's server (the gateway) until the supervisor exits.
+//! This module tracks a supervisor's membership in a fleet, from its enrolment at the fleet's
+//! server (the gateway) until the supervisor exits.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -15,11 +16,14 @@ pub(super) type FinalState = Box<dyn Fn() -> State + Send + Sync>;
 
 /// A supervisor's enrolment at a gateway.
 ///
-/// If it is dropped before its link has been created, it tells the gateway that the sandbox did not start.
+/// If it is dropped before its link has been created, it tells the gateway that the sandbox did not
+/// start.
 pub struct Membership {
-    /// The sandbox's name at the gateway, if that name was generated at random and so can also serve as its id.
+    /// The sandbox's name at the gateway, if that name was generated at random and so can also
+    /// serve as its id.
     pub(crate) generated_name: Option<String>,
-    /// The paths to hide from the sandbox: the access file, which holds the gateway's address and a token, and any gateway database that is beside that file.
+    /// The paths to hide from the sandbox: the access file, which holds the gateway's address and a
+    /// token, and any gateway database that is beside that file.
     pub(crate) secret_files: Vec<PathBuf>,
     /// The enrolled member, until [`Membership::link`] turns it into a link.
     member: Mutex<Option<FleetMember>>,
@@ -43,7 +47,8 @@ impl Membership {
         }
     }
 
-    /// Returns the link to the gateway. The first call creates the link, which queues audit records from then on.
+    /// Returns the link to the gateway. The first call creates the link, which queues audit records
+    /// from then on.
     pub(crate) fn link(&self, limits: &Limits) -> Result<Arc<GatewayLink>, DaemonError> {
         if let Some(member) = self.member.lock().ok().and_then(|mut member| member.take()) {
             let link = GatewayLink::new(member, limits).map_err(DaemonError::other)?;
@@ -52,14 +57,16 @@ impl Membership {
         self.link.get().cloned().ok_or(DaemonError::NoGatewayLink)
     }
 
-    /// Tries a rejected revision again. Call this after a reload, which may have removed the reason for the rejection.
+    /// Tries a rejected revision again. Call this after a reload, which may have removed the reason
+    /// for the rejection.
     pub(crate) fn retry_rejected_revision(&self) {
         if let Some(link) = self.link.get() {
             link.retry_rejected_revision();
         }
     }
 
-    /// Tells the link to send its remaining records and the sandbox's final state, and then to stop.
+    /// Tells the link to send its remaining records and the sandbox's final state, and then to
+    /// stop.
     pub(super) fn close(&self) {
         if let Some(link) = self.link.get() {
             link.close((self.final_state)());
@@ -69,7 +76,11 @@ impl Membership {
     /// Reports to the gateway that the sandbox has been suspended or resumed.
     pub fn set_suspended(&self, suspended: bool) {
         if let Some(link) = self.link.get() {
-            link.set_state(if suspended { State::Suspended } else { State::Running });
+            link.set_state(if suspended {
+                State::Suspended
+            } else {
+                State::Running
+            });
         }
     }
 }
@@ -91,10 +102,12 @@ pub(super) fn revision_name(revision: &PolicyRevision) -> String {
 
 /// Returns the paths to hide in order to protect the token in `access_file`.
 ///
-/// If the file is in a gateway's own state directory, the whole directory is hidden. That lets the directory be inside
-/// the project, where a single file could not stay hidden after it was replaced.
+/// If the file is in a gateway's own state directory, the whole directory is hidden. That lets the
+/// directory be inside the project, where a single file could not stay hidden after it was
+/// replaced.
 fn secret_files(access_file: PathBuf) -> Vec<PathBuf> {
-    let store_files = ["store.db", "store.db-wal", "store.db-shm"].map(|name| access_file.with_file_name(name));
+    let store_files =
+        ["store.db", "store.db-wal", "store.db-shm"].map(|name| access_file.with_file_name(name));
     if let Ok(store) = store_files[0].canonicalize()
         && let Some(gateway_dir) = store.parent()
         && access_file.canonicalize().is_ok_and(|file| file.starts_with(gateway_dir))

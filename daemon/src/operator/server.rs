@@ -1,4 +1,6 @@
-//! This module is the supervisor's end of the operator socket. Through it, `weir top` reads the status, `weir answer` decides on requests that are waiting under `--ask`, and `weir proposals` reviews the rules that a sandboxed agent has asked for.
+//! This module is the supervisor's end of the operator socket. Through it, `weir top` reads the
+//! status, `weir answer` decides on requests that are waiting under `--ask`, and `weir proposals`
+//! reviews the rules that a sandboxed agent has asked for.
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -33,11 +35,16 @@ pub(crate) struct OperatorSocket {
 impl OperatorSocket {
     /// Binds the socket of the supervisor `id`.
     ///
-    /// A supervisor is still useful without a socket, on a read-only disk for example, so a failure is only a warning.
+    /// A supervisor is still useful without a socket, on a read-only disk for example, so a failure
+    /// is only a warning.
     pub(crate) fn open(state_dir: Option<&Path>, id: &str, reporter: &Reporter) -> Option<Self> {
         let dir = state_dir_or(state_dir).ok()?.join(SUPERVISORS_DIR).join(id);
         match bind_in(&dir) {
-            Ok(listener) => Some(Self { id: id.into(), dir, listener }),
+            Ok(listener) => Some(Self {
+                id: id.into(),
+                dir,
+                listener,
+            }),
             Err(error) => {
                 reporter.note(format_args!(
                     "warning: `weir top`, `answer` and `proposals` will not find \
@@ -86,7 +93,8 @@ fn bind_in(dir: &Path) -> io::Result<ControlListener> {
     ControlListener::bind(dir)
 }
 
-/// Reads one request and writes its response. A connection without a permit gets an error response, and is not read.
+/// Reads one request and writes its response. A connection without a permit gets an error response,
+/// and is not read.
 async fn serve_connection<F: Future<Output = OperatorResponse>>(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
     permit: Result<Permit, Exceeded>,
@@ -98,7 +106,9 @@ async fn serve_connection<F: Future<Output = OperatorResponse>>(
         Ok(_) => {
             let mut bytes = Vec::new();
             let mut bounded = (&mut stream).take(limits.get(OPERATOR_CALL_BYTES) + 1);
-            Deadline::total(limits, OPERATOR_WAIT).run(bounded.read_to_end(&mut bytes)).await??;
+            Deadline::total(limits, OPERATOR_WAIT)
+                .run(bounded.read_to_end(&mut bytes))
+                .await??;
 
             if let Err(exceeded) = limits.check(OPERATOR_CALL_BYTES, bytes.len()) {
                 OperatorResponse::Failed(exceeded.to_string())
@@ -111,29 +121,44 @@ async fn serve_connection<F: Future<Output = OperatorResponse>>(
     };
 
     let bytes = serde_json::to_vec(&response)?;
-    Deadline::total(limits, OPERATOR_WAIT).run(stream.write_all(&bytes)).await??;
+    Deadline::total(limits, OPERATOR_WAIT)
+        .run(stream.write_all(&bytes))
+        .await??;
     Ok(())
 }
 
-async fn handle_request(request: OperatorRequest, supervisor_id: &str, supervisor: &Supervisor) -> OperatorResponse {
+async fn handle_request(
+    request: OperatorRequest,
+    supervisor_id: &str,
+    supervisor: &Supervisor,
+) -> OperatorResponse {
     let advisor = supervisor.advisor();
     let result = match request {
         OperatorRequest::Status => {
-            let status = StatusSnapshot { id: supervisor_id.into(), command: command_summary(), ..advisor.status() };
+            let status = StatusSnapshot {
+                id: supervisor_id.into(),
+                command: command_summary(),
+                ..advisor.status()
+            };
             Ok(OperatorResponse::Status(Box::new(status)))
         }
         OperatorRequest::Metrics => Ok(OperatorResponse::Metrics(supervisor.metrics())),
-        OperatorRequest::Answer { id, answer } => advisor.answer(&id, answer).await.map(OperatorResponse::Done),
+        OperatorRequest::Answer { id, answer } => advisor
+            .answer(&id, answer)
+            .await
+            .map(OperatorResponse::Done),
         OperatorRequest::Proposals => Ok(OperatorResponse::Proposals(advisor.proposals())),
-        OperatorRequest::Show { id } => {
-            advisor.show(&id).await.map(|proposal| OperatorResponse::Proposals(vec![proposal]))
-        }
-        OperatorRequest::Approve { id } => {
-            advisor.approve(&id).await.map(|_| OperatorResponse::Done(advisor.approval_message()))
-        }
-        OperatorRequest::Reject { id, reason } => {
-            advisor.reject(&id, &reason).map(|_| OperatorResponse::Done("the agent is told".into()))
-        }
+        OperatorRequest::Show { id } => advisor
+            .show(&id)
+            .await
+            .map(|proposal| OperatorResponse::Proposals(vec![proposal])),
+        OperatorRequest::Approve { id } => advisor
+            .approve(&id)
+            .await
+            .map(|_| OperatorResponse::Done(advisor.approval_message())),
+        OperatorRequest::Reject { id, reason } => advisor
+            .reject(&id, &reason)
+            .map(|_| OperatorResponse::Done("the agent is told".into())),
     };
     result.unwrap_or_else(|error| OperatorResponse::Failed(error.to_string()))
 }
@@ -142,9 +167,17 @@ async fn handle_request(request: OperatorRequest, supervisor_id: &str, superviso
 ///
 /// weir's own flags are left out, because `--env` may contain a secret.
 fn command_summary() -> String {
-    let args: Vec<_> = std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
+    let args: Vec<_> = std::env::args_os()
+        .skip(1)
+        .map(|arg| arg.to_string_lossy().into_owned())
+        .collect();
     let sandboxed_command = args.iter().skip_while(|arg| *arg != "--").skip(1);
-    let words: Vec<_> = args.first().into_iter().chain(sandboxed_command).map(String::as_str).collect();
+    let words: Vec<_> = args
+        .first()
+        .into_iter()
+        .chain(sandboxed_command)
+        .map(String::as_str)
+        .collect();
     words.join(" ").chars().take(MAX_COMMAND_CHARS).collect()
 }
 
@@ -169,7 +202,10 @@ mod tests {
         // Sends a request that is padded with spaces to `length` bytes, and returns the response.
         let call = async |length: usize, after_request: AfterRequest| {
             let (mut client, server) = tokio::io::duplex(2 * max_bytes);
-            client.write_all(format!("{:length$}", r#""proposals""#).as_bytes()).await.unwrap();
+            client
+                .write_all(format!("{:length$}", r#""proposals""#).as_bytes())
+                .await
+                .unwrap();
             if after_request == AfterRequest::ShutDown {
                 client.shutdown().await.unwrap();
             }
@@ -181,14 +217,28 @@ mod tests {
         };
 
         let _all_but_one_connection = connections.try_acquire(7).unwrap();
-        assert_eq!(call(max_bytes, AfterRequest::ShutDown).await, r#"{"proposals":[]}"#);
-        assert!(call(max_bytes + 1, AfterRequest::ShutDown).await.contains("advisor.operator_call_bytes"));
+        assert_eq!(
+            call(max_bytes, AfterRequest::ShutDown).await,
+            r#"{"proposals":[]}"#
+        );
+        assert!(
+            call(max_bytes + 1, AfterRequest::ShutDown)
+                .await
+                .contains("advisor.operator_call_bytes")
+        );
 
         let start = Instant::now();
         assert_eq!(call(max_bytes, AfterRequest::Stall).await, "");
-        assert_eq!(start.elapsed().as_secs(), limits.time(OPERATOR_WAIT).as_secs());
+        assert_eq!(
+            start.elapsed().as_secs(),
+            limits.time(OPERATOR_WAIT).as_secs()
+        );
 
         let _last_connection = connections.try_acquire(1).unwrap();
-        assert!(call(max_bytes, AfterRequest::ShutDown).await.contains("advisor.operator_connections"));
+        assert!(
+            call(max_bytes, AfterRequest::ShutDown)
+                .await
+                .contains("advisor.operator_connections")
+        );
     }
 }

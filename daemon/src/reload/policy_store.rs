@@ -1,4 +1,5 @@
-//! This module lets the advisor, which turns denials into proposed rules, read the running policy and add to it the rules that a person has approved.
+//! This module lets the advisor, which turns denials into proposed rules, read the running policy
+//! and add to it the rules that a person has approved.
 
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -24,7 +25,10 @@ impl PolicyStore for LivePolicyStore {
 
     fn operator_context(&self) -> OperatorContext {
         let credentials = self.0.supervisor().generation().credentials.bound_hosts();
-        OperatorContext { pins: self.0.active().pins.clone(), credentials }
+        OperatorContext {
+            pins: self.0.active().pins.clone(),
+            credentials,
+        }
     }
 
     fn validate(&self, text: &str) -> Result<(), PolicyStoreError> {
@@ -33,7 +37,15 @@ impl PolicyStore for LivePolicyStore {
         Ok(())
     }
 
-    fn apply(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), PolicyStoreError>> + Send + '_>> {
-        Box::pin(async { self.0.apply_approved_policy(text).await.map_err(PolicyStoreError::from) })
+    fn apply(
+        &self,
+        text: String,
+    ) -> Pin<Box<dyn Future<Output = Result<(), PolicyStoreError>> + Send + '_>> {
+        Box::pin(async {
+            self.0
+                .apply_approved_policy(text)
+                .await
+                .map_err(PolicyStoreError::from)
+        })
     }
 }

@@ -1,4 +1,5 @@
-//! This module records the settings that are fixed when a sandbox starts, so that a reload can report changes to them.
+//! This module records the settings that are fixed when a sandbox starts, so that a reload can
+//! report changes to them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -11,13 +12,19 @@ use crate::config::inputs::LoadedConfig;
 use crate::error::DaemonError;
 
 /// The limits that are applied once, when the sandbox is created.
-const STARTUP_LIMITS: [Limit; 5] =
-    [backend::MEMORY, backend::CPUS, backend::PROCESSES, backend::DISK, sandbox::SCRATCH_BYTES];
+const STARTUP_LIMITS: [Limit; 5] = [
+    backend::MEMORY,
+    backend::CPUS,
+    backend::PROCESSES,
+    backend::DISK,
+    sandbox::SCRATCH_BYTES,
+];
 
 /// The parts of a configuration that only a restart can change.
 pub(super) struct RestartOnlySettings {
     identify_binaries: bool,
-    /// The credential providers' variables, which are in the workload's environment with placeholders for their secrets.
+    /// The credential providers' variables, which are in the workload's environment with
+    /// placeholders for their secrets.
     variables: BTreeMap<String, String>,
     /// This is `None` for a sidecar (`weir proxy`), whose workload weir does not confine.
     confinement: Option<Confinement>,
@@ -40,26 +47,37 @@ impl RestartOnlySettings {
         Self {
             identify_binaries: loaded.config.identify_binaries,
             variables: loaded.config.credentials.variables().collect(),
-            confinement: if is_sidecar { None } else { Some(Confinement::of(loaded)) },
+            confinement: if is_sidecar {
+                None
+            } else {
+                Some(Confinement::of(loaded))
+            },
         }
     }
 
-    /// Rejects a file that the sandbox may be able to read or write, because nothing named it when the sandbox started.
+    /// Rejects a file that the sandbox may be able to read or write, because nothing named it when
+    /// the sandbox started.
     pub(super) fn check_protected(&self, path: &Path) -> io::Result<()> {
         match &self.confinement {
             Some(confinement) if !confinement.protected_files.contains(path) => {
-                Err(io::Error::other("it is newly named, and only a restart can keep it from the sandbox"))
+                Err(io::Error::other(
+                    "it is newly named, and only a restart can keep it from the sandbox",
+                ))
             }
             _ => Ok(()),
         }
     }
 
-    /// Resets the start-up limits in `settings` to the values with which the sandbox was created, and which it still has.
+    /// Resets the start-up limits in `settings` to the values with which the sandbox was created,
+    /// and which it still has.
     pub(super) fn restore_limits(&self, settings: &mut Settings) {
-        let Some(confinement) = &self.confinement else { return };
+        let Some(confinement) = &self.confinement else {
+            return;
+        };
         for (limit, value) in STARTUP_LIMITS.into_iter().zip(confinement.limit_values) {
             if settings.get(limit) != value {
-                // This cannot fail: the value was accepted at start-up, so it is within the limit's range.
+                // This cannot fail: the value was accepted at start-up, so it is within the limit's
+                // range.
                 let _ = settings.set_value(Layer::Platform, limit, value);
             }
         }
@@ -79,7 +97,11 @@ impl RestartOnlySettings {
                 changed.push(format!("the provider's variable {name}"));
             }
         }
-        if changed.is_empty() { Ok(()) } else { Err(DaemonError::RestartRequired(changed)) }
+        if changed.is_empty() {
+            Ok(())
+        } else {
+            Err(DaemonError::RestartRequired(changed))
+        }
     }
 }
 
@@ -89,7 +111,11 @@ impl Confinement {
             filesystem: policy.filesystem().map(FilesystemSection::without_baseline),
             run_as: policy.run_as(),
             limit_values: STARTUP_LIMITS.map(|limit| policy.settings().get(limit)),
-            protected_files: config.trusted_files().chain(config.hidden_files()).cloned().collect(),
+            protected_files: config
+                .trusted_files()
+                .chain(config.hidden_files())
+                .cloned()
+                .collect(),
         }
     }
 

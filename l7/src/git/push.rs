@@ -1,7 +1,9 @@
-//! This module parses the start of a `git-receive-pack` request, so that the policy can decide on each ref of a push.
+//! This module parses the start of a `git-receive-pack` request, so that the policy can decide on
+//! each ref of a push.
 //!
-//! The request opens with a list of commands, one for each ref, in git's pkt-line format: each packet starts with its
-//! length in four hex digits, and the flush packet `0000` ends the list. The pack data that follows is not parsed.
+//! The request opens with a list of commands, one for each ref, in git's pkt-line format: each
+//! packet starts with its length in four hex digits, and the flush packet `0000` ends the list. The
+//! pack data that follows is not parsed.
 
 #[cfg(test)]
 mod tests;
@@ -19,14 +21,16 @@ const SHALLOW_PREFIX: &[u8] = b"shallow ";
 const MAX_PACKET_BYTES: usize = 65520;
 /// git stores a ref as a file, and no path is longer than this.
 const MAX_REF_NAME_BYTES: usize = 4096;
-/// A packet of `side-band`, the smaller of the two variants, carries this much data after its band number.
+/// A packet of `side-band`, the smaller of the two variants, carries this much data after its band
+/// number.
 const SIDE_BAND_DATA_BYTES: usize = 995;
 /// This side band carries protocol data, as opposed to progress or error messages.
 const DATA_BAND: u8 = 1;
 const SHA1_HEX_DIGITS: usize = 40;
 const SHA256_HEX_DIGITS: usize = 64;
 
-/// Finds where the commands end, in a body that is still arriving. It reads each packet's length only once.
+/// Finds where the commands end, in a body that is still arriving. It reads each packet's length
+/// only once.
 #[derive(Default)]
 pub struct PushScanner {
     /// The offset of the first packet that has not been skipped yet.
@@ -52,15 +56,18 @@ pub struct RefUpdate<'a> {
 }
 
 impl PushScanner {
-    /// Returns whether `prefix` is enough for [`PushRequest::parse`]. Each call must extend the previous `prefix`.
+    /// Returns whether `prefix` is enough for [`PushRequest::parse`]. Each call must extend the
+    /// previous `prefix`.
     ///
-    /// git probes a server with a body that has no commands. Nothing may follow the flush packet of such a body, so
-    /// it is not complete until more data shows it to be invalid, or the body ends.
+    /// git probes a server with a body that has no commands. Nothing may follow the flush packet of
+    /// such a body, so it is not complete until more data shows it to be invalid, or the body ends.
     pub fn is_complete(&mut self, prefix: &[u8], limits: &Limits) -> Result<bool, ContentError> {
         loop {
             let length_end = self.next_packet + LENGTH_PREFIX_BYTES;
             limits.check(PUSH_COMMANDS, length_end)?;
-            let Some(digits) = prefix.get(self.next_packet..length_end) else { return Ok(false) };
+            let Some(digits) = prefix.get(self.next_packet..length_end) else {
+                return Ok(false);
+            };
             let length = parse_length(digits).ok_or(Expected("the length of a git packet"))?;
 
             if length == 0 {
@@ -72,14 +79,17 @@ impl PushScanner {
         }
     }
 
-    /// Returns whether there was a packet before the flush, and it was a command and not a `shallow` line.
+    /// Returns whether there was a packet before the flush, and it was a command and not a
+    /// `shallow` line.
     fn last_packet_is_command(&self, prefix: &[u8]) -> bool {
-        self.next_packet > 0 && !prefix[self.last_packet + LENGTH_PREFIX_BYTES..].starts_with(SHALLOW_PREFIX)
+        self.next_packet > 0
+            && !prefix[self.last_packet + LENGTH_PREFIX_BYTES..].starts_with(SHALLOW_PREFIX)
     }
 }
 
 impl<'a> PushRequest<'a> {
-    /// Rejects a compressed request, in which the upstream would read other bytes than those that are evaluated.
+    /// Rejects a compressed request, in which the upstream would read other bytes than those that
+    /// are evaluated.
     pub fn check_head(fields: &Fields) -> Result<(), ContentError> {
         if fields.has_content_encoding() {
             return Err(Expected("a push without Content-Encoding"));
@@ -96,7 +106,9 @@ impl<'a> PushRequest<'a> {
             return Err(Expected("a flush packet after the commands of a push"));
         }
 
-        let push = Self { packets: &prefix[..scanner.next_packet] };
+        let push = Self {
+            packets: &prefix[..scanner.next_packet],
+        };
         for line in push.lines() {
             if line == b"push-cert" {
                 return Err(Expected("a push that is not signed"));
@@ -122,27 +134,51 @@ impl<'a> PushRequest<'a> {
     /// Returns, in pieces, the response body that makes git print `reason` beside each ref.
     ///
     /// Returns `None` if the client did not ask for a status report.
-    pub fn rejection_report(&self, reason: impl Fn(RefUpdate<'a>) -> String) -> Option<impl Iterator<Item = Vec<u8>>> {
+    pub fn rejection_report(
+        &self,
+        reason: impl Fn(RefUpdate<'a>) -> String,
+    ) -> Option<impl Iterator<Item = Vec<u8>>> {
         if !self.has_capability([b"report-status", b"report-status-v2"]) {
             return None;
         }
         let use_side_band = self.has_capability([b"side-band", b"side-band-64k"]);
 
-        let ref_lines = self.commands().map(move |command| format!("ng {} {}\n", command.name, reason(command)));
-        // `ng` marks a ref that was not updated, and `unpack ok` keeps git from blaming the pack data.
+        let ref_lines = self
+            .commands()
+            .map(move |command| format!("ng {} {}\n", command.name, reason(command)));
+        // `ng` marks a ref that was not updated, and `unpack ok` keeps git from blaming the pack
+        // data.
         let lines = std::iter::once("unpack ok\n".to_owned()).chain(ref_lines);
-        let report = lines.map(|line| encode_packet(&[], line.as_bytes())).chain([FLUSH_PACKET.to_vec()]);
+        let report = lines
+            .map(|line| encode_packet(&[], line.as_bytes()))
+            .chain([FLUSH_PACKET.to_vec()]);
 
-        // With a side band, the report's packets are the data of outer packets, which end with a flush of their own.
-        let framed = report.map(move |packet| if use_side_band { wrap_in_side_band(&packet) } else { packet });
-        let outer_flush = if use_side_band { Some(FLUSH_PACKET.to_vec()) } else { None };
+        // With a side band, the report's packets are the data of outer packets, which end with a
+        // flush of their own.
+        let framed = report.map(move |packet| {
+            if use_side_band {
+                wrap_in_side_band(&packet)
+            } else {
+                packet
+            }
+        });
+        let outer_flush = if use_side_band {
+            Some(FLUSH_PACKET.to_vec())
+        } else {
+            None
+        };
         Some(framed.chain(outer_flush))
     }
 
-    /// Returns whether the client lists one of `names` among its capabilities, which follow a NUL in any packet.
+    /// Returns whether the client lists one of `names` among its capabilities, which follow a NUL
+    /// in any packet.
     fn has_capability(&self, names: [&[u8]; 2]) -> bool {
-        let lists = self.packets().filter_map(|packet| packet.splitn(2, |byte| *byte == 0).nth(1));
-        lists.flat_map(|list| list.split(u8::is_ascii_whitespace)).any(|capability| names.contains(&capability))
+        let lists = self
+            .packets()
+            .filter_map(|packet| packet.splitn(2, |byte| *byte == 0).nth(1));
+        lists
+            .flat_map(|list| list.split(u8::is_ascii_whitespace))
+            .any(|capability| names.contains(&capability))
     }
 
     /// Yields the data of each packet, without its length prefix.
@@ -156,12 +192,15 @@ impl<'a> PushRequest<'a> {
 
     /// Yields the data of each packet, without its newline or its capabilities.
     fn lines(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-        let lines = self.packets().map(|packet| packet.strip_suffix(b"\n").unwrap_or(packet));
+        let lines = self
+            .packets()
+            .map(|packet| packet.strip_suffix(b"\n").unwrap_or(packet));
         lines.filter_map(|line| line.split(|byte| *byte == 0).next())
     }
 }
 
-/// Parses a packet's length prefix. The length is zero for a flush packet, and otherwise includes the prefix.
+/// Parses a packet's length prefix. The length is zero for a flush packet, and otherwise includes
+/// the prefix.
 fn parse_length(digits: &[u8]) -> Option<usize> {
     let mut length = 0;
     for digit in digits {
@@ -178,29 +217,39 @@ fn encode_packet(band: &[u8], data: &[u8]) -> Vec<u8> {
 }
 
 fn wrap_in_side_band(data: &[u8]) -> Vec<u8> {
-    data.chunks(SIDE_BAND_DATA_BYTES).flat_map(|chunk| encode_packet(&[DATA_BAND], chunk)).collect()
+    data.chunks(SIDE_BAND_DATA_BYTES)
+        .flat_map(|chunk| encode_packet(&[DATA_BAND], chunk))
+        .collect()
 }
 
 /// Parses `OLD_ID NEW_ID REF`. A new id of all zeros deletes the ref.
 fn parse_command(line: &[u8]) -> Option<RefUpdate<'_>> {
     let (old_id, rest) = str::from_utf8(line).ok()?.split_once(' ')?;
     let (new_id, name) = rest.split_once(' ')?;
-    let has_valid_ids =
-        is_object_id(old_id.as_bytes()) && is_object_id(new_id.as_bytes()) && old_id.len() == new_id.len();
+    let has_valid_ids = is_object_id(old_id.as_bytes())
+        && is_object_id(new_id.as_bytes())
+        && old_id.len() == new_id.len();
     if !has_valid_ids || !is_valid_ref_name(name) {
         return None;
     }
-    Some(RefUpdate { name, is_delete: new_id.bytes().all(|digit| digit == b'0') })
+    Some(RefUpdate {
+        name,
+        is_delete: new_id.bytes().all(|digit| digit == b'0'),
+    })
 }
 
 fn is_object_id(text: &[u8]) -> bool {
-    matches!(text.len(), SHA1_HEX_DIGITS | SHA256_HEX_DIGITS) && text.iter().all(u8::is_ascii_hexdigit)
+    matches!(text.len(), SHA1_HEX_DIGITS | SHA256_HEX_DIGITS)
+        && text.iter().all(u8::is_ascii_hexdigit)
 }
 
-/// Applies the rules of `git check-ref-format`, because a more lenient server could read `a/../b` as `b`.
+/// Applies the rules of `git check-ref-format`, because a more lenient server could read `a/../b`
+/// as `b`.
 fn is_valid_ref_name(name: &str) -> bool {
     name.len() < MAX_REF_NAME_BYTES
-        && name.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock"))
+        && name
+            .split('/')
+            .all(|part| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock"))
         && !name.contains(|c: char| c.is_control() || c.is_whitespace() || "~^:?*[\\".contains(c))
         && !name.contains("..")
         && !name.contains("@{")

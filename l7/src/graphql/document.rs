@@ -1,4 +1,5 @@
-//! This module parses a GraphQL document, and reduces it to the one operation that the server will run.
+//! This module parses a GraphQL document, and reduces it to the one operation that the server will
+//! run.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,9 +11,11 @@ use weir_limits::rpc::{GRAPHQL_DEPTH, GRAPHQL_TOKENS};
 use super::query::{Operation, OperationType};
 use crate::content::ContentError;
 
-/// Parses the document `text`, and returns the operation named `operation_name`, or else its only operation.
+/// Parses the document `text`, and returns the operation named `operation_name`, or else its only
+/// operation.
 ///
-/// `tokens_used` counts the tokens of all documents in the request, because the limit applies to their sum.
+/// `tokens_used` counts the tokens of all documents in the request, because the limit applies to
+/// their sum.
 pub(super) fn parse_operation(
     text: &str,
     operation_name: Option<&str>,
@@ -21,7 +24,10 @@ pub(super) fn parse_operation(
 ) -> Result<Operation, ContentError> {
     // The parser counts the end of the text as a token.
     let tokens_left = limits.size(GRAPHQL_TOKENS).saturating_sub(*tokens_used) + 1;
-    let tree = Parser::new(text).recursion_limit(limits.size(GRAPHQL_DEPTH)).token_limit(tokens_left).parse();
+    let tree = Parser::new(text)
+        .recursion_limit(limits.size(GRAPHQL_DEPTH))
+        .token_limit(tokens_left)
+        .parse();
     limits.check(GRAPHQL_DEPTH, tree.recursion_limit().high)?;
     *tokens_used += tree.token_limit().high.saturating_sub(1);
     // `high` is the highest count that the parser reached.
@@ -36,7 +42,9 @@ pub(super) fn parse_operation(
         match definition {
             Definition::OperationDefinition(operation) => {
                 let is_requested = match operation_name {
-                    Some(requested) => operation.name().is_some_and(|name| name.text() == requested),
+                    Some(requested) => operation
+                        .name()
+                        .is_some_and(|name| name.text() == requested),
                     None => true,
                 };
                 if is_requested && selected.replace(operation).is_some() {
@@ -60,12 +68,17 @@ pub(super) fn parse_operation(
         _ => OperationType::Query,
     };
     let root_fields = root_fields(selected.selection_set(), fragments)?;
-    Ok(Operation { operation_type, name: name_text(selected.name()).ok(), root_fields })
+    Ok(Operation {
+        operation_type,
+        name: name_text(selected.name()).ok(),
+        root_fields,
+    })
 }
 
 /// Returns the sorted, distinct names of the fields in `root`, following fragments.
 ///
-/// A fragment's selections are taken out of the map when it is first spread, so cycles and fan-out cost nothing.
+/// A fragment's selections are taken out of the map when it is first spread, so cycles and fan-out
+/// cost nothing.
 fn root_fields(
     root: Option<SelectionSet>,
     mut fragments: HashMap<Box<str>, Option<SelectionSet>>,
@@ -95,6 +108,8 @@ fn root_fields(
 }
 
 fn name_text(name: Option<cst::Name>) -> Result<Box<str>, ContentError> {
-    let token = name.and_then(|name| name.ident_token()).ok_or(ContentError::Syntax)?;
+    let token = name
+        .and_then(|name| name.ident_token())
+        .ok_or(ContentError::Syntax)?;
     Ok(token.text().into())
 }

@@ -1,7 +1,8 @@
-//! This module finds the queries in a GraphQL request, which has its parameters in the URL or in a JSON body.
+//! This module finds the queries in a GraphQL request, which has its parameters in the URL or in a
+//! JSON body.
 //!
-//! A request can name its operation in several ways at once, and servers differ in which one they prefer. Such a
-//! request is accepted only if all the ways agree.
+//! A request can name its operation in several ways at once, and servers differ in which one they
+//! prefer. Such a request is accepted only if all the ways agree.
 
 use std::borrow::Cow;
 
@@ -17,11 +18,20 @@ use crate::http::Request;
 use crate::json::{self, Json};
 use crate::target::Target;
 
-/// These parameters say what to run. The last three are the names that servers use for the id of a stored document.
-const PARAMETERS: [&str; 6] = ["query", "operationName", "extensions", "id", "documentId", "queryId"];
+/// These parameters say what to run. The last three are the names that servers use for the id of a
+/// stored document.
+const PARAMETERS: [&str; 6] = [
+    "query",
+    "operationName",
+    "extensions",
+    "id",
+    "documentId",
+    "queryId",
+];
 
-/// The syntax tree needs at most this much memory for a token, including the nodes above it or an error about it.
-/// The worst case that was measured is about 400 bytes, for braces that open and never close.
+/// The syntax tree needs at most this much memory for a token, including the nodes above it or an
+/// error about it. The worst case that was measured is about 400 bytes, for braces that open and
+/// never close.
 const BYTES_PER_TOKEN: usize = 512;
 
 /// The value of a parameter, or `None` if it is missing, `null` or empty.
@@ -36,7 +46,8 @@ struct QueryParameters<'a> {
     ids: [OptionalText<'a>; 3],
 }
 
-/// Parses the queries of one request, and counts the tokens of all their documents against one limit.
+/// Parses the queries of one request, and counts the tokens of all their documents against one
+/// limit.
 struct QueryParser<'a> {
     limits: &'a Limits,
     tokens_used: usize,
@@ -50,12 +61,23 @@ pub fn scratch_bytes(length: usize, limits: &Limits) -> usize {
 
 /// Parses one request object, such as the `payload` of a `subscribe` message.
 pub fn parse_object(object: Json<'_>, limits: &Limits) -> Result<GraphqlQuery, ContentError> {
-    QueryParser { limits, tokens_used: 0 }.parse_object(object)
+    QueryParser {
+        limits,
+        tokens_used: 0,
+    }
+    .parse_object(object)
 }
 
 /// Parses a GET, or a POST of one request object or of a batch. The result has at least one query.
-pub fn parse_request(head: &Request, body: &[u8], limits: &Limits) -> Result<Vec<GraphqlQuery>, ContentError> {
-    let mut parser = QueryParser { limits, tokens_used: 0 };
+pub fn parse_request(
+    head: &Request,
+    body: &[u8],
+    limits: &Limits,
+) -> Result<Vec<GraphqlQuery>, ContentError> {
+    let mut parser = QueryParser {
+        limits,
+        tokens_used: 0,
+    };
     let [document, operation_name, extensions, ids @ ..] = url_parameters(&head.target)?;
     match head.method.as_str() {
         "GET" if body.is_empty() => {
@@ -63,17 +85,27 @@ pub fn parse_request(head: &Request, body: &[u8], limits: &Limits) -> Result<Vec
                 Some(text) => Some(Json::parse(text.as_bytes(), limits)?),
                 None => None,
             };
-            Ok(vec![parser.parse_query(QueryParameters { document, operation_name, extensions, ids })?])
+            Ok(vec![parser.parse_query(QueryParameters {
+                document,
+                operation_name,
+                extensions,
+                ids,
+            })?])
         }
         "POST" => {
             require_plain_json(&head.fields, body)?;
-            let queries = Json::parse(body, limits)?.parse_batch(limits, |object| parser.parse_object(object))?;
+            let queries = Json::parse(body, limits)?
+                .parse_batch(limits, |object| parser.parse_object(object))?;
 
-            // Some servers let the URL override the body, so the URL may not say what to run. It may only repeat
-            // the operation's name, which some clients do for their logs.
-            let url_has_query = document.is_some() || extensions.is_some() || ids.iter().any(Option::is_some);
-            let url_has_other_name = |query: &GraphqlQuery| match (query, operation_name.as_deref()) {
-                (GraphqlQuery::Inline(operation), Some(name)) => operation.name.as_deref() != Some(name),
+            // Some servers let the URL override the body, so the URL may not say what to run. It
+            // may only repeat the operation's name, which some clients do for their logs.
+            let url_has_query =
+                document.is_some() || extensions.is_some() || ids.iter().any(Option::is_some);
+            let url_has_other_name = |query: &GraphqlQuery| match (query, operation_name.as_deref())
+            {
+                (GraphqlQuery::Inline(operation), Some(name)) => {
+                    operation.name.as_deref() != Some(name)
+                }
                 _ => false,
             };
             if url_has_query || queries.iter().any(url_has_other_name) {
@@ -81,11 +113,14 @@ pub fn parse_request(head: &Request, body: &[u8], limits: &Limits) -> Result<Vec
             }
             Ok(queries)
         }
-        _ => Err(ContentError::Method("a GraphQL POST, or a GET without a body")),
+        _ => Err(ContentError::Method(
+            "a GraphQL POST, or a GET without a body",
+        )),
     }
 }
 
-/// Returns the value of each of [`PARAMETERS`] in the query string. Rejects one that is repeated, or that only a lenient server would recognize.
+/// Returns the value of each of [`PARAMETERS`] in the query string. Rejects one that is repeated,
+/// or that only a lenient server would recognize.
 fn url_parameters(target: &Target) -> Result<[OptionalText<'_>; PARAMETERS.len()], ContentError> {
     // Some servers also split a query string at `;`.
     if target.query().is_some_and(|query| query.contains(';')) {
@@ -97,7 +132,12 @@ fn url_parameters(target: &Target) -> Result<[OptionalText<'_>; PARAMETERS.len()
         let (key, value) = pair.map_err(|_| Expected("a query string that decodes to UTF-8"))?;
         // PHP and Rack read `extensions[persistedQuery]` as a part of `extensions`.
         let stem = key.split('[').next().unwrap_or_default().trim();
-        let Some(index) = PARAMETERS.iter().position(|name| json::is_lookalike(stem, name)) else { continue };
+        let Some(index) = PARAMETERS
+            .iter()
+            .position(|name| json::is_lookalike(stem, name))
+        else {
+            continue;
+        };
         if key != PARAMETERS[index] || values[index].is_some() {
             return Err(ContentError::AmbiguousKey);
         }
@@ -108,29 +148,46 @@ fn url_parameters(target: &Target) -> Result<[OptionalText<'_>; PARAMETERS.len()
 
 impl QueryParser<'_> {
     fn parse_object(&mut self, object: Json<'_>) -> Result<GraphqlQuery, ContentError> {
-        let [document, operation_name, extensions, id, document_id, query_id] = object.members(PARAMETERS)?;
+        let [
+            document,
+            operation_name,
+            extensions,
+            id,
+            document_id,
+            query_id,
+        ] = object.members(PARAMETERS)?;
         self.parse_query(QueryParameters {
             document: optional_string(document)?,
             operation_name: optional_string(operation_name)?,
             extensions,
-            ids: [optional_string(id)?, optional_string(document_id)?, optional_string(query_id)?],
+            ids: [
+                optional_string(id)?,
+                optional_string(document_id)?,
+                optional_string(query_id)?,
+            ],
         })
     }
 
-    fn parse_query(&mut self, parameters: QueryParameters<'_>) -> Result<GraphqlQuery, ContentError> {
+    fn parse_query(
+        &mut self,
+        parameters: QueryParameters<'_>,
+    ) -> Result<GraphqlQuery, ContentError> {
         let persisted_query = optional_member(parameters.extensions, "persistedQuery")?;
         let hash = optional_string(optional_member(persisted_query, "sha256Hash")?)?;
         let mut ids = parameters.ids.iter().chain([&hash]).flatten().peekable();
 
         let Some(document) = &parameters.document else {
-            let id = ids.next().ok_or(Expected("a GraphQL `query`, or the id of a persisted one"))?;
+            let id = ids
+                .next()
+                .ok_or(Expected("a GraphQL `query`, or the id of a persisted one"))?;
             if ids.any(|other| other != id) {
                 return Err(ContentError::TwoOperations);
             }
             return Ok(GraphqlQuery::Persisted(id.as_ref().into()));
         };
 
-        // A server that knows an id may run what it has stored, and ignore the document. So an id must be its hash.
+        // A server that knows an id may run what it has stored, and ignore the document. So an id
+        // must be its hash.
         if ids.peek().is_some() {
             let document_hash = sha256_hex(document);
             if ids.any(|id| !id.eq_ignore_ascii_case(&document_hash)) {
@@ -139,7 +196,8 @@ impl QueryParser<'_> {
         }
 
         let operation_name = parameters.operation_name.as_deref();
-        let operation = parse_operation(document, operation_name, &mut self.tokens_used, self.limits)?;
+        let operation =
+            parse_operation(document, operation_name, &mut self.tokens_used, self.limits)?;
         Ok(GraphqlQuery::Inline(operation))
     }
 }
@@ -150,16 +208,24 @@ pub(super) fn sha256_hex(document: &str) -> String {
 }
 
 /// Returns a member of `object`, or `None` if the object itself is missing or `null`.
-fn optional_member<'a>(object: Option<Json<'a>>, name: &str) -> Result<Option<Json<'a>>, ContentError> {
+fn optional_member<'a>(
+    object: Option<Json<'a>>,
+    name: &str,
+) -> Result<Option<Json<'a>>, ContentError> {
     match object.and_then(Json::non_null) {
         Some(object) => object.member(name),
         None => Ok(None),
     }
 }
 
-/// Reads a string parameter. Clients write `null` or an empty string for a parameter that they leave out.
+/// Reads a string parameter. Clients write `null` or an empty string for a parameter that they
+/// leave out.
 fn optional_string(value: Option<Json<'_>>) -> Result<OptionalText<'_>, ContentError> {
-    let Some(value) = value.and_then(Json::non_null) else { return Ok(None) };
-    let text = value.string().ok_or(Expected("strings for a GraphQL document, its name and its id"))?;
+    let Some(value) = value.and_then(Json::non_null) else {
+        return Ok(None);
+    };
+    let text = value.string().ok_or(Expected(
+        "strings for a GraphQL document, its name and its id",
+    ))?;
     Ok(if text.is_empty() { None } else { Some(text) })
 }

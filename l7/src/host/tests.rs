@@ -45,12 +45,18 @@ fn names_are_bounded_as_in_dns() {
     let name = format!("{label}.{label}.{label}.{}", "a".repeat(61));
     assert!(Host::parse(&name).is_ok());
     assert_eq!(Host::parse(&format!("{name}a")), Err(HostError::TooLong));
-    assert_eq!(Host::parse(&format!("{label}a.test")), Err(HostError::TooLong));
+    assert_eq!(
+        Host::parse(&format!("{label}a.test")),
+        Err(HostError::TooLong)
+    );
 }
 
 #[test]
 fn authorities_need_a_valid_port() {
-    assert_eq!(Authority::parse("[::1]:8080", None).unwrap().to_string(), "[::1]:8080");
+    assert_eq!(
+        Authority::parse("[::1]:8080", None).unwrap().to_string(),
+        "[::1]:8080"
+    );
     assert_eq!(Authority::parse("a.test", Some(443)).unwrap().port, 443);
     for (text, error) in [
         ("a.test", HostError::MissingPort),
@@ -76,5 +82,9 @@ fn a_host_header_must_name_host_and_port() {
     assert!(!authority.matches_host_header(b"b.test", 443));
     assert!(!authority.matches_host_header(b"x@a.test", 443));
     assert!(!authority.matches_host_header(b"", 443));
-    assert!(Authority::parse("[::1]:80", None).unwrap().matches_host_header(b"[0:0::1]", 80));
+    assert!(
+        Authority::parse("[::1]:80", None)
+            .unwrap()
+            .matches_host_header(b"[0:0::1]", 80)
+    );
 }

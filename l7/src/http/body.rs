@@ -1,4 +1,5 @@
-//! This module decodes an HTTP/1 body: it finds where the body ends, and removes the chunked encoding.
+//! This module decodes an HTTP/1 body: it finds where the body ends, and removes the chunked
+//! encoding.
 
 use std::ops::Range;
 
@@ -11,7 +12,8 @@ use super::fields::Fields;
 use super::framing::Framing;
 use super::scan::{HeadScanner, HeaderBlock, require_complete};
 
-/// Separates a body's data from its framing. It buffers nothing, so a chunk of any size can be streamed.
+/// Separates a body's data from its framing. It buffers nothing, so a chunk of any size can be
+/// streamed.
 #[derive(Clone, Debug)]
 pub struct BodyDecoder {
     state: DecoderState,
@@ -20,7 +22,8 @@ pub struct BodyDecoder {
 
 #[derive(Clone, Debug)]
 enum DecoderState {
-    /// This many bytes of a body with a known length remain. Every finished body ends in `Remaining(0)`.
+    /// This many bytes of a body with a known length remain. Every finished body ends in
+    /// `Remaining(0)`.
     Remaining(u64),
     UntilClose,
     ChunkLine(ChunkSizeParser),
@@ -40,7 +43,8 @@ pub enum BodyEvent {
     NeedMore(usize),
     /// This range of the input is body data. Everything up to the end of the range was consumed.
     Data(Range<usize>),
-    /// The body is complete. The event has the number of bytes consumed, and the trailers, if there were any.
+    /// The body is complete. The event has the number of bytes consumed, and the trailers, if there
+    /// were any.
     End(usize, Option<Fields>),
 }
 
@@ -53,7 +57,10 @@ impl BodyDecoder {
             Framing::Chunked => DecoderState::ChunkLine(ChunkSizeParser::default()),
             Framing::UntilClose => DecoderState::UntilClose,
         };
-        Self { state, chunk_count: 0 }
+        Self {
+            state,
+            chunk_count: 0,
+        }
     }
 
     /// Returns the number of non-empty chunks that have started.
@@ -61,7 +68,8 @@ impl BodyDecoder {
         self.chunk_count
     }
 
-    /// Returns whether the decoder is partway through a line of chunk framing, or through the trailers.
+    /// Returns whether the decoder is partway through a line of chunk framing, or through the
+    /// trailers.
     pub fn is_mid_framing(&self) -> bool {
         match &self.state {
             DecoderState::ChunkLine(parser) => parser.has_started(),
@@ -75,7 +83,8 @@ impl BodyDecoder {
         matches!(self.state, DecoderState::Remaining(0))
     }
 
-    /// Decodes the next event. `input` must start at the first byte that earlier calls did not consume.
+    /// Decodes the next event. `input` must start at the first byte that earlier calls did not
+    /// consume.
     pub fn decode(&mut self, input: &[u8], limits: &Limits) -> Result<BodyEvent, HttpError> {
         let mut consumed = 0;
         loop {
@@ -86,7 +95,9 @@ impl BodyDecoder {
                 _ if rest.is_empty() => return Ok(BodyEvent::NeedMore(consumed)),
                 DecoderState::UntilClose => return Ok(BodyEvent::Data(0..input.len())),
                 DecoderState::Remaining(remaining) | DecoderState::ChunkData(remaining) => {
-                    let length = rest.len().min(usize::try_from(*remaining).unwrap_or(usize::MAX));
+                    let length = rest
+                        .len()
+                        .min(usize::try_from(*remaining).unwrap_or(usize::MAX));
                     *remaining -= length as u64;
                     return Ok(BodyEvent::Data(consumed..consumed + length));
                 }
@@ -98,7 +109,9 @@ impl BodyDecoder {
                     consumed += 1;
                     self.state = DecoderState::ChunkLine(ChunkSizeParser::default());
                 }
-                DecoderState::ChunkCarriageReturn | DecoderState::ChunkLineFeed => return Err(HttpError::Chunk),
+                DecoderState::ChunkCarriageReturn | DecoderState::ChunkLineFeed => {
+                    return Err(HttpError::Chunk);
+                }
                 DecoderState::ChunkLine(parser) => {
                     consumed += 1;
                     match parser.push(rest[0], limits)? {
@@ -122,9 +135,13 @@ impl BodyDecoder {
         }
     }
 
-    /// Handles the end of the connection. This completes a close-delimited body, and is an error for any other that is unfinished.
+    /// Handles the end of the connection. This completes a close-delimited body, and is an error
+    /// for any other that is unfinished.
     pub fn on_eof(&mut self) -> Result<(), HttpError> {
-        if !matches!(self.state, DecoderState::UntilClose | DecoderState::Remaining(0)) {
+        if !matches!(
+            self.state,
+            DecoderState::UntilClose | DecoderState::Remaining(0)
+        ) {
             return Err(HttpError::Truncated);
         }
         self.state = DecoderState::Remaining(0);

@@ -1,4 +1,5 @@
-//! This module parses and writes the lines that frame the chunked transfer encoding (RFC 9112, section 7.1).
+//! This module parses and writes the lines that frame the chunked transfer encoding (RFC 9112,
+//! section 7.1).
 
 use std::io::Write;
 
@@ -9,9 +10,11 @@ use super::error::HttpError;
 use super::fields::Fields;
 use super::framing::Framing;
 
-/// Parses a chunk-size line one byte at a time. Chunk extensions count towards the line's limit, and are dropped.
+/// Parses a chunk-size line one byte at a time. Chunk extensions count towards the line's limit,
+/// and are dropped.
 ///
-/// httparse has such a parser too, but it reads an empty line as zero, and allows an LF inside an extension.
+/// httparse has such a parser too, but it reads an empty line as zero, and allows an LF inside an
+/// extension.
 #[derive(Clone, Debug, Default)]
 pub(super) struct ChunkSizeParser {
     chunk_size: u64,
@@ -42,7 +45,8 @@ impl ChunkSizeParser {
         if let Start | Digits = self.part
             && let Some(digit) = char::from(byte).to_digit(16)
         {
-            self.chunk_size = self.chunk_size.checked_mul(16).ok_or(HttpError::Chunk)? | u64::from(digit);
+            self.chunk_size =
+                self.chunk_size.checked_mul(16).ok_or(HttpError::Chunk)? | u64::from(digit);
             self.part = Digits;
             return Ok(None);
         }
@@ -64,7 +68,8 @@ impl ChunkSizeParser {
     }
 }
 
-/// Appends the line that announces a chunk of `size` bytes. `size` must not be zero, and CRLF must follow the data.
+/// Appends the line that announces a chunk of `size` bytes. `size` must not be zero, and CRLF must
+/// follow the data.
 pub fn encode_chunk_size(size: usize, out: &mut Vec<u8>) {
     // Writing to a vector cannot fail.
     let _ = write!(out, "{size:x}\r\n");

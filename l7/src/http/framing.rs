@@ -7,7 +7,8 @@ pub enum Framing {
     None,
     /// The body has this many bytes.
     Length(u64),
-    /// The body marks its own end, as chunked encoding and HTTP/2 streams do, and may have trailers.
+    /// The body marks its own end, as chunked encoding and HTTP/2 streams do, and may have
+    /// trailers.
     Chunked,
     /// The body ends when the connection closes.
     UntilClose,

@@ -1,4 +1,5 @@
-//! This module parses and encodes the head of an HTTP/1 request, which is its request line and its header fields.
+//! This module parses and encodes the head of an HTTP/1 request, which is its request line and its
+//! header fields.
 
 use bytes::Bytes;
 use weir_limits::Limits;
@@ -39,7 +40,8 @@ pub struct Request {
     pub expects_continue: bool,
     /// The client asks to upgrade to WebSocket.
     pub websocket: bool,
-    /// The other protocols that the client offers to upgrade to. An offer of any form of HTTP is dropped.
+    /// The other protocols that the client offers to upgrade to. An offer of any form of HTTP is
+    /// dropped.
     pub upgrade: Option<Box<[u8]>>,
     /// The client sent `TE: trailers`.
     pub accepts_trailers: bool,
@@ -61,16 +63,27 @@ pub struct UrlOrigin {
 }
 
 impl RequestHead {
-    /// Parses the head at the start of `input`, and returns it with its length, or `None` while it is incomplete.
-    pub fn parse(scanner: &mut HeadScanner, input: &[u8], limits: &Limits) -> Result<Option<(Self, usize)>, HttpError> {
+    /// Parses the head at the start of `input`, and returns it with its length, or `None` while it
+    /// is incomplete.
+    pub fn parse(
+        scanner: &mut HeadScanner,
+        input: &[u8],
+        limits: &Limits,
+    ) -> Result<Option<(Self, usize)>, HttpError> {
         // Another protocol is rejected at its first byte, since it may never send a blank line.
         if input.first().is_some_and(|first| !is_token(&[*first])) {
             return Err(HttpError::StartLine);
         }
 
         let is_connect = starts_with_ignore_case(input, "CONNECT ");
-        let limit = if is_connect { CONNECT_HEAD_BYTES } else { REQUEST_HEAD_BYTES };
-        let Some(block) = scanner.find_block(input, limits, limit)? else { return Ok(None) };
+        let limit = if is_connect {
+            CONNECT_HEAD_BYTES
+        } else {
+            REQUEST_HEAD_BYTES
+        };
+        let Some(block) = scanner.find_block(input, limits, limit)? else {
+            return Ok(None);
+        };
         // Every line but the request line is a field.
         limits.check(HEAD_FIELDS, block.lines.saturating_sub(1))?;
 
@@ -79,7 +92,9 @@ impl RequestHead {
             require_complete(parsed.parse(block.bytes))?;
             let target = parsed.path.unwrap_or_default();
             if is_connect {
-                return Authority::parse(target, None).map(Self::Connect).map_err(HttpError::Connect);
+                return Authority::parse(target, None)
+                    .map(Self::Connect)
+                    .map_err(HttpError::Connect);
             }
             let method = Method::parse(parsed.method.unwrap_or_default())?;
             let fields = Fields::from_parsed(parsed.headers);
@@ -115,10 +130,14 @@ impl Request {
 
         let mut absolute = None;
         let target = if target.starts_with(['/', '*']) {
-            Target::parse(Bytes::copy_from_slice(target.as_bytes()), limits).map_err(UrlError::from)?
+            Target::parse(Bytes::copy_from_slice(target.as_bytes()), limits)
+                .map_err(UrlError::from)?
         } else {
             let url = Url::parse(target.as_bytes(), limits)?;
-            absolute = Some(UrlOrigin { authority: url.authority, tls: url.tls });
+            absolute = Some(UrlOrigin {
+                authority: url.authority,
+                tls: url.tls,
+            });
             url.target
         };
 
@@ -127,7 +146,10 @@ impl Request {
         Ok(Self {
             absolute,
             expects_continue: request.expects_continue && !http10,
-            websocket: hop.websocket && request.method.as_str() == "GET" && !http10 && framing.is_empty(),
+            websocket: hop.websocket
+                && request.method.as_str() == "GET"
+                && !http10
+                && framing.is_empty(),
             upgrade: if http10 { None } else { hop.upgrade },
             accepts_trailers: hop.trailers,
             http10,
@@ -136,9 +158,12 @@ impl Request {
         })
     }
 
-    /// Creates a request from end-to-end `fields`. `Expect: 100-continue` is removed, because the proxy answers it.
+    /// Creates a request from end-to-end `fields`. `Expect: 100-continue` is removed, because the
+    /// proxy answers it.
     pub fn new(method: Method, target: Target, mut fields: Fields, framing: Framing) -> Self {
-        let expects_continue = fields.get_all("expect").any(|value| value.eq_ignore_ascii_case(b"100-continue"));
+        let expects_continue = fields
+            .get_all("expect")
+            .any(|value| value.eq_ignore_ascii_case(b"100-continue"));
         if expects_continue {
             fields.remove("expect");
         }
@@ -160,7 +185,12 @@ impl Request {
 
     /// Appends the head to `out` as HTTP/1.1, with the target in origin form.
     pub fn encode(&self, out: &mut Vec<u8>) {
-        for part in [self.method.as_str(), " ", self.target.as_str(), " HTTP/1.1\r\n"] {
+        for part in [
+            self.method.as_str(),
+            " ",
+            self.target.as_str(),
+            " HTTP/1.1\r\n",
+        ] {
             out.extend_from_slice(part.as_bytes());
         }
         self.fields.encode(self.framing, out);

@@ -1,4 +1,5 @@
-//! This module parses and encodes the head of an HTTP/1 response, which is its status line and its header fields.
+//! This module parses and encodes the head of an HTTP/1 response, which is its status line and its
+//! header fields.
 
 use std::borrow::Cow;
 
@@ -14,8 +15,13 @@ use super::scan::{HeadScanner, require_complete};
 const SWITCHING_PROTOCOLS: u16 = 101;
 
 /// Clients read bodies of these types as they arrive, and such bodies may be idle for a long time.
-const STREAMING_MEDIA_TYPES: [&str; 5] =
-    ["text/event-stream", "application/x-ndjson", "application/ndjson", "application/jsonl", "application/json-seq"];
+const STREAMING_MEDIA_TYPES: [&str; 5] = [
+    "text/event-stream",
+    "application/x-ndjson",
+    "application/ndjson",
+    "application/jsonl",
+    "application/json-seq",
+];
 
 /// A response without its body. HTTP/1 and HTTP/2 responses share this type.
 #[derive(Clone, Debug, PartialEq)]
@@ -49,7 +55,8 @@ impl Response {
         }
     }
 
-    /// Parses the head of the response to `method`, and returns it with its length, or `None` while it is incomplete.
+    /// Parses the head of the response to `method`, and returns it with its length, or `None` while
+    /// it is incomplete.
     pub fn parse(
         scanner: &mut HeadScanner,
         input: &[u8],
@@ -61,7 +68,9 @@ impl Response {
             return Err(HttpError::StartLine);
         }
 
-        let Some(block) = scanner.find_block(input, limits, RESPONSE_HEAD_BYTES)? else { return Ok(None) };
+        let Some(block) = scanner.find_block(input, limits, RESPONSE_HEAD_BYTES)? else {
+            return Ok(None);
+        };
         // Every line but the status line is a field.
         limits.check(HEAD_FIELDS, block.lines.saturating_sub(1))?;
 
@@ -74,7 +83,9 @@ impl Response {
     }
 
     fn from_http1(parsed: &httparse::Response<'_, '_>, method: &Method) -> Result<Self, HttpError> {
-        let Some(status @ 100..) = parsed.code else { return Err(HttpError::StartLine) };
+        let Some(status @ 100..) = parsed.code else {
+            return Err(HttpError::StartLine);
+        };
         let mut fields = Fields::from_parsed(parsed.headers);
         let hop = fields.take_hop_by_hop()?;
         let framing = match (fields.content_length()?, hop.chunked) {
@@ -88,7 +99,11 @@ impl Response {
         // The canonical phrase is by far the most common, and needs no allocation.
         let received = parsed.reason.unwrap_or_default();
         let canonical = canonical_reason(status);
-        let reason = if received == canonical { Cow::Borrowed(canonical) } else { Cow::Owned(received.to_owned()) };
+        let reason = if received == canonical {
+            Cow::Borrowed(canonical)
+        } else {
+            Cow::Owned(received.to_owned())
+        };
 
         let is_upgrade = status == SWITCHING_PROTOCOLS;
         // httparse reports the minor version.
@@ -114,7 +129,8 @@ impl Response {
         self.reason = canonical_reason(self.status).into();
     }
 
-    /// Returns whether a response with this status, to this method, has no body whatever its fields say.
+    /// Returns whether a response with this status, to this method, has no body whatever its fields
+    /// say.
     pub fn is_bodiless(status: u16, method: &Method) -> bool {
         matches!(status, ..200 | 204 | 304) || method.as_str() == "HEAD"
     }
@@ -122,12 +138,21 @@ impl Response {
     /// Returns whether the body is a stream of events or lines, such as server-sent events.
     pub fn is_streaming(&self) -> bool {
         let media_type = self.fields.media_type();
-        STREAMING_MEDIA_TYPES.iter().any(|stream| media_type.eq_ignore_ascii_case(stream.as_bytes()))
+        STREAMING_MEDIA_TYPES
+            .iter()
+            .any(|stream| media_type.eq_ignore_ascii_case(stream.as_bytes()))
     }
 
-    /// Appends the head to `out` as HTTP/1.1, for a body sent with `framing`. `close` adds `Connection: close`.
+    /// Appends the head to `out` as HTTP/1.1, for a body sent with `framing`. `close` adds
+    /// `Connection: close`.
     pub fn encode(&self, framing: Framing, close: bool, out: &mut Vec<u8>) {
-        for part in ["HTTP/1.1 ", itoa::Buffer::new().format(self.status), " ", &self.reason, "\r\n"] {
+        for part in [
+            "HTTP/1.1 ",
+            itoa::Buffer::new().format(self.status),
+            " ",
+            &self.reason,
+            "\r\n",
+        ] {
             out.extend_from_slice(part.as_bytes());
         }
         self.fields.encode(framing, out);
@@ -142,7 +167,8 @@ impl Response {
     }
 }
 
-/// Returns the standard phrase for the statuses that weir generates itself, and an empty one for the rest.
+/// Returns the standard phrase for the statuses that weir generates itself, and an empty one for
+/// the rest.
 fn canonical_reason(status: u16) -> &'static str {
     match status {
         100 => "Continue",

@@ -1,7 +1,7 @@
 //! This module finds the end of a header block, which is an HTTP/1 head or a set of trailers.
 //!
-//! httparse starts from the beginning on each call and accepts a bare LF. So it is given a block only once the block
-//! is complete and all of its lines are known to end in CRLF.
+//! httparse starts from the beginning on each call and accepts a bare LF. So it is given a block
+//! only once the block is complete and all of its lines are known to end in CRLF.
 
 use weir_limits::{Limit, Limits};
 
@@ -29,7 +29,8 @@ pub(super) struct HeaderBlock<'a> {
 }
 
 impl HeadScanner {
-    /// Returns the block at the start of `input`, or `None` while it is incomplete. `limit` bounds its size.
+    /// Returns the block at the start of `input`, or `None` while it is incomplete. `limit` bounds
+    /// its size.
     pub(super) fn find_block<'a>(
         &mut self,
         input: &'a [u8],
@@ -47,7 +48,10 @@ impl HeadScanner {
             let is_blank_line = line_feed == self.line_start + 1;
             if is_blank_line {
                 limits.check(limit, line_feed + 1)?;
-                let block = HeaderBlock { bytes: &input[..=line_feed], lines: self.lines };
+                let block = HeaderBlock {
+                    bytes: &input[..=line_feed],
+                    lines: self.lines,
+                };
                 *self = Self::default();
                 return Ok(Some(block));
             }
@@ -62,8 +66,12 @@ impl HeadScanner {
 }
 
 impl HeaderBlock<'_> {
-    /// Calls `parse` with enough storage for every field of the block. For a typical block, it is on the stack.
-    pub(super) fn with_header_storage<'b, T>(&self, parse: impl FnOnce(&mut [httparse::Header<'b>]) -> T) -> T {
+    /// Calls `parse` with enough storage for every field of the block. For a typical block, it is
+    /// on the stack.
+    pub(super) fn with_header_storage<'b, T>(
+        &self,
+        parse: impl FnOnce(&mut [httparse::Header<'b>]) -> T,
+    ) -> T {
         const STACK_HEADERS: usize = 32;
         if self.lines <= STACK_HEADERS {
             parse(&mut [httparse::EMPTY_HEADER; STACK_HEADERS])
@@ -73,7 +81,8 @@ impl HeaderBlock<'_> {
     }
 }
 
-/// Converts httparse's result for a block that has its blank line, so that a partial parse is an error too.
+/// Converts httparse's result for a block that has its blank line, so that a partial parse is an
+/// error too.
 pub(super) fn require_complete<T>(status: httparse::Result<T>) -> Result<T, HttpError> {
     use httparse::Error::{HeaderName, HeaderValue};
     match status {

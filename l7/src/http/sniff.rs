@@ -15,7 +15,8 @@ const HTTP2_SETTINGS_TYPE: u8 = 4;
 pub enum SniffedProtocol {
     /// The bytes start a TLS handshake.
     Tls,
-    /// The bytes are a well-known method and the start of a target, or a whole request line with any method.
+    /// The bytes are a well-known method and the start of a target, or a whole request line with
+    /// any method.
     Http1,
     /// The bytes start HTTP/2's connection preface.
     Http2,
@@ -24,14 +25,18 @@ pub enum SniffedProtocol {
 }
 
 impl SniffedProtocol {
-    /// Detects the protocol, or returns `None` while `input` could still become the start of a known one.
+    /// Detects the protocol, or returns `None` while `input` could still become the start of a
+    /// known one.
     ///
-    /// An unknown word is reported as [`SniffedProtocol::Other`] at once, even though it might be an HTTP method,
-    /// because its sender may be waiting for a reply. A caller that relays such a stream must check the rest of the
-    /// line with a [`RequestLineMatcher`].
+    /// An unknown word is reported as [`SniffedProtocol::Other`] at once, even though it might be
+    /// an HTTP method, because its sender may be waiting for a reply. A caller that relays such a
+    /// stream must check the rest of the line with a [`RequestLineMatcher`].
     pub fn sniff(input: &[u8]) -> Option<Self> {
         let mut undecided = false;
-        for (signature, protocol) in [(TLS_HANDSHAKE_START, Self::Tls), (HTTP2_PREFACE_START, Self::Http2)] {
+        for (signature, protocol) in [
+            (TLS_HANDSHAKE_START, Self::Tls),
+            (HTTP2_PREFACE_START, Self::Http2),
+        ] {
             if input.starts_with(signature) {
                 return Some(protocol);
             }
@@ -43,7 +48,9 @@ impl SniffedProtocol {
             // Redis and memcached also have a GET command, but no path follows it.
             match input.strip_prefix(method.as_bytes()) {
                 Some([b' ', b'/' | b'*', ..]) => return Some(Self::Http1),
-                Some([b' ', rest @ ..]) if rest.starts_with(b"http://") => return Some(Self::Http1),
+                Some([b' ', rest @ ..]) if rest.starts_with(b"http://") => {
+                    return Some(Self::Http1);
+                }
                 Some([b' ', rest @ ..]) => undecided |= b"http://".starts_with(rest),
                 _ => {}
             }
@@ -56,12 +63,14 @@ impl SniffedProtocol {
     }
 }
 
-/// Returns whether the bytes that a server sent before its client sent anything show it to be an HTTP server.
+/// Returns whether the bytes that a server sent before its client sent anything show it to be an
+/// HTTP server.
 ///
-/// Such bytes are HTTP/2's SETTINGS frame, or the response or TLS alert with which some servers close an idle
-/// connection.
+/// Such bytes are HTTP/2's SETTINGS frame, or the response or TLS alert with which some servers
+/// close an idle connection.
 pub fn is_http_server_greeting(input: &[u8]) -> bool {
-    // A frame header has a length of three bytes, the type, the flags, and a stream id of four bytes.
+    // A frame header has a length of three bytes, the type, the flags, and a stream id of four
+    // bytes.
     let is_settings_frame = matches!(input, [0, _, _, HTTP2_SETTINGS_TYPE, 0, 0, 0, 0, 0, ..]);
     is_settings_frame || input.starts_with(TLS_ALERT_START) || input.starts_with(b"HTTP/")
 }

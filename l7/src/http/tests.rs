@@ -1,6 +1,8 @@
-//! These tests check the HTTP/1 codec: its limits, the ambiguous messages that it rejects, and what it forwards.
+//! These tests check the HTTP/1 codec: its limits, the ambiguous messages that it rejects, and what
+//! it forwards.
 //!
-//! Each test of a limit uses the limit's default value, which must pass, and one more, which must fail.
+//! Each test of a limit uses the limit's default value, which must pass, and one more, which must
+//! fail.
 
 use weir_limits::http::*;
 use weir_limits::{Limit, Limits};
@@ -12,8 +14,14 @@ fn parse_head(input: &[u8]) -> Result<Option<RequestHead>, HttpError> {
     let limits = Limits::default();
     let whole = RequestHead::parse(&mut HeadScanner::default(), input, &limits);
     let mut scanner = HeadScanner::default();
-    let mut bytewise = (1..=input.len()).map(|end| RequestHead::parse(&mut scanner, &input[..end], &limits));
-    assert_eq!(bytewise.find(|outcome| *outcome != Ok(None)).unwrap_or(Ok(None)), whole);
+    let mut bytewise =
+        (1..=input.len()).map(|end| RequestHead::parse(&mut scanner, &input[..end], &limits));
+    assert_eq!(
+        bytewise
+            .find(|outcome| *outcome != Ok(None))
+            .unwrap_or(Ok(None)),
+        whole
+    );
     Ok(whole?.map(|(head, _length)| head))
 }
 
@@ -26,7 +34,12 @@ fn request(text: &str) -> Request {
 
 fn response(method: &str, text: &str) -> Result<Response, HttpError> {
     let method = Method::parse(method).unwrap();
-    let parsed = Response::parse(&mut HeadScanner::default(), text.as_bytes(), &method, &Limits::default())?;
+    let parsed = Response::parse(
+        &mut HeadScanner::default(),
+        text.as_bytes(),
+        &method,
+        &Limits::default(),
+    )?;
     let (response, _length) = parsed.unwrap();
     Ok(response)
 }
@@ -38,7 +51,8 @@ fn forwarded(text: &str) -> String {
     String::from_utf8(out).unwrap()
 }
 
-/// Decodes a chunked body that arrives `read_size` bytes at a time, and returns its data and trailers.
+/// Decodes a chunked body that arrives `read_size` bytes at a time, and returns its data and
+/// trailers.
 fn decode_chunked(input: &[u8], read_size: usize) -> Result<(Vec<u8>, Option<Fields>), HttpError> {
     let limits = Limits::default();
     let mut decoder = BodyDecoder::new(Framing::Chunked);
@@ -77,11 +91,19 @@ fn padded(start: &str, size: usize) -> String {
 
 #[test]
 fn heads_are_bounded() {
-    for (start, size, limit) in
-        [("CONNECT a:1 HTTP/1.1\r\n", 8192, CONNECT_HEAD_BYTES), ("GET / HTTP/1.0\r\n", 16_384, REQUEST_HEAD_BYTES)]
-    {
-        assert!(parse_head(padded(start, size).as_bytes()).unwrap().is_some());
-        assert_eq!(exceeded_limit(parse_head(padded(start, size + 1).as_bytes())), Some(limit));
+    for (start, size, limit) in [
+        ("CONNECT a:1 HTTP/1.1\r\n", 8192, CONNECT_HEAD_BYTES),
+        ("GET / HTTP/1.0\r\n", 16_384, REQUEST_HEAD_BYTES),
+    ] {
+        assert!(
+            parse_head(padded(start, size).as_bytes())
+                .unwrap()
+                .is_some()
+        );
+        assert_eq!(
+            exceeded_limit(parse_head(padded(start, size + 1).as_bytes())),
+            Some(limit)
+        );
         let without_its_end = &padded(start, 2 * size)[..=size];
         assert_eq!(
             exceeded_limit(parse_head(without_its_end.as_bytes())),
@@ -89,34 +111,66 @@ fn heads_are_bounded() {
             "an incomplete head is rejected as soon as it exceeds the limit"
         );
     }
-    assert_eq!(exceeded_limit(response("GET", &padded("HTTP/1.1 200 OK\r\n", 32_768))), None);
-    assert_eq!(exceeded_limit(response("GET", &padded("HTTP/1.1 200 OK\r\n", 32_769))), Some(RESPONSE_HEAD_BYTES));
+    assert_eq!(
+        exceeded_limit(response("GET", &padded("HTTP/1.1 200 OK\r\n", 32_768))),
+        None
+    );
+    assert_eq!(
+        exceeded_limit(response("GET", &padded("HTTP/1.1 200 OK\r\n", 32_769))),
+        Some(RESPONSE_HEAD_BYTES)
+    );
 }
 
 #[test]
 fn fields_are_counted() {
     for (count, expected) in [(256, None), (257, Some(HEAD_FIELDS))] {
         let fields = "a: b\r\n".repeat(count);
-        assert_eq!(exceeded_limit(parse_head(format!("GET / HTTP/1.0\r\n{fields}\r\n").as_bytes())), expected);
-        assert_eq!(exceeded_limit(response("GET", &format!("HTTP/1.1 200 OK\r\n{fields}\r\n"))), expected);
+        assert_eq!(
+            exceeded_limit(parse_head(
+                format!("GET / HTTP/1.0\r\n{fields}\r\n").as_bytes()
+            )),
+            expected
+        );
+        assert_eq!(
+            exceeded_limit(response("GET", &format!("HTTP/1.1 200 OK\r\n{fields}\r\n"))),
+            expected
+        );
     }
 }
 
 #[test]
 fn ambiguous_requests_are_rejected() {
     for (fields, expected) in [
-        ("Content-Length: 5\r\nTransfer-Encoding: chunked\r\n", HttpError::LengthAndTransferEncoding),
-        ("Content-Length: 5\r\nContent-Length: 4\r\n", HttpError::ContentLength),
+        (
+            "Content-Length: 5\r\nTransfer-Encoding: chunked\r\n",
+            HttpError::LengthAndTransferEncoding,
+        ),
+        (
+            "Content-Length: 5\r\nContent-Length: 4\r\n",
+            HttpError::ContentLength,
+        ),
         ("Content-Length: +5\r\n", HttpError::ContentLength),
         ("Content-Length:\r\n", HttpError::ContentLength),
-        ("Content-Length: 18446744073709551616\r\n", HttpError::ContentLength),
-        ("Transfer-Encoding: gzip, chunked\r\n", HttpError::TransferEncoding),
-        ("Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n", HttpError::TransferEncoding),
+        (
+            "Content-Length: 18446744073709551616\r\n",
+            HttpError::ContentLength,
+        ),
+        (
+            "Transfer-Encoding: gzip, chunked\r\n",
+            HttpError::TransferEncoding,
+        ),
+        (
+            "Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n",
+            HttpError::TransferEncoding,
+        ),
         ("Transfer-Encoding : chunked\r\n", HttpError::Field),
         ("A: b\r\n c\r\n", HttpError::Field),
         ("A: b\0\r\n", HttpError::Field),
         ("A: b\nB: c\r\n", HttpError::BareLineFeed),
-        ("Connection: Content-Length\r\n", HttpError::ConnectionOption),
+        (
+            "Connection: Content-Length\r\n",
+            HttpError::ConnectionOption,
+        ),
         ("Host: b\r\n", HttpError::HostCount),
     ] {
         assert_eq!(
@@ -125,9 +179,18 @@ fn ambiguous_requests_are_rejected() {
             "{fields:?}"
         );
     }
-    assert_eq!(parse_head(b"GET / HTTP/1.1\r\n\r\n"), Err(HttpError::HostCount));
-    assert_eq!(parse_head(b"GET / HTTP/1.2\r\nHost: a\r\n\r\n"), Err(HttpError::StartLine));
-    assert_eq!(parse_head(b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n"), Err(HttpError::TransferEncoding));
+    assert_eq!(
+        parse_head(b"GET / HTTP/1.1\r\n\r\n"),
+        Err(HttpError::HostCount)
+    );
+    assert_eq!(
+        parse_head(b"GET / HTTP/1.2\r\nHost: a\r\n\r\n"),
+        Err(HttpError::StartLine)
+    );
+    assert_eq!(
+        parse_head(b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n"),
+        Err(HttpError::TransferEncoding)
+    );
     let tls_client_hello = b"\x16\x03\x01";
     assert_eq!(parse_head(tls_client_hello), Err(HttpError::StartLine));
 }
@@ -159,15 +222,23 @@ fn order_and_case_survive_and_hop_by_hop_fields_do_not() {
 
 #[test]
 fn a_websocket_upgrade_is_forwarded_and_h2c_is_not() {
-    let offer = |protocol| format!("GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: {protocol}\r\n\r\n");
+    let offer = |protocol| {
+        format!("GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: {protocol}\r\n\r\n")
+    };
     assert_eq!(forwarded(&offer("websocket")), offer("websocket"));
-    assert_eq!(forwarded(&offer("h2c")), "GET / HTTP/1.1\r\nHost: a\r\n\r\n");
+    assert_eq!(
+        forwarded(&offer("h2c")),
+        "GET / HTTP/1.1\r\nHost: a\r\n\r\n"
+    );
 }
 
 #[test]
 fn header_injection_is_rejected() {
     let mut fields = Fields::default();
-    assert_eq!(fields.append("a", b"b\r\nInjected: 1"), Err(HttpError::Field));
+    assert_eq!(
+        fields.append("a", b"b\r\nInjected: 1"),
+        Err(HttpError::Field)
+    );
     assert_eq!(fields.set("a: b", b"c"), Err(HttpError::Field));
     assert_eq!(fields.iter().count(), 0);
 }
@@ -176,13 +247,27 @@ fn header_injection_is_rejected() {
 fn a_response_is_framed_by_method_status_and_fields() {
     for (method, text, framing) in [
         ("HEAD", "200 OK\r\nContent-Length: 9", Framing::None),
-        ("GET", "304 Not Modified\r\nContent-Length: 9", Framing::None),
+        (
+            "GET",
+            "304 Not Modified\r\nContent-Length: 9",
+            Framing::None,
+        ),
         ("GET", "204 No Content", Framing::None),
         ("GET", "200 OK\r\nContent-Length: 9", Framing::Length(9)),
-        ("GET", "200 OK\r\nTransfer-Encoding: Chunked", Framing::Chunked),
+        (
+            "GET",
+            "200 OK\r\nTransfer-Encoding: Chunked",
+            Framing::Chunked,
+        ),
         ("GET", "200", Framing::UntilClose),
     ] {
-        assert_eq!(response(method, &format!("HTTP/1.1 {text}\r\n\r\n")).unwrap().framing, framing, "{text}");
+        assert_eq!(
+            response(method, &format!("HTTP/1.1 {text}\r\n\r\n"))
+                .unwrap()
+                .framing,
+            framing,
+            "{text}"
+        );
     }
 }
 
@@ -193,11 +278,29 @@ fn chunks_decode_the_same_at_any_read_size() {
                       0\r\nX-Sum: 1\r\nContent-Length: 3\r\n\r\n";
         let (body, trailers) = decode_chunked(input, read_size).unwrap();
         assert_eq!(body, b"hello, chunked!");
-        assert_eq!(trailers.unwrap().iter().collect::<Vec<_>>(), [("X-Sum", &b"1"[..])]);
-        for bad in ["\r\n", "-5\r\n", "5\n", "5;a\nb\r\n", "10000000000000005\r\n", "1\r\nab\r\n", "1 1\r\n"] {
-            assert_eq!(decode_chunked(bad.as_bytes(), read_size), Err(HttpError::Chunk), "{bad:?}");
+        assert_eq!(
+            trailers.unwrap().iter().collect::<Vec<_>>(),
+            [("X-Sum", &b"1"[..])]
+        );
+        for bad in [
+            "\r\n",
+            "-5\r\n",
+            "5\n",
+            "5;a\nb\r\n",
+            "10000000000000005\r\n",
+            "1\r\nab\r\n",
+            "1 1\r\n",
+        ] {
+            assert_eq!(
+                decode_chunked(bad.as_bytes(), read_size),
+                Err(HttpError::Chunk),
+                "{bad:?}"
+            );
         }
-        assert_eq!(decode_chunked(b"5\r\nhello\r\n", read_size), Err(HttpError::Truncated));
+        assert_eq!(
+            decode_chunked(b"5\r\nhello\r\n", read_size),
+            Err(HttpError::Truncated)
+        );
     }
 }
 
@@ -209,7 +312,10 @@ fn a_chunk_size_line_is_bounded() {
         let leading_zeros = format!("{:0>width$}", 1);
         for line in [long_extension, leading_zeros] {
             let twice = format!("{line}\r\na\r\n").repeat(2) + "0\r\n\r\n";
-            assert_eq!(exceeded_limit(decode_chunked(twice.as_bytes(), 1000)), expected);
+            assert_eq!(
+                exceeded_limit(decode_chunked(twice.as_bytes(), 1000)),
+                expected
+            );
         }
     }
 }
@@ -222,7 +328,10 @@ fn trailers_are_bounded() {
         ("a: b\r\n".repeat(128) + "\r\n", None),
         ("a: b\r\n".repeat(129) + "\r\n", Some(TRAILER_FIELDS)),
     ] {
-        assert_eq!(exceeded_limit(decode_chunked(format!("0\r\n{block}").as_bytes(), 1000)), expected);
+        assert_eq!(
+            exceeded_limit(decode_chunked(format!("0\r\n{block}").as_bytes(), 1000)),
+            expected
+        );
     }
 }
 

@@ -12,14 +12,19 @@ pub(crate) fn is_lookalike(key: &str, name: &str) -> bool {
     if key.bytes().all(|byte| byte.is_ascii() && byte != 0) && name.is_ascii() {
         return key.eq_ignore_ascii_case(name);
     }
-    fold_case(key).take_while(|c| *c != '\0').eq(fold_case(name))
+    fold_case(key)
+        .take_while(|c| *c != '\0')
+        .eq(fold_case(name))
 }
 
 fn fold_case(text: &str) -> impl Iterator<Item = char> {
-    text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase)
+    text.chars()
+        .flat_map(char::to_uppercase)
+        .flat_map(char::to_lowercase)
 }
 
-/// Deserializes a key by passing its unescaped text to a function, which avoids allocating a `String` for it.
+/// Deserializes a key by passing its unescaped text to a function, which avoids allocating a
+/// `String` for it.
 pub(super) struct KeyVisitor<F>(pub(super) F);
 
 impl<'de, T, F: FnOnce(&str) -> T> DeserializeSeed<'de> for KeyVisitor<F> {

@@ -10,30 +10,50 @@ fn parse(text: &str) -> Result<Json<'_>, ContentError> {
 
 #[test]
 fn json_nesting_is_bounded() {
-    // Arrays and objects alternate, two levels at a time. An odd depth has one more array in the middle.
+    // Arrays and objects alternate, two levels at a time. An odd depth has one more array in the
+    // middle.
     let nested = |depth: usize| {
         let innermost = if depth % 2 == 1 { "[]" } else { "0" };
         "[{\"a\":".repeat(depth / 2) + innermost + &"}]".repeat(depth / 2)
     };
     assert!(parse(&nested(100)).is_ok());
-    let Err(ContentError::Limit(exceeded)) = parse(&nested(101)) else { panic!("no limit was exceeded") };
+    let Err(ContentError::Limit(exceeded)) = parse(&nested(101)) else {
+        panic!("no limit was exceeded")
+    };
     assert_eq!(exceeded.limit(), JSON_DEPTH);
 }
 
 #[test]
 fn a_batch_is_bounded() {
-    let count = |items| parse(&format!("{:?}", vec![0; items]))?.parse_batch(&Limits::default(), |_| Ok(()));
+    let count = |items| {
+        parse(&format!("{:?}", vec![0; items]))?.parse_batch(&Limits::default(), |_| Ok(()))
+    };
     assert_eq!(count(1024).unwrap().len(), 1024);
-    assert!(matches!(count(1025), Err(ContentError::Limit(exceeded)) if exceeded.limit() == BATCH_ITEMS));
+    assert!(
+        matches!(count(1025), Err(ContentError::Limit(exceeded)) if exceeded.limit() == BATCH_ITEMS)
+    );
     assert!(matches!(count(0), Err(ContentError::Expected(_))));
 }
 
 #[test]
 fn only_one_strict_json_value_is_accepted() {
-    for text in ["", "{} {}", "\u{feff}{}", "{/**/}", "[1,]", "NaN", "{'a':1}", r#""\ud800""#, "[01]"] {
+    for text in [
+        "",
+        "{} {}",
+        "\u{feff}{}",
+        "{/**/}",
+        "[1,]",
+        "NaN",
+        "{'a':1}",
+        r#""\ud800""#,
+        "[01]",
+    ] {
         assert_eq!(parse(text), Err(ContentError::Json), "{text}");
     }
-    assert_eq!(Json::parse(b"\"\xff\"", &Limits::default()), Err(ContentError::Json));
+    assert_eq!(
+        Json::parse(b"\"\xff\"", &Limits::default()),
+        Err(ContentError::Json)
+    );
 }
 
 #[test]
@@ -49,10 +69,16 @@ fn lookalikes_of_a_requested_key_are_rejected() {
     // U+017F is the long s, which Go's parser folds to `s`. A parser in C stops at the NUL.
     for key in ["Params", "param\u{17f}", "params\\u0000x"] {
         let text = format!(r#"{{"params":1,"{key}":2}}"#);
-        assert_eq!(parse(&text).unwrap().members(["params"]), Err(ContentError::AmbiguousKey), "{key}");
+        assert_eq!(
+            parse(&text).unwrap().members(["params"]),
+            Err(ContentError::AmbiguousKey),
+            "{key}"
+        );
     }
-    let [found, missing] =
-        parse(r#" {"p\u0061rams" : "a\nb" , "X":1,"x":2} "#).unwrap().members(["params", "y"]).unwrap();
+    let [found, missing] = parse(r#" {"p\u0061rams" : "a\nb" , "X":1,"x":2} "#)
+        .unwrap()
+        .members(["params", "y"])
+        .unwrap();
     assert_eq!(found.unwrap().string().unwrap(), "a\nb");
     assert_eq!(missing, None);
 }

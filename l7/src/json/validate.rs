@@ -1,7 +1,8 @@
-//! This module validates a whole JSON text in one pass: its syntax, its depth, and that no object repeats a key.
+//! This module validates a whole JSON text in one pass: its syntax, its depth, and that no object
+//! repeats a key.
 //!
-//! Parsers disagree on whether the first or the last of two equal keys wins, so a repeated key could show weir one
-//! request and the server another.
+//! Parsers disagree on whether the first or the last of two equal keys wins, so a repeated key
+//! could show weir one request and the server another.
 
 use std::fmt;
 use std::hash::{DefaultHasher, Hasher};
@@ -20,19 +21,28 @@ const SHORTEST_MEMBER: &str = r#""":0,"#;
 /// Checks that `text` is exactly one JSON value, within the depth limit and without repeated keys.
 pub(super) fn validate(text: &str, limits: &Limits) -> Result<(), ContentError> {
     let key_hashes = Vec::with_capacity(text.len() / SHORTEST_MEMBER.len() + 1);
-    let mut validator = Validator { limits, key_hashes, depth: 0, failure: ContentError::Json };
+    let mut validator = Validator {
+        limits,
+        key_hashes,
+        depth: 0,
+        failure: ContentError::Json,
+    };
     let mut deserializer = serde_json::Deserializer::from_str(text);
-    validator.deserialize(&mut deserializer).map_err(|_| validator.failure)?;
+    validator
+        .deserialize(&mut deserializer)
+        .map_err(|_| validator.failure)?;
     deserializer.end().map_err(|_| ContentError::Json)
 }
 
 /// A serde visitor that walks any value and keeps nothing of it.
 struct Validator<'a> {
     limits: &'a Limits,
-    /// The hashes of the keys of every open object. A collision can reject a valid text, but never accept a bad one.
+    /// The hashes of the keys of every open object. A collision can reject a valid text, but never
+    /// accept a bad one.
     key_hashes: Vec<u64>,
     depth: usize,
-    /// The error to report if deserializing fails, since serde's error type cannot carry a `ContentError`.
+    /// The error to report if deserializing fails, since serde's error type cannot carry a
+    /// `ContentError`.
     failure: ContentError,
 }
 
@@ -44,7 +54,9 @@ impl Validator<'_> {
 
     fn descend<E: de::Error>(&mut self) -> Result<(), E> {
         self.depth += 1;
-        self.limits.check(JSON_DEPTH, self.depth).map_err(|exceeded| self.fail(exceeded.into()))
+        self.limits
+            .check(JSON_DEPTH, self.depth)
+            .map_err(|exceeded| self.fail(exceeded.into()))
     }
 }
 

@@ -1,5 +1,5 @@
-//! This module has the serde visitors that pick members out of a JSON object, and items out of an array, as slices of
-//! the original text.
+//! This module has the serde visitors that pick members out of a JSON object, and items out of an
+//! array, as slices of the original text.
 
 use std::fmt;
 
@@ -8,7 +8,8 @@ use serde_json::value::RawValue;
 
 use super::keys::{KeyVisitor, is_lookalike};
 
-/// Collects the members that have the given names, and fails on a key that merely looks like one of them.
+/// Collects the members that have the given names, and fails on a key that merely looks like one of
+/// them.
 pub(super) struct MembersVisitor<'n, const N: usize>(pub(super) [&'n str; N]);
 
 /// How a key compares with the names that a [`MembersVisitor`] collects.
@@ -38,7 +39,9 @@ impl<'de, const N: usize> Visitor<'de> for MembersVisitor<'_, N> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self::Value, A::Error> {
         let mut values = [None; N];
-        while let Some(key_match) = members.next_key_seed(KeyVisitor(|key: &str| self.match_key(key)))? {
+        while let Some(key_match) =
+            members.next_key_seed(KeyVisitor(|key: &str| self.match_key(key)))?
+        {
             let value = members.next_value()?;
             match key_match {
                 KeyMatch::Exact(index) => values[index] = Some(value),

@@ -1,5 +1,5 @@
-//! This module extracts from a client's MCP message what policy rules match on: the method, the tool, its arguments
-//! and the protocol revision.
+//! This module extracts from a client's MCP message what policy rules match on: the method, the
+//! tool, its arguments and the protocol revision.
 
 use std::borrow::Cow;
 
@@ -35,16 +35,21 @@ pub struct McpMessage<'a> {
     pub method: Option<&'a str>,
     /// The name of the tool, if the method is `tools/call`.
     pub tool: Option<Cow<'a, str>>,
-    /// The protocol revision that the message declares. Revisions before 2025-06-18 have no way to declare one.
+    /// The protocol revision that the message declares. Revisions before 2025-06-18 have no way to
+    /// declare one.
     pub revision: Option<Cow<'a, str>>,
     arguments: Option<Json<'a>>,
 }
 
 impl<'a> McpMessage<'a> {
-    /// Parses a request without a body, which is the GET that opens an event stream or the DELETE that ends a session.
+    /// Parses a request without a body, which is the GET that opens an event stream or the DELETE
+    /// that ends a session.
     pub fn parse_bodiless(head: &'a Request, body: &[u8]) -> Result<Self, ContentError> {
         let is_mcp = match head.method.as_str() {
-            "GET" => head.fields.list("accept").any(|item| starts_with_ignore_case(item, "text/event-stream")),
+            "GET" => head
+                .fields
+                .list("accept")
+                .any(|item| starts_with_ignore_case(item, "text/event-stream")),
             "DELETE" => head.fields.get("mcp-session-id").is_some(),
             _ => false,
         };
@@ -55,10 +60,14 @@ impl<'a> McpMessage<'a> {
             ));
         }
         let in_body = None;
-        Ok(Self { revision: declared_revision(&head.fields, in_body)?, ..Self::default() })
+        Ok(Self {
+            revision: declared_revision(&head.fields, in_body)?,
+            ..Self::default()
+        })
     }
 
-    /// Parses each of a request's `messages`, and checks it against the headers that repeat parts of it.
+    /// Parses each of a request's `messages`, and checks it against the headers that repeat parts
+    /// of it.
     ///
     /// With `strict_names`, a tool's name must satisfy [`is_strict_tool_name`].
     pub fn parse_all(
@@ -69,10 +78,19 @@ impl<'a> McpMessage<'a> {
         let mut parsed = Vec::with_capacity(messages.all.len());
         for message in &messages.all {
             let message = Self::parse(fields, message)?;
-            if messages.is_batch && message.revision.as_deref() >= Some(FIRST_REVISION_WITHOUT_BATCHES) {
-                return Err(Expected("a single message, since MCP has had no batches from 2025-06-18 on"));
+            if messages.is_batch
+                && message.revision.as_deref() >= Some(FIRST_REVISION_WITHOUT_BATCHES)
+            {
+                return Err(Expected(
+                    "a single message, since MCP has had no batches from 2025-06-18 on",
+                ));
             }
-            if strict_names && message.tool.as_deref().is_some_and(|name| !is_strict_tool_name(name)) {
+            if strict_names
+                && message
+                    .tool
+                    .as_deref()
+                    .is_some_and(|name| !is_strict_tool_name(name))
+            {
                 return Err(ContentError::ToolName);
             }
             parsed.push(message);
@@ -83,8 +101,11 @@ impl<'a> McpMessage<'a> {
     fn parse(fields: &'a Fields, message: &'a RpcMessage<'a>) -> Result<Self, ContentError> {
         let method = message.method.as_deref();
         let is_tool_call = method == Some(TOOLS_CALL);
-        // A lenient server might run a tool for `Tools/Call`, which no rule on tools would have matched.
-        if !is_tool_call && method.is_some_and(|method| json::is_lookalike(method.trim(), TOOLS_CALL)) {
+        // A lenient server might run a tool for `Tools/Call`, which no rule on tools would have
+        // matched.
+        if !is_tool_call
+            && method.is_some_and(|method| json::is_lookalike(method.trim(), TOOLS_CALL))
+        {
             return Err(Expected("`tools/call` in lower case, without spaces"));
         }
 
@@ -95,12 +116,14 @@ impl<'a> McpMessage<'a> {
         let [name, uri, arguments, meta] = params.map(|value| value.and_then(Json::non_null));
         // The subject is the tool, prompt or resource that the Mcp-Name header repeats.
         let subject = match method {
-            Some(TOOLS_CALL | "prompts/get") => {
-                Some(name.and_then(string_without_nul).ok_or(Expected("a string as `params.name`"))?)
-            }
-            Some("resources/read") => {
-                Some(uri.and_then(string_without_nul).ok_or(Expected("a string as `params.uri`"))?)
-            }
+            Some(TOOLS_CALL | "prompts/get") => Some(
+                name.and_then(string_without_nul)
+                    .ok_or(Expected("a string as `params.name`"))?,
+            ),
+            Some("resources/read") => Some(
+                uri.and_then(string_without_nul)
+                    .ok_or(Expected("a string as `params.uri`"))?,
+            ),
             _ => None,
         };
         if is_tool_call && arguments.is_some_and(|arguments| !arguments.is_object()) {
@@ -110,12 +133,18 @@ impl<'a> McpMessage<'a> {
         check_mirrored_headers(fields, method, subject.as_deref())?;
         let revision = declared_revision(fields, revision_in_meta(meta)?)?;
         let tool = if is_tool_call { subject } else { None };
-        Ok(Self { method, tool, revision, arguments })
+        Ok(Self {
+            method,
+            tool,
+            revision,
+            arguments,
+        })
     }
 
     /// Returns the text of the argument at a dotted path, such as `repo.owner`.
     ///
-    /// Returns `None` unless the argument is a string, a boolean, or a number that every server reads alike.
+    /// Returns `None` unless the argument is a string, a boolean, or a number that every server
+    /// reads alike.
     pub fn argument(&self, path: &str) -> Option<Cow<'a, str>> {
         let mut value = self.arguments?;
         for name in path.split('.') {
@@ -137,10 +166,13 @@ impl<'a> McpMessage<'a> {
 /// Returns whether a tool's name has the form that MCP recommends.
 pub fn is_strict_tool_name(name: &str) -> bool {
     (1..=TOOL_NAME_BYTES.row().ceiling).contains(&(name.len() as u64))
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
 }
 
-/// Returns the value if it is a string without a NUL, at which a server written in C would cut it short.
+/// Returns the value if it is a string without a NUL, at which a server written in C would cut it
+/// short.
 fn string_without_nul(value: Json<'_>) -> Option<Cow<'_, str>> {
     value.string().filter(|text| !text.contains('\0'))
 }
@@ -158,13 +190,23 @@ fn is_canonical_number(number: &str) -> bool {
     !(is_fraction && (has_trailing_zero || may_be_rounded))
 }
 
-/// Checks that the Mcp-Method and Mcp-Name headers agree with the body, since a server may route by either.
-fn check_mirrored_headers(fields: &Fields, method: Option<&str>, subject: Option<&str>) -> Result<(), ContentError> {
-    if fields.get_all("mcp-method").any(|value| Some(value) != method.map(str::as_bytes)) {
+/// Checks that the Mcp-Method and Mcp-Name headers agree with the body, since a server may route by
+/// either.
+fn check_mirrored_headers(
+    fields: &Fields,
+    method: Option<&str>,
+    subject: Option<&str>,
+) -> Result<(), ContentError> {
+    if fields
+        .get_all("mcp-method")
+        .any(|value| Some(value) != method.map(str::as_bytes))
+    {
         return Err(ContentError::HeaderMismatch);
     }
     if let Some(subject) = subject
-        && fields.get_all("mcp-name").any(|value| !header_matches(value, subject))
+        && fields
+            .get_all("mcp-name")
+            .any(|value| !header_matches(value, subject))
     {
         return Err(ContentError::HeaderMismatch);
     }
@@ -173,27 +215,40 @@ fn check_mirrored_headers(fields: &Fields, method: Option<&str>, subject: Option
 
 /// Returns whether a header's value is `text`, either as it is or in the form `=?base64?...?=`.
 fn header_matches(value: &[u8], text: &str) -> bool {
-    match value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?=")) {
-        Some(encoded) => STANDARD.decode(encoded).is_ok_and(|decoded| decoded == text.as_bytes()),
+    match value
+        .strip_prefix(b"=?base64?")
+        .and_then(|rest| rest.strip_suffix(b"?="))
+    {
+        Some(encoded) => STANDARD
+            .decode(encoded)
+            .is_ok_and(|decoded| decoded == text.as_bytes()),
         None => value == text.as_bytes(),
     }
 }
 
 fn revision_in_meta(meta: Option<Json<'_>>) -> Result<Option<Cow<'_, str>>, ContentError> {
     let Some(meta) = meta else { return Ok(None) };
-    let Some(revision) = meta.member(REVISION_KEY)? else { return Ok(None) };
-    let revision = revision.string().ok_or(Expected("a string as the revision"))?;
+    let Some(revision) = meta.member(REVISION_KEY)? else {
+        return Ok(None);
+    };
+    let revision = revision
+        .string()
+        .ok_or(Expected("a string as the revision"))?;
     Ok(Some(revision))
 }
 
-/// Returns the revision that the body or the headers declare, and checks that all declarations agree.
+/// Returns the revision that the body or the headers declare, and checks that all declarations
+/// agree.
 fn declared_revision<'a>(
     fields: &'a Fields,
     in_body: Option<Cow<'a, str>>,
 ) -> Result<Option<Cow<'a, str>>, ContentError> {
     let revision = in_body.or_else(|| fields.get(REVISION_HEADER).map(String::from_utf8_lossy));
     let expected = revision.as_deref().map(str::as_bytes);
-    if fields.get_all(REVISION_HEADER).any(|value| Some(value) != expected) {
+    if fields
+        .get_all(REVISION_HEADER)
+        .any(|value| Some(value) != expected)
+    {
         return Err(ContentError::HeaderMismatch);
     }
     Ok(revision)

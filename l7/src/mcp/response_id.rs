@@ -1,14 +1,16 @@
-//! This module finds the `id` of a JSON-RPC response in a body of any size, without buffering the body.
+//! This module finds the `id` of a JSON-RPC response in a body of any size, without buffering the
+//! body.
 //!
-//! An MCP server can send requests to its client. If weir rejects the client's response, for example as too large, it
-//! needs the `id` in order to send the server an error instead.
+//! An MCP server can send requests to its client. If weir rejects the client's response, for
+//! example as too large, it needs the `id` in order to send the server an error instead.
 
 use weir_limits::Limits;
 use weir_limits::rpc::RESPONSE_ID_BYTES;
 
 use crate::json::Json;
 
-/// This is one more than the longest key of interest, so that a longer key cannot be mistaken for one.
+/// This is one more than the longest key of interest, so that a longer key cannot be mistaken for
+/// one.
 const MAX_KEY_BYTES: usize = "result".len() + 1;
 
 /// Scans a body incrementally, following only the members of its outermost object.
@@ -41,7 +43,8 @@ enum ScanState {
 }
 
 impl ResponseIdScanner {
-    /// Scans the next bytes of the body. In a request or notification, scanning stops at the key `method`.
+    /// Scans the next bytes of the body. In a request or notification, scanning stops at the key
+    /// `method`.
     pub fn push(&mut self, bytes: &[u8], limits: &Limits) {
         for &byte in bytes {
             if self.state != ScanState::Reading {
@@ -60,12 +63,18 @@ impl ResponseIdScanner {
         self.state != ScanState::NotAResponse
     }
 
-    /// Returns the `id` as it was written, if the body was one complete response whose id is a string or a number.
+    /// Returns the `id` as it was written, if the body was one complete response whose id is a
+    /// string or a number.
     pub fn id(&self, limits: &Limits) -> Option<&str> {
         let id = Json::parse(&self.id, limits).ok()?.text();
-        let is_string_or_number = id.starts_with(|first: char| first == '"' || first == '-' || first.is_ascii_digit());
+        let is_string_or_number =
+            id.starts_with(|first: char| first == '"' || first == '-' || first.is_ascii_digit());
         let is_response = self.state == ScanState::Closed && self.has_result_or_error;
-        if is_response && is_string_or_number { Some(id) } else { None }
+        if is_response && is_string_or_number {
+            Some(id)
+        } else {
+            None
+        }
     }
 
     fn push_string_byte(&mut self, byte: u8, limits: &Limits) {
@@ -124,7 +133,8 @@ impl ResponseIdScanner {
 mod tests {
     use super::*;
 
-    /// Returns the id in `body`, and asserts that the result is the same if it arrives one byte at a time.
+    /// Returns the id in `body`, and asserts that the result is the same if it arrives one byte at
+    /// a time.
     fn id_of(body: &str) -> Option<String> {
         let limits = Limits::default();
         let [whole, bytewise] = [usize::MAX, 1].map(|size| {
@@ -141,8 +151,14 @@ mod tests {
     #[test]
     fn the_id_of_a_response_is_found_at_any_position() {
         for (body, id) in [
-            (r#"{"jsonrpc":"2.0","id":7,"result":{"id":8,"method":"x"}}"#, "7"),
-            (r#" { "result" : ["}", {"a": "\\"}, "\",\"id\":9"], "id" : "a, \"b\"}" } "#, r#""a, \"b\"}""#),
+            (
+                r#"{"jsonrpc":"2.0","id":7,"result":{"id":8,"method":"x"}}"#,
+                "7",
+            ),
+            (
+                r#" { "result" : ["}", {"a": "\\"}, "\",\"id\":9"], "id" : "a, \"b\"}" } "#,
+                r#""a, \"b\"}""#,
+            ),
             (r#"{"error":{},"identity":1,"methods":2,"id":-3}"#, "-3"),
         ] {
             assert_eq!(id_of(body).as_deref(), Some(id));
@@ -169,7 +185,13 @@ mod tests {
     #[test]
     fn an_id_is_bounded() {
         // The limit is 256 bytes, including the two quotes.
-        let found = |length: usize| id_of(&format!(r#"{{"id":"{}","result":0}}"#, "x".repeat(length - 2))).is_some();
+        let found = |length: usize| {
+            id_of(&format!(
+                r#"{{"id":"{}","result":0}}"#,
+                "x".repeat(length - 2)
+            ))
+            .is_some()
+        };
         assert_eq!([found(256), found(257)], [true, false]);
     }
 }

@@ -11,7 +11,8 @@ use crate::content::ContentError::{self, AmbiguousKey, Expected, HeaderMismatch,
 use crate::http::Fields;
 use crate::jsonrpc::RpcMessages;
 
-/// Parses a request with these `headers` and `body`, and returns what `inspect` makes of its first message.
+/// Parses a request with these `headers` and `body`, and returns what `inspect` makes of its first
+/// message.
 fn with_message<T>(
     headers: &[(&str, &str)],
     body: &str,
@@ -23,7 +24,9 @@ fn with_message<T>(
     }
     let messages = RpcMessages::parse(body.as_bytes(), &Limits::default())?;
     let strict_names = true;
-    Ok(inspect(&McpMessage::parse_all(&fields, &messages, strict_names)?[0]))
+    Ok(inspect(
+        &McpMessage::parse_all(&fields, &messages, strict_names)?[0],
+    ))
 }
 
 fn tools_call(params: &str) -> String {
@@ -32,11 +35,17 @@ fn tools_call(params: &str) -> String {
 
 #[test]
 fn a_message_is_a_call_or_a_response_and_never_both() {
-    let is_call =
-        |members: &str| with_message(&[], &format!(r#"{{"jsonrpc":"2.0",{members}}}"#), |call| call.method.is_some());
+    let is_call = |members: &str| {
+        with_message(&[], &format!(r#"{{"jsonrpc":"2.0",{members}}}"#), |call| {
+            call.method.is_some()
+        })
+    };
     assert_eq!(is_call(r#""method":"ping","params":null"#), Ok(true));
     assert_eq!(is_call(r#""id":"a","result":null"#), Ok(false));
-    assert_eq!(is_call(r#""id":1,"result":{},"Method":"tools/call""#), Err(AmbiguousKey));
+    assert_eq!(
+        is_call(r#""id":1,"result":{},"Method":"tools/call""#),
+        Err(AmbiguousKey)
+    );
     for members in [
         r#""id":1"#,
         r#""result":{}"#,
@@ -61,14 +70,23 @@ fn only_requests_have_request_ids() {
         {"jsonrpc":"2.0","id":2,"result":0},
         {"jsonrpc":"2.0","id":1e3,"method":"c"}
     ]"#;
-    let request_ids = RpcMessages::parse(batch, &Limits::default()).unwrap().request_ids().unwrap();
+    let request_ids = RpcMessages::parse(batch, &Limits::default())
+        .unwrap()
+        .request_ids()
+        .unwrap();
     assert!(request_ids.is_batch);
     assert_eq!(request_ids.ids().collect::<Vec<_>>(), [r#""a\n""#, "1e3"]);
 }
 
 #[test]
 fn strict_tool_names_are_short_and_plain() {
-    let named = |name: &str| with_message(&[], &tools_call(&json!({ "name": name }).to_string()), |_| ());
+    let named = |name: &str| {
+        with_message(
+            &[],
+            &tools_call(&json!({ "name": name }).to_string()),
+            |_| (),
+        )
+    };
     assert_eq!(named(&"a".repeat(128)), Ok(()));
     // U+0435 is a Cyrillic letter that looks like `e`.
     for name in [&"a".repeat(129), "", "a b", "\u{435}"] {
@@ -78,7 +96,8 @@ fn strict_tool_names_are_short_and_plain() {
 
 #[test]
 fn header_fields_must_mirror_the_body() {
-    let body = tools_call(&json!({ "name": "add", "_meta": { REVISION_KEY: "2026-07-28" } }).to_string());
+    let body =
+        tools_call(&json!({ "name": "add", "_meta": { REVISION_KEY: "2026-07-28" } }).to_string());
     for (name, good, bad) in [
         ("Mcp-Method", "tools/call", "tools/list"),
         ("Mcp-Name", "add", "wipe"),
@@ -86,7 +105,11 @@ fn header_fields_must_mirror_the_body() {
         ("MCP-Protocol-Version", "2026-07-28", "2025-06-18"),
     ] {
         assert_eq!(with_message(&[(name, good)], &body, |_| ()), Ok(()));
-        assert_eq!(with_message(&[(name, good), (name, bad)], &body, |_| ()), Err(HeaderMismatch), "{bad}");
+        assert_eq!(
+            with_message(&[(name, good), (name, bad)], &body, |_| ()),
+            Err(HeaderMismatch),
+            "{bad}"
+        );
     }
 }
 
@@ -104,17 +127,36 @@ fn ambiguous_arguments_have_no_value() {
         let body = tools_call(&format!(r#"{{"name":"t","arguments":{{"a":{value}}}}}"#));
         with_message(&[], &body, |call| call.argument("a.b").map(Cow::into_owned)).unwrap()
     };
-    for (value, text) in [(r#""\u0078""#, "x"), ("42", "42"), ("-0.5", "-0.5"), ("false", "false")] {
-        assert_eq!(argument(&format!(r#"{{"b":{value}}}"#)).as_deref(), Some(text));
+    for (value, text) in [
+        (r#""\u0078""#, "x"),
+        ("42", "42"),
+        ("-0.5", "-0.5"),
+        ("false", "false"),
+    ] {
+        assert_eq!(
+            argument(&format!(r#"{{"b":{value}}}"#)).as_deref(),
+            Some(text)
+        );
     }
-    for value in ["null", "[1]", "{}", "42.0", "4.2e1", "-0", "42.0000000000000001", r#""x\u0000""#, r#"1,"B":2"#] {
+    for value in [
+        "null",
+        "[1]",
+        "{}",
+        "42.0",
+        "4.2e1",
+        "-0",
+        "42.0000000000000001",
+        r#""x\u0000""#,
+        r#"1,"B":2"#,
+    ] {
         assert_eq!(argument(&format!(r#"{{"b":{value}}}"#)), None, "{value}");
     }
     assert_eq!(argument("{}"), None);
     assert_eq!(argument("1"), None);
 }
 
-/// Filters an event stream that arrives `read_size` bytes at a time, keeping only the tool named `a`.
+/// Filters an event stream that arrives `read_size` bytes at a time, keeping only the tool named
+/// `a`.
 fn filter_events(stream: &str, read_size: usize) -> Result<String, ContentError> {
     let mut splitter = ToolListSplitter::for_event_stream();
     let mut sent = Vec::new();
@@ -126,7 +168,11 @@ fn filter_events(stream: &str, read_size: usize) -> Result<String, ContentError>
                 ReplyChunk::List { part, is_last } => {
                     list.extend_from_slice(part);
                     if is_last {
-                        sent.extend(filter_tool_list(&list, |name| name == "a", &Limits::default())?);
+                        sent.extend(filter_tool_list(
+                            &list,
+                            |name| name == "a",
+                            &Limits::default(),
+                        )?);
                         list.clear();
                     }
                 }
@@ -149,10 +195,17 @@ fn lists_are_filtered_in_events_wherever_reads_end() {
         data: [{\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
     let stream = |list| format!("\u{feff}{list}{untouched}id: 7\n{list}");
     for read_size in 1..=stream(list).len() {
-        assert_eq!(filter_events(&stream(list), read_size).unwrap(), stream(filtered), "{read_size}");
+        assert_eq!(
+            filter_events(&stream(list), read_size).unwrap(),
+            stream(filtered),
+            "{read_size}"
+        );
     }
 
-    for truncated in ["data: {\"result\":{\"tools\":[\n\ndata: ]}}\n\n", "data: {\"result\":{\"tools\":["] {
+    for truncated in [
+        "data: {\"result\":{\"tools\":[\n\ndata: ]}}\n\n",
+        "data: {\"result\":{\"tools\":[",
+    ] {
         assert!(filter_events(truncated, 1).is_err(), "{truncated}");
     }
 }
@@ -165,9 +218,22 @@ fn lists_are_filtered_in_a_batch_of_replies() {
             { "id": 2, "result": { "tools": tools, "nextCursor": "c" } },
         ])
     };
-    let whole = format!("{:#}", reply(json!([{ "name": "b" }, 7, { "name": "a" }, {}, { "name": "a", "n": 1 }])));
+    let whole = format!(
+        "{:#}",
+        reply(json!([{ "name": "b" }, 7, { "name": "a" }, {}, { "name": "a", "n": 1 }]))
+    );
     let filtered = filter_reply(whole.as_bytes(), |name| name == "a", &Limits::default()).unwrap();
     let expected = reply(json!([{ "name": "a" }, { "name": "a", "n": 1 }]));
-    assert_eq!(serde_json::from_slice::<serde_json::Value>(&filtered).unwrap(), expected);
-    assert!(filter_reply(br#"{"result":{"tools":[{"name":"b"}"#, |_| false, &Limits::default()).is_err());
+    assert_eq!(
+        serde_json::from_slice::<serde_json::Value>(&filtered).unwrap(),
+        expected
+    );
+    assert!(
+        filter_reply(
+            br#"{"result":{"tools":[{"name":"b"}"#,
+            |_| false,
+            &Limits::default()
+        )
+        .is_err()
+    );
 }

@@ -1,7 +1,9 @@
-//! This module finds the lists of tools in an MCP server's reply, and removes the tools that the policy denies.
+//! This module finds the lists of tools in an MCP server's reply, and removes the tools that the
+//! policy denies.
 //!
-//! A list is recognized by its position, `result.tools`, because it may arrive on another stream than the response
-//! to its request. Only the list has to be buffered. Everything around it is passed on as it arrives.
+//! A list is recognized by its position, `result.tools`, because it may arrive on another stream
+//! than the response to its request. Only the list has to be buffered. Everything around it is
+//! passed on as it arrives.
 
 use std::borrow::Cow;
 
@@ -10,12 +12,14 @@ use weir_limits::Limits;
 use crate::content::ContentError::{self, Expected};
 use crate::json::Json;
 
-/// The longest spelling of a key of interest is `"result"` with its quotes, and every letter escaped as `\uXXXX`.
+/// The longest spelling of a key of interest is `"result"` with its quotes, and every letter
+/// escaped as `\uXXXX`.
 const MAX_KEY_BYTES: usize = 2 + "result".len() * r"\uXXXX".len();
 const DATA_PREFIX: &[u8] = b"data:";
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-// These are the nesting levels of `{"result": {"tools": [...]}}`, not counting the array of a batch.
+// These are the nesting levels of `{"result": {"tools": [...]}}`, not counting the array of a
+// batch.
 const OUTSIDE_MESSAGE: usize = 0;
 const IN_MESSAGE: usize = 1;
 const IN_RESULT: usize = 2;
@@ -23,9 +27,11 @@ const IN_LIST: usize = 3;
 
 /// Splits a reply into its tool lists and everything else.
 ///
-/// It buffers only a few bytes, and the result does not depend on how the input is split into reads.
+/// It buffers only a few bytes, and the result does not depend on how the input is split into
+/// reads.
 pub struct ToolListSplitter {
-    /// The position in the current line of server-sent events (SSE), or `None` if the reply is plain JSON.
+    /// The position in the current line of server-sent events (SSE), or `None` if the reply is
+    /// plain JSON.
     line: Option<SseLine>,
     /// The previous byte was a CR, so an LF now belongs to the same line break.
     after_cr: bool,
@@ -63,11 +69,13 @@ enum ByteClass {
     List,
     /// The byte is the `]` that closes a list.
     EndOfList,
-    /// The byte is SSE framing inside a list. It is dropped, because the filtered list is sent on one line.
+    /// The byte is SSE framing inside a list. It is dropped, because the filtered list is sent on
+    /// one line.
     Framing,
 }
 
-/// Follows the structure of one JSON value, just far enough to know when it is inside `result.tools`.
+/// Follows the structure of one JSON value, just far enough to know when it is inside
+/// `result.tools`.
 #[derive(Default)]
 struct JsonScanner {
     /// The number of open objects and arrays.
@@ -85,15 +93,26 @@ struct JsonScanner {
 impl ToolListSplitter {
     /// Creates a splitter for a body of type `text/event-stream`.
     pub fn for_event_stream() -> Self {
-        Self { line: Some(SseLine::Start(0)), after_cr: false, between_events: true, scanner: JsonScanner::default() }
+        Self {
+            line: Some(SseLine::Start(0)),
+            after_cr: false,
+            between_events: true,
+            scanner: JsonScanner::default(),
+        }
     }
 
     fn for_json() -> Self {
-        Self { line: None, ..Self::for_event_stream() }
+        Self {
+            line: None,
+            ..Self::for_event_stream()
+        }
     }
 
     /// Removes the next chunk from the front of `input`. Returns `None` once `input` is empty.
-    pub fn next_chunk<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<ReplyChunk<'a>>, ContentError> {
+    pub fn next_chunk<'a>(
+        &mut self,
+        input: &mut &'a [u8],
+    ) -> Result<Option<ReplyChunk<'a>>, ContentError> {
         while !input.is_empty() {
             let mut class = self.classify(input[0])?;
             let mut length = 1;
@@ -105,7 +124,8 @@ impl ToolListSplitter {
                 }
                 let next_class = self.classify(input[length])?;
                 if next_class == ByteClass::Framing {
-                    // The byte has already been classified, so it is consumed here, but left out of the chunk.
+                    // The byte has already been classified, so it is consumed here, but left out of
+                    // the chunk.
                     dropped = 1;
                     break;
                 }
@@ -117,15 +137,26 @@ impl ToolListSplitter {
             *input = &input[length + dropped..];
             match class {
                 ByteClass::Other => return Ok(Some(ReplyChunk::Other(part))),
-                ByteClass::List => return Ok(Some(ReplyChunk::List { part, is_last: false })),
-                ByteClass::EndOfList => return Ok(Some(ReplyChunk::List { part, is_last: true })),
+                ByteClass::List => {
+                    return Ok(Some(ReplyChunk::List {
+                        part,
+                        is_last: false,
+                    }));
+                }
+                ByteClass::EndOfList => {
+                    return Ok(Some(ReplyChunk::List {
+                        part,
+                        is_last: true,
+                    }));
+                }
                 ByteClass::Framing => {}
             }
         }
         Ok(None)
     }
 
-    /// Returns whether the stream is between two events, where the proxy could insert an event of its own.
+    /// Returns whether the stream is between two events, where the proxy could insert an event of
+    /// its own.
     pub fn is_between_events(&self) -> bool {
         self.between_events
     }
@@ -140,7 +171,9 @@ impl ToolListSplitter {
 
     /// Advances the state by one byte, and returns what the byte belongs to.
     fn classify(&mut self, byte: u8) -> Result<ByteClass, ContentError> {
-        let Some(line) = self.line else { return Ok(self.scanner.step(byte)) };
+        let Some(line) = self.line else {
+            return Ok(self.scanner.step(byte));
+        };
         let completes_crlf = self.after_cr && byte == b'\n';
         self.after_cr = byte == b'\r';
         if !completes_crlf {
@@ -160,11 +193,19 @@ impl ToolListSplitter {
             // A byte-order mark at the start of the stream must not hide the `data:` after it.
             (SseLine::Start(0), _) if BYTE_ORDER_MARK.contains(&byte) => line,
             (SseLine::Start(matched), _) if DATA_PREFIX.get(matched) == Some(&byte) => {
-                if matched + 1 == DATA_PREFIX.len() { SseLine::Data } else { SseLine::Start(matched + 1) }
+                if matched + 1 == DATA_PREFIX.len() {
+                    SseLine::Data
+                } else {
+                    SseLine::Start(matched + 1)
+                }
             }
             _ => SseLine::Other,
         });
-        Ok(if self.scanner.in_list { ByteClass::Framing } else { ByteClass::Other })
+        Ok(if self.scanner.in_list {
+            ByteClass::Framing
+        } else {
+            ByteClass::Other
+        })
     }
 }
 
@@ -189,7 +230,9 @@ impl JsonScanner {
                 match level {
                     OUTSIDE_MESSAGE => self.is_batch |= self.depth == 0 && byte == b'[',
                     IN_MESSAGE => self.in_result = byte == b'{' && self.last_key_is("result"),
-                    IN_RESULT => self.in_list = byte == b'[' && self.in_result && self.last_key_is("tools"),
+                    IN_RESULT => {
+                        self.in_list = byte == b'[' && self.in_result && self.last_key_is("tools")
+                    }
                     _ => {}
                 }
                 self.depth += 1;
@@ -203,7 +246,11 @@ impl JsonScanner {
             }
             _ => {}
         }
-        if self.in_list { ByteClass::List } else { ByteClass::Other }
+        if self.in_list {
+            ByteClass::List
+        } else {
+            ByteClass::Other
+        }
     }
 
     fn last_key_is(&self, name: &str) -> bool {
@@ -240,7 +287,8 @@ fn tool_name(tool: Json<'_>) -> Option<Cow<'_, str>> {
     name.string()
 }
 
-/// Returns a whole JSON reply with each of its tool lists filtered. The result is never longer than `reply`.
+/// Returns a whole JSON reply with each of its tool lists filtered. The result is never longer than
+/// `reply`.
 pub fn filter_reply(
     mut reply: &[u8],
     is_allowed: impl Fn(&str) -> bool,
@@ -251,7 +299,9 @@ pub fn filter_reply(
     while let Some(chunk) = splitter.next_chunk(&mut reply)? {
         match chunk {
             ReplyChunk::Other(bytes) => filtered.extend_from_slice(bytes),
-            ReplyChunk::List { part, .. } => filtered.append(&mut filter_tool_list(part, &is_allowed, limits)?),
+            ReplyChunk::List { part, .. } => {
+                filtered.append(&mut filter_tool_list(part, &is_allowed, limits)?)
+            }
         }
     }
     Ok(filtered)

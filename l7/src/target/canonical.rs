@@ -6,10 +6,11 @@ use super::error::TargetError;
 use super::escape::{is_unescaped, push_escape, unescape};
 use super::request_target::Target;
 
-/// A path without `;` parameters, empty segments or dot segments, in which each byte has only one spelling.
+/// A path without `;` parameters, empty segments or dot segments, in which each byte has only one
+/// spelling.
 ///
-/// It serves consumers that can take only one path, such as a middleware service. Policy rules use every one of a
-/// path's [readings](crate::PathReadings) instead.
+/// It serves consumers that can take only one path, such as a middleware service. Policy rules use
+/// every one of a path's [readings](crate::PathReadings) instead.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CanonicalPath<'a>(Cow<'a, str>);
 
@@ -21,7 +22,8 @@ impl CanonicalPath<'_> {
 }
 
 impl Target {
-    /// Returns the canonical form of the path. Escapes are decoded once, and then written again only where needed.
+    /// Returns the canonical form of the path. Escapes are decoded once, and then written again
+    /// only where needed.
     pub fn canonical(&self) -> Result<CanonicalPath<'_>, TargetError> {
         let path = self.path();
         if is_canonical(path.as_bytes()) {
@@ -31,7 +33,8 @@ impl Target {
         let mut canonical = String::with_capacity(path.len());
         let mut needs_trailing_slash = false;
         for raw_segment in path.split('/').skip(1) {
-            // The segment is written first, because only its decoded form shows whether it must be removed.
+            // The segment is written first, because only its decoded form shows whether it must be
+            // removed.
             let segment_start = canonical.len();
             canonical.push('/');
             push_segment(&mut canonical, raw_segment)?;
@@ -41,7 +44,9 @@ impl Target {
             match segment {
                 "" | "." => canonical.truncate(segment_start),
                 ".." => {
-                    let parent_start = canonical[..segment_start].rfind('/').ok_or(TargetError::AboveRoot)?;
+                    let parent_start = canonical[..segment_start]
+                        .rfind('/')
+                        .ok_or(TargetError::AboveRoot)?;
                     canonical.truncate(parent_start);
                 }
                 _ if segment.split("%2F").any(|part| part == "." || part == "..") => {
@@ -54,11 +59,16 @@ impl Target {
             canonical.push('/');
         }
 
-        Ok(CanonicalPath(if canonical == path { Cow::Borrowed(path) } else { Cow::Owned(canonical) }))
+        Ok(CanonicalPath(if canonical == path {
+            Cow::Borrowed(path)
+        } else {
+            Cow::Owned(canonical)
+        }))
     }
 }
 
-/// Returns whether `path` is already canonical and has no `%2F`. This fast path covers almost every request.
+/// Returns whether `path` is already canonical and has no `%2F`. This fast path covers almost every
+/// request.
 pub(super) fn is_canonical(mut path: &[u8]) -> bool {
     loop {
         path = match path {
@@ -72,7 +82,8 @@ pub(super) fn is_canonical(mut path: &[u8]) -> bool {
     }
 }
 
-/// Returns whether an escape is in upper case, and stands for a byte that needs it and has no special meaning.
+/// Returns whether an escape is in upper case, and stands for a byte that needs it and has no
+/// special meaning.
 fn is_canonical_escape(high: u8, low: u8) -> bool {
     if high.is_ascii_lowercase() || low.is_ascii_lowercase() {
         return false;
@@ -83,7 +94,8 @@ fn is_canonical_escape(high: u8, low: u8) -> bool {
     }
 }
 
-/// Appends the canonical form of one segment. Its `;` parameters are checked for invalid escapes, and then dropped.
+/// Appends the canonical form of one segment. Its `;` parameters are checked for invalid escapes,
+/// and then dropped.
 fn push_segment(out: &mut String, segment: &str) -> Result<(), TargetError> {
     let mut bytes = segment.bytes();
     let mut in_parameters = false;

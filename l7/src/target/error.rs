@@ -5,7 +5,8 @@ use weir_limits::Exceeded;
 /// The reason why a request target is rejected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TargetError {
-    /// The target has a space or a control character, the path is not ASCII, or the query is not UTF-8.
+    /// The target has a space or a control character, the path is not ASCII, or the query is not
+    /// UTF-8.
     #[error(
         "the request target holds a space, a control character or a non-ASCII \
          byte; percent-encode it"

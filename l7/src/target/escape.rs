@@ -1,18 +1,20 @@
 //! This module handles the percent-escapes in a request target.
 //!
-//! The `percent-encoding` and `form_urlencoded` crates pass malformed escapes through. Servers disagree on what such
-//! escapes mean, so the functions here report them instead.
+//! The `percent-encoding` and `form_urlencoded` crates pass malformed escapes through. Servers
+//! disagree on what such escapes mean, so the functions here report them instead.
 
 use std::borrow::Cow;
 
 use super::error::TargetError;
 
-/// RFC 3986 allows these bytes in a path segment. It also allows `;`, which some servers treat specially.
+/// RFC 3986 allows these bytes in a path segment. It also allows `;`, which some servers treat
+/// specially.
 const UNESCAPED_BYTES: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZ\
                                  abcdefghijklmnopqrstuvwxyz\
                                  0123456789-._~!$&'()*+,=:@";
 
-/// This is [`UNESCAPED_BYTES`] as a lookup table, because every byte of every path is checked against it.
+/// This is [`UNESCAPED_BYTES`] as a lookup table, because every byte of every path is checked
+/// against it.
 const IS_UNESCAPED: [bool; 256] = {
     let mut table = [false; 256];
     let mut index = 0;
@@ -55,5 +57,7 @@ pub(super) fn decode_form(text: &str) -> Result<Cow<'_, str>, TargetError> {
             byte => byte,
         });
     }
-    String::from_utf8(decoded).map(Cow::Owned).map_err(|_| TargetError::Query)
+    String::from_utf8(decoded)
+        .map(Cow::Owned)
+        .map_err(|_| TargetError::Query)
 }

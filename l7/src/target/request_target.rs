@@ -35,7 +35,9 @@ impl Target {
         if !raw.starts_with(b"/") && raw != "*" {
             return Err(TargetError::Relative);
         }
-        limits.check(PATH_BYTES, path_len).map_err(TargetError::TooLong)?;
+        limits
+            .check(PATH_BYTES, path_len)
+            .map_err(TargetError::TooLong)?;
         Ok(Self { raw, path_len })
     }
 
@@ -54,16 +56,24 @@ impl Target {
         self.raw.get(self.path_len + 1..).map(as_text)
     }
 
-    /// Returns the query's names and values, decoded as form data. Text without escapes is borrowed.
-    pub fn query_pairs(&self) -> impl Iterator<Item = Result<(Cow<'_, str>, Cow<'_, str>), TargetError>> {
-        let pairs = self.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty());
+    /// Returns the query's names and values, decoded as form data. Text without escapes is
+    /// borrowed.
+    pub fn query_pairs(
+        &self,
+    ) -> impl Iterator<Item = Result<(Cow<'_, str>, Cow<'_, str>), TargetError>> {
+        let pairs = self
+            .query()
+            .unwrap_or_default()
+            .split('&')
+            .filter(|pair| !pair.is_empty());
         pairs.map(|pair| {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
             Ok((decode_form(name)?, decode_form(value)?))
         })
     }
 
-    /// Returns a target with the same query and another `path`, escaping any byte that a path cannot hold.
+    /// Returns a target with the same query and another `path`, escaping any byte that a path
+    /// cannot hold.
     pub fn with_path(&self, path: &str) -> Self {
         let query = as_text(&self.raw[self.path_len..]);
         let mut raw = String::with_capacity(path.len() + query.len());
@@ -80,7 +90,10 @@ impl Target {
 
         let path_len = raw.len();
         raw.push_str(query);
-        Self { raw: raw.into(), path_len }
+        Self {
+            raw: raw.into(),
+            path_len,
+        }
     }
 }
 
@@ -93,16 +106,20 @@ impl fmt::Debug for Target {
 
 fn is_printable_ascii(bytes: &[u8]) -> bool {
     // Unlike `all`, a fold does not stop early, which lets the compiler vectorize it.
-    bytes.iter().fold(true, |printable, byte| printable & byte.is_ascii_graphic())
+    bytes
+        .iter()
+        .fold(true, |printable, byte| printable & byte.is_ascii_graphic())
 }
 
-/// Returns whether `bytes` are UTF-8 without controls or whitespace. Some parsers split a request line at any Unicode
-/// space, so all of those are rejected like the ASCII one.
+/// Returns whether `bytes` are UTF-8 without controls or whitespace. Some parsers split a request
+/// line at any Unicode space, so all of those are rejected like the ASCII one.
 fn is_printable_utf8(bytes: &[u8]) -> bool {
-    str::from_utf8(bytes).is_ok_and(|text| !text.contains(|c: char| c.is_control() || c.is_whitespace()))
+    str::from_utf8(bytes)
+        .is_ok_and(|text| !text.contains(|c: char| c.is_control() || c.is_whitespace()))
 }
 
-/// Converts a part of a [`Target`] to text. This cannot fail, because a target is checked when it is created.
+/// Converts a part of a [`Target`] to text. This cannot fail, because a target is checked when it
+/// is created.
 fn as_text(bytes: &[u8]) -> &str {
     str::from_utf8(bytes).unwrap_or_default()
 }

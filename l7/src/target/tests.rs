@@ -30,7 +30,10 @@ fn path_is_bounded_without_its_query() {
     // With its slash, this path has 4096 bytes, which is the default limit.
     let path = format!("/{}", "a".repeat(4095));
     assert_eq!(parse(&format!("{path}?q=1")).unwrap().path(), path);
-    assert!(matches!(parse(&format!("{path}a")), Err(TargetError::TooLong(_))));
+    assert!(matches!(
+        parse(&format!("{path}a")),
+        Err(TargetError::TooLong(_))
+    ));
 }
 
 #[test]
@@ -55,15 +58,33 @@ fn paths_are_canonicalized() {
     ] {
         let target = parse(text).unwrap();
         let canonical = target.canonical();
-        assert_eq!(canonical.as_ref().map(CanonicalPath::as_str).map_err(|error| *error), expected, "{text}");
+        assert_eq!(
+            canonical
+                .as_ref()
+                .map(CanonicalPath::as_str)
+                .map_err(|error| *error),
+            expected,
+            "{text}"
+        );
     }
 }
 
 #[test]
 fn an_encoded_slash_is_kept_unless_a_dot_segment_touches_it() {
-    assert_eq!(parse("/@scope%2fname").unwrap().canonical().unwrap().as_str(), "/@scope%2Fname");
+    assert_eq!(
+        parse("/@scope%2fname")
+            .unwrap()
+            .canonical()
+            .unwrap()
+            .as_str(),
+        "/@scope%2Fname"
+    );
     for text in ["/a/..%2Fb", "/a%2F%2e%2e", "/a%2F.%2Fb"] {
-        assert_eq!(parse(text).unwrap().canonical(), Err(TargetError::DotBesideEncodedSlash), "{text}");
+        assert_eq!(
+            parse(text).unwrap().canonical(),
+            Err(TargetError::DotBesideEncodedSlash),
+            "{text}"
+        );
     }
 }
 
@@ -71,11 +92,27 @@ fn an_encoded_slash_is_kept_unless_a_dot_segment_touches_it() {
 fn queries_decode_as_forms_and_survive_a_new_path() {
     let target = parse("/a?x=1+2&&%79=%C3%A9=&z").unwrap();
     let pairs: Vec<_> = target.query_pairs().map(Result::unwrap).collect();
-    assert_eq!(pairs, [("x".into(), "1 2".into()), ("y".into(), "é=".into()), ("z".into(), "".into())]);
-    assert_eq!(target.with_path("/b c?").as_str(), "/b%20c%3F?x=1+2&&%79=%C3%A9=&z");
-    assert_eq!(parse("/?q=é+").unwrap().query_pairs().next(), Some(Ok(("q".into(), "é ".into()))));
+    assert_eq!(
+        pairs,
+        [
+            ("x".into(), "1 2".into()),
+            ("y".into(), "é=".into()),
+            ("z".into(), "".into())
+        ]
+    );
+    assert_eq!(
+        target.with_path("/b c?").as_str(),
+        "/b%20c%3F?x=1+2&&%79=%C3%A9=&z"
+    );
+    assert_eq!(
+        parse("/?q=é+").unwrap().query_pairs().next(),
+        Some(Ok(("q".into(), "é ".into())))
+    );
     for text in ["/?a=%ff", "/?a=100%"] {
-        assert_eq!(parse(text).unwrap().query_pairs().next(), Some(Err(TargetError::Query)));
+        assert_eq!(
+            parse(text).unwrap().query_pairs().next(),
+            Some(Err(TargetError::Query))
+        );
     }
 }
 
@@ -83,9 +120,22 @@ fn queries_decode_as_forms_and_survive_a_new_path() {
 fn absolute_urls_are_parsed() {
     let parse = |text: &str| Url::parse(text.as_bytes(), &Limits::default());
     let url = parse("HTTPS://A.test?q").unwrap();
-    assert_eq!((url.tls, url.authority.to_string().as_str(), url.target.as_str()), (true, "a.test:443", "/?q"));
+    assert_eq!(
+        (
+            url.tls,
+            url.authority.to_string().as_str(),
+            url.target.as_str()
+        ),
+        (true, "a.test:443", "/?q")
+    );
     assert_eq!(parse("ws://a.test/x").unwrap().authority.port, 80);
     assert_eq!(parse("ftp://a.test/"), Err(UrlError::Scheme));
-    assert_eq!(parse("http://a.test@b.test/"), Err(HostError::UserInfo.into()));
-    assert_eq!(parse("http://a.test#@b.test/"), Err(TargetError::Fragment.into()));
+    assert_eq!(
+        parse("http://a.test@b.test/"),
+        Err(HostError::UserInfo.into())
+    );
+    assert_eq!(
+        parse("http://a.test#@b.test/"),
+        Err(TargetError::Fragment.into())
+    );
 }

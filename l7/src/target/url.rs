@@ -8,7 +8,12 @@ use crate::ascii::strip_prefix_ignore_case;
 use crate::host::{Authority, HostError, default_port};
 
 /// These are the accepted schemes, each with whether it uses TLS.
-const SCHEMES: [(&str, bool); 4] = [("http://", false), ("https://", true), ("ws://", false), ("wss://", true)];
+const SCHEMES: [(&str, bool); 4] = [
+    ("http://", false),
+    ("https://", true),
+    ("ws://", false),
+    ("wss://", true),
+];
 
 /// An absolute `http`, `https`, `ws` or `wss` URL.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +55,10 @@ impl Url {
 
         let missing_slash: &[u8] = if target.starts_with(b"/") { b"" } else { b"/" };
         let target = Target::parse([missing_slash, target].concat().into(), limits)?;
-        Ok(Self { tls, authority, target })
+        Ok(Self {
+            tls,
+            authority,
+            target,
+        })
     }
 }

@@ -1,7 +1,8 @@
 //! This module buffers one WebSocket text message, and inflates it if it is compressed.
 //!
-//! The first frame header yields a [`TextPlan`], which says how much memory the message can need. The relay reserves
-//! that memory before it reads any payload, and the [`TextAssembler`] then stays within the plan.
+//! The first frame header yields a [`TextPlan`], which says how much memory the message can need.
+//! The relay reserves that memory before it reads any payload, and the [`TextAssembler`] then stays
+//! within the plan.
 
 use weir_limits::Limits;
 use weir_limits::websocket::TEXT_BYTES;
@@ -38,12 +39,14 @@ pub struct MaskedChunk<'a> {
     pub(super) mask: [u8; 4],
 }
 
-/// Collects the chunks of one text message. Compressed chunks are inflated as they arrive, or soon after.
+/// Collects the chunks of one text message. Compressed chunks are inflated as they arrive, or soon
+/// after.
 pub struct TextAssembler {
     plan: TextPlan,
     text: TextBuffer,
     inflater: Option<MessageInflater>,
-    /// Unmasked, compressed bytes that [`TextAssembler::push_deferring`] left for [`TextAssembler::inflate_backlog`].
+    /// Unmasked, compressed bytes that [`TextAssembler::push_deferring`] left for
+    /// [`TextAssembler::inflate_backlog`].
     backlog: Vec<u8>,
 }
 
@@ -68,16 +71,24 @@ struct StepProgress {
 }
 
 impl TextPlan {
-    /// Plans a message from the header of its first frame. `text_limit` is the limit on any message's length.
+    /// Plans a message from the header of its first frame. `text_limit` is the limit on any
+    /// message's length.
     pub(super) fn new(first: &ParsedHeader, mask: [u8; 4], text_limit: u64) -> Self {
         let compressed = first.bits.rsv1;
         let unfragmented_len = first.is_final().then_some(first.payload_len);
         let max_len = match unfragmented_len {
-            Some(length) if compressed => text_limit.min((length + DEFLATE_TAIL.len() as u64) * MAX_INFLATION_RATIO),
+            Some(length) if compressed => {
+                text_limit.min((length + DEFLATE_TAIL.len() as u64) * MAX_INFLATION_RATIO)
+            }
             Some(length) => length,
             None => text_limit,
         };
-        Self { max_len, compressed, unfragmented_len, mask }
+        Self {
+            max_len,
+            compressed,
+            unfragmented_len,
+            mask,
+        }
     }
 
     /// Returns the largest length that the text can reach.
@@ -85,23 +96,34 @@ impl TextPlan {
         usize::try_from(self.max_len).unwrap_or(usize::MAX)
     }
 
-    /// Returns the memory that inflating needs in addition to the text, or `None` if the message is not compressed.
+    /// Returns the memory that inflating needs in addition to the text, or `None` if the message is
+    /// not compressed.
     pub fn scratch_bytes(&self) -> Option<usize> {
         self.compressed.then_some(INFLATER_BYTES)
     }
 
     /// Returns whether `input`, which follows the first header, holds the whole message.
     pub fn is_complete_in(&self, input: &[u8]) -> bool {
-        self.unfragmented_len.is_some_and(|length| length <= input.len() as u64)
+        self.unfragmented_len
+            .is_some_and(|length| length <= input.len() as u64)
     }
 }
 
 impl TextAssembler {
     /// Creates an assembler, and allocates the planned length at once.
     pub fn new(plan: TextPlan) -> Self {
-        // Pages that are never written cost nothing, whereas growing the buffer would need two copies at once.
-        let text = TextBuffer { bytes: Vec::with_capacity(plan.max_len()), max_len: plan.max_len };
-        Self { plan, text, inflater: plan.compressed.then(MessageInflater::new), backlog: Vec::new() }
+        // Pages that are never written cost nothing, whereas growing the buffer would need two
+        // copies at once.
+        let text = TextBuffer {
+            bytes: Vec::with_capacity(plan.max_len()),
+            max_len: plan.max_len,
+        };
+        Self {
+            plan,
+            text,
+            inflater: plan.compressed.then(MessageInflater::new),
+            backlog: Vec::new(),
+        }
     }
 
     /// Adds the next chunk. Inflation fails as soon as the text would exceed the planned length.
@@ -125,11 +147,19 @@ impl TextAssembler {
         Ok(())
     }
 
-    /// Adds a chunk like [`TextAssembler::push`], but inflates only as much as may be done on the reactor thread.
+    /// Adds a chunk like [`TextAssembler::push`], but inflates only as much as may be done on the
+    /// reactor thread.
     ///
-    /// The rest stays in a backlog, which the caller inflates on a worker with [`TextAssembler::inflate_backlog`].
-    pub fn push_deferring(&mut self, chunk: &MaskedChunk<'_>, limits: &Limits) -> Result<(), FrameError> {
-        let Some(inflater) = &mut self.inflater else { return self.push(chunk, limits) };
+    /// The rest stays in a backlog, which the caller inflates on a worker with
+    /// [`TextAssembler::inflate_backlog`].
+    pub fn push_deferring(
+        &mut self,
+        chunk: &MaskedChunk<'_>,
+        limits: &Limits,
+    ) -> Result<(), FrameError> {
+        let Some(inflater) = &mut self.inflater else {
+            return self.push(chunk, limits);
+        };
         let start = self.backlog.len();
         self.backlog.extend_from_slice(chunk.masked);
         apply_mask(&mut self.backlog[start..], chunk.mask);
@@ -137,7 +167,9 @@ impl TextAssembler {
         let mut consumed = 0;
         while consumed < self.backlog.len() && limits.is_small_work(inflater.work_done()) {
             let end = self.backlog.len().min(consumed + STEP_BYTES);
-            consumed += inflater.step(&self.backlog[consumed..end], &mut self.text, limits)?.consumed;
+            consumed += inflater
+                .step(&self.backlog[consumed..end], &mut self.text, limits)?
+                .consumed;
         }
         self.backlog.drain(..consumed);
         inflater.check_trailing_bytes()
@@ -150,7 +182,9 @@ impl TextAssembler {
 
     /// Inflates the bytes that [`TextAssembler::push_deferring`] left over.
     pub fn inflate_backlog(&mut self, limits: &Limits) -> Result<(), FrameError> {
-        let Some(inflater) = &mut self.inflater else { return Ok(()) };
+        let Some(inflater) = &mut self.inflater else {
+            return Ok(());
+        };
         let backlog = std::mem::take(&mut self.backlog);
         inflater.inflate_all(&backlog, &mut self.text, limits)?;
         inflater.check_trailing_bytes()
@@ -177,7 +211,11 @@ impl TextAssembler {
 
 impl TextBuffer {
     fn append(&mut self, bytes: &[u8], limits: &Limits) -> Result<(), FrameError> {
-        limits.check_within(TEXT_BYTES, (self.bytes.len() + bytes.len()) as u64, self.max_len)?;
+        limits.check_within(
+            TEXT_BYTES,
+            (self.bytes.len() + bytes.len()) as u64,
+            self.max_len,
+        )?;
         self.bytes.extend_from_slice(bytes);
         Ok(())
     }
@@ -185,10 +223,18 @@ impl TextBuffer {
 
 impl MessageInflater {
     fn new() -> Self {
-        Self { inflater: Inflater::preallocated(DeflateFormat::Raw), trailing_bytes: None }
+        Self {
+            inflater: Inflater::preallocated(DeflateFormat::Raw),
+            trailing_bytes: None,
+        }
     }
 
-    fn inflate_all(&mut self, mut input: &[u8], text: &mut TextBuffer, limits: &Limits) -> Result<(), FrameError> {
+    fn inflate_all(
+        &mut self,
+        mut input: &[u8],
+        text: &mut TextBuffer,
+        limits: &Limits,
+    ) -> Result<(), FrameError> {
         loop {
             let progress = self.step(input, text, limits)?;
             input = &input[progress.consumed..];
@@ -199,28 +245,40 @@ impl MessageInflater {
     }
 
     /// Appends at most [`STEP_BYTES`] inflated bytes to `text`.
-    fn step(&mut self, input: &[u8], text: &mut TextBuffer, limits: &Limits) -> Result<StepProgress, FrameError> {
+    fn step(
+        &mut self,
+        input: &[u8],
+        text: &mut TextBuffer,
+        limits: &Limits,
+    ) -> Result<StepProgress, FrameError> {
         if let Some(trailing_bytes) = &mut self.trailing_bytes {
             *trailing_bytes += input.len();
-            return Ok(StepProgress { consumed: input.len(), output_full: false });
+            return Ok(StepProgress {
+                consumed: input.len(),
+                output_full: false,
+            });
         }
 
         let mut output = [0; STEP_BYTES];
         let step = self.inflater.step(input, &mut output);
-        // Output before any corruption is counted first, so that the error does not depend on how the input is split.
+        // Output before any corruption is counted first, so that the error does not depend on how
+        // the input is split.
         text.append(&output[..step.produced], limits)?;
         match step.status {
             InflateStatus::InProgress => {}
             InflateStatus::StreamEnd => self.trailing_bytes = Some(0),
             InflateStatus::Corrupt => return Err(FrameError::Deflate),
         }
-        Ok(StepProgress { consumed: step.consumed, output_full: step.produced == STEP_BYTES })
+        Ok(StepProgress {
+            consumed: step.consumed,
+            output_full: step.produced == STEP_BYTES,
+        })
     }
 
     /// Rejects data after the final block.
     ///
-    /// One byte is allowed, because a sender that ends on a final block adds the start of the empty block that
-    /// [`DEFLATE_TAIL`] completes.
+    /// One byte is allowed, because a sender that ends on a final block adds the start of the empty
+    /// block that [`DEFLATE_TAIL`] completes.
     fn check_trailing_bytes(&self) -> Result<(), FrameError> {
         match self.trailing_bytes {
             Some(2..) => Err(FrameError::Deflate),
@@ -228,8 +286,11 @@ impl MessageInflater {
         }
     }
 
-    /// Returns the number of bytes processed. Input counts too, because blocks without text still take time to read.
+    /// Returns the number of bytes processed. Input counts too, because blocks without text still
+    /// take time to read.
     fn work_done(&self) -> usize {
-        self.inflater.total_in().saturating_add(self.inflater.total_out())
+        self.inflater
+            .total_in()
+            .saturating_add(self.inflater.total_out())
     }
 }

@@ -1,4 +1,5 @@
-//! This module writes the close frames that the relay itself sends when it ends a WebSocket session.
+//! This module writes the close frames that the relay itself sends when it ends a WebSocket
+//! session.
 
 use tungstenite::protocol::frame::coding::{Control, OpCode};
 
@@ -22,13 +23,21 @@ pub enum CloseCode {
 }
 
 impl CloseCode {
-    /// Appends a close frame that has this code and no reason text. A frame for the server is masked.
+    /// Appends a close frame that has this code and no reason text. A frame for the server is
+    /// masked.
     pub fn encode(self, to_server: bool, out: &mut Vec<u8>) {
-        // A mask stops a sender from choosing the bytes on the wire. No peer chooses these, so a zero mask will do.
+        // A mask stops a sender from choosing the bytes on the wire. No peer chooses these, so a
+        // zero mask will do.
         let mask = to_server.then_some([0; 4]);
         let payload = (self as u16).to_be_bytes();
         let is_final = true;
-        encode_header(OpCode::Control(Control::Close), is_final, mask, payload.len(), out);
+        encode_header(
+            OpCode::Control(Control::Close),
+            is_final,
+            mask,
+            payload.len(),
+            out,
+        );
         out.extend_from_slice(&payload);
     }
 }

@@ -1,6 +1,7 @@
 //! This module decodes the client's direction of a WebSocket session.
 //!
-//! Every rule on frames and their order is checked from the header, before any of the payload is passed on.
+//! Every rule on frames and their order is checked from the header, before any of the payload is
+//! passed on.
 
 use tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
 use weir_limits::Limits;
@@ -14,7 +15,8 @@ const MAX_CONTROL_PAYLOAD_BYTES: usize = 125;
 /// This close code was registered after RFC 6455, and tungstenite does not know it.
 const BAD_GATEWAY_CLOSE_CODE: u16 = 1014;
 
-/// Turns a client's bytes into [`ClientEvent`]s. It buffers nothing: the events borrow from the input.
+/// Turns a client's bytes into [`ClientEvent`]s. It buffers nothing: the events borrow from the
+/// input.
 #[derive(Debug)]
 pub struct ClientDecoder {
     /// Whether permessage-deflate was negotiated.
@@ -39,15 +41,16 @@ struct PartialMessage {
 
 #[derive(Clone, Copy, Debug)]
 enum MessageKind {
-    /// The limit on the length is fixed when the message starts, because the memory is reserved then, and a reload may
-    /// change the limit.
+    /// The limit on the length is fixed when the message starts, because the memory is reserved
+    /// then, and a reload may change the limit.
     Text {
         max_bytes: u64,
     },
     Binary,
 }
 
-/// Something that a client has sent. The byte slices are raw frame data, which can be relayed unchanged.
+/// Something that a client has sent. The byte slices are raw frame data, which can be relayed
+/// unchanged.
 #[derive(Debug)]
 pub enum ClientEvent<'a> {
     /// A whole ping or pong frame, which may come between the fragments of a message.
@@ -69,10 +72,17 @@ pub enum ClientEvent<'a> {
 impl ClientDecoder {
     /// Creates a decoder. `deflate` says whether permessage-deflate was negotiated.
     pub fn new(deflate: bool) -> Self {
-        Self { deflate, message: None, payload_remaining: 0, mask: [0; 4], closed: false }
+        Self {
+            deflate,
+            message: None,
+            payload_remaining: 0,
+            mask: [0; 4],
+            closed: false,
+        }
     }
 
-    /// Returns the next event and the number of bytes of `input` that it consumed, or `None` if more input is needed.
+    /// Returns the next event and the number of bytes of `input` that it consumed, or `None` if
+    /// more input is needed.
     ///
     /// The caller never has to accumulate more than one header or one control frame.
     pub fn decode<'a>(
@@ -89,7 +99,9 @@ impl ClientDecoder {
             return Ok(Some((ClientEvent::TextEnd, 0)));
         }
 
-        let Some(header) = ParsedHeader::parse(input)? else { return Ok(None) };
+        let Some(header) = ParsedHeader::parse(input)? else {
+            return Ok(None);
+        };
         let mask = self.validate_header(&header)?;
         match header.opcode() {
             OpCode::Control(opcode) => self.decode_control(opcode, &header, mask, input),
@@ -117,7 +129,10 @@ impl ClientDecoder {
         }
         let masked = &input[..clamp_to_input(self.payload_remaining, input)];
         let event = if self.message.as_ref().is_some_and(PartialMessage::is_text) {
-            ClientEvent::Text(MaskedChunk { masked, mask: self.mask })
+            ClientEvent::Text(MaskedChunk {
+                masked,
+                mask: self.mask,
+            })
         } else {
             ClientEvent::Binary(masked)
         };
@@ -134,7 +149,8 @@ impl ClientDecoder {
         }
         let mask = bits.mask.ok_or(FrameError::Unmasked)?;
 
-        let may_be_compressed = self.deflate && matches!(bits.opcode, OpCode::Data(Data::Text | Data::Binary));
+        let may_be_compressed =
+            self.deflate && matches!(bits.opcode, OpCode::Data(Data::Text | Data::Binary));
         if bits.rsv2 || bits.rsv3 || (bits.rsv1 && !may_be_compressed) {
             return Err(FrameError::ReservedBit);
         }
@@ -159,7 +175,9 @@ impl ClientDecoder {
         if payload_len > MAX_CONTROL_PAYLOAD_BYTES || !header.is_final() {
             return Err(FrameError::Control);
         }
-        let Some(frame) = input.get(..header.header_len + payload_len) else { return Ok(None) };
+        let Some(frame) = input.get(..header.header_len + payload_len) else {
+            return Ok(None);
+        };
 
         let event = match opcode {
             Control::Ping | Control::Pong => ClientEvent::Control(frame),
@@ -185,10 +203,12 @@ impl ClientDecoder {
     ) -> Result<ClientEvent<'a>, FrameError> {
         let message = match (opcode, &mut self.message) {
             (Data::Continue, Some(message)) => message,
-            (Data::Text, vacant @ None) => {
-                vacant.insert(PartialMessage::new(MessageKind::Text { max_bytes: limits.get(TEXT_BYTES) }))
+            (Data::Text, vacant @ None) => vacant.insert(PartialMessage::new(MessageKind::Text {
+                max_bytes: limits.get(TEXT_BYTES),
+            })),
+            (Data::Binary, vacant @ None) => {
+                vacant.insert(PartialMessage::new(MessageKind::Binary))
             }
-            (Data::Binary, vacant @ None) => vacant.insert(PartialMessage::new(MessageKind::Binary)),
             (Data::Reserved(_), _) => return Err(FrameError::Opcode),
             _ => return Err(FrameError::Sequence),
         };
@@ -196,12 +216,17 @@ impl ClientDecoder {
         message.fragments += 1;
         limits.check(FRAGMENTS, message.fragments)?;
         message.length = message.length.saturating_add(header.payload_len);
-        // Text is buffered, so the whole message is limited. Binary data is streamed, so only each frame is.
+        // Text is buffered, so the whole message is limited. Binary data is streamed, so only each
+        // frame is.
         match message.kind {
-            MessageKind::Text { max_bytes } => limits.check_within(TEXT_BYTES, message.length, max_bytes)?,
-            MessageKind::Binary => {
-                limits.check_within(BINARY_FRAME_BYTES, header.payload_len, limits.get(BINARY_FRAME_BYTES))?
+            MessageKind::Text { max_bytes } => {
+                limits.check_within(TEXT_BYTES, message.length, max_bytes)?
             }
+            MessageKind::Binary => limits.check_within(
+                BINARY_FRAME_BYTES,
+                header.payload_len,
+                limits.get(BINARY_FRAME_BYTES),
+            )?,
         }
 
         message.in_final_frame = header.is_final();
@@ -221,7 +246,12 @@ impl ClientDecoder {
 
 impl PartialMessage {
     fn new(kind: MessageKind) -> Self {
-        Self { kind, length: 0, fragments: 0, in_final_frame: false }
+        Self {
+            kind,
+            length: 0,
+            fragments: 0,
+            in_final_frame: false,
+        }
     }
 
     fn is_text(&self) -> bool {

@@ -1,4 +1,5 @@
-//! This module parses and writes WebSocket frame headers, and masks payloads (RFC 6455, sections 5.2 and 5.3).
+//! This module parses and writes WebSocket frame headers, and masks payloads (RFC 6455, sections
+//! 5.2 and 5.3).
 
 use std::io::Cursor;
 
@@ -29,12 +30,19 @@ impl ParsedHeader {
     pub fn parse(input: &[u8]) -> Result<Option<Self>, FrameError> {
         let mut cursor = Cursor::new(input);
         let parsed = FrameHeader::parse(&mut cursor).map_err(|_| FrameError::Opcode)?;
-        let Some((bits, payload_len)) = parsed else { return Ok(None) };
+        let Some((bits, payload_len)) = parsed else {
+            return Ok(None);
+        };
         let header_len = clamp_to_input(cursor.position(), input);
-        Ok(Some(Self { bits, header_len, payload_len }))
+        Ok(Some(Self {
+            bits,
+            header_len,
+            payload_len,
+        }))
     }
 
-    /// Parses a header like [`ParsedHeader::parse`], but accepts a reserved opcode, so that the frame can be skipped.
+    /// Parses a header like [`ParsedHeader::parse`], but accepts a reserved opcode, so that the
+    /// frame can be skipped.
     pub fn parse_any_opcode(input: &[u8]) -> Option<Self> {
         let opcode = input.first()? & OPCODE_BITS;
 
@@ -61,8 +69,19 @@ impl ParsedHeader {
 }
 
 /// Appends a frame header to `out`.
-pub fn encode_header(opcode: OpCode, is_final: bool, mask: Option<[u8; 4]>, payload_len: usize, out: &mut Vec<u8>) {
-    let header = FrameHeader { is_final, opcode, mask, ..FrameHeader::default() };
+pub fn encode_header(
+    opcode: OpCode,
+    is_final: bool,
+    mask: Option<[u8; 4]>,
+    payload_len: usize,
+    out: &mut Vec<u8>,
+) {
+    let header = FrameHeader {
+        is_final,
+        opcode,
+        mask,
+        ..FrameHeader::default()
+    };
     // Writing to a vector cannot fail.
     let _ = header.format(payload_len as u64, out);
 }
@@ -98,13 +117,17 @@ mod tests {
 
     #[test]
     fn only_the_lenient_parser_accepts_a_reserved_opcode() {
-        // This header has the FIN bit, the reserved opcode 3, and a length of 256 in the 16-bit form.
+        // This header has the FIN bit, the reserved opcode 3, and a length of 256 in the 16-bit
+        // form.
         let input = b"\x83\x7e\x01\x00";
         assert_eq!(ParsedHeader::parse(input).err(), Some(FrameError::Opcode));
         assert!(ParsedHeader::parse_any_opcode(&input[..3]).is_none());
 
         let header = ParsedHeader::parse_any_opcode(input).unwrap();
         assert_eq!(header.opcode(), OpCode::Data(Data::Reserved(3)));
-        assert_eq!((header.is_final(), header.header_len, header.payload_len), (true, 4, 256));
+        assert_eq!(
+            (header.is_final(), header.header_len, header.payload_len),
+            (true, 4, 256)
+        );
     }
 }

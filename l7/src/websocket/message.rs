@@ -7,10 +7,12 @@ use weir_limits::websocket::TEXT_BYTES;
 use super::error::FrameError;
 use super::frame::{apply_mask, encode_header};
 
-/// A complete text message, unmasked and inflated. It does not implement `Debug`, so that it cannot end up in a log.
+/// A complete text message, unmasked and inflated. It does not implement `Debug`, so that it cannot
+/// end up in a log.
 pub struct TextMessage {
     text: String,
-    /// The mask that the client chose for the first frame. The message is forwarded with the same mask.
+    /// The mask that the client chose for the first frame. The message is forwarded with the same
+    /// mask.
     pub(super) mask: [u8; 4],
 }
 
@@ -33,7 +35,10 @@ impl TextMessage {
 
     /// Replaces the text and keeps the mask. The new text is checked as in [`TextMessage::new`].
     pub fn with_text(self, bytes: Vec<u8>, limits: &Limits) -> Result<Self, FrameError> {
-        Ok(Self { mask: self.mask, ..Self::new(bytes, limits)? })
+        Ok(Self {
+            mask: self.mask,
+            ..Self::new(bytes, limits)?
+        })
     }
 
     /// Returns the text, as the server will read it.
@@ -41,21 +46,33 @@ impl TextMessage {
         &self.text
     }
 
-    /// Encodes the message as one uncompressed frame. Appends the header to `header`, and returns the masked payload.
+    /// Encodes the message as one uncompressed frame. Appends the header to `header`, and returns
+    /// the masked payload.
     ///
-    /// The server therefore reads exactly the text that was evaluated, even if its own inflater would have decoded
-    /// the client's bytes differently.
+    /// The server therefore reads exactly the text that was evaluated, even if its own inflater
+    /// would have decoded the client's bytes differently.
     pub fn encode(self, header: &mut Vec<u8>) -> Vec<u8> {
         let mut payload = self.encode_incrementally(header);
         apply_mask(&mut payload.bytes, payload.mask);
         payload.bytes
     }
 
-    /// Encodes the message like [`TextMessage::encode`], but masks the payload only as its chunks are taken.
+    /// Encodes the message like [`TextMessage::encode`], but masks the payload only as its chunks
+    /// are taken.
     pub fn encode_incrementally(self, header: &mut Vec<u8>) -> OutgoingPayload {
         let is_final = true;
-        encode_header(OpCode::Data(Data::Text), is_final, Some(self.mask), self.text.len(), header);
-        OutgoingPayload { bytes: self.text.into_bytes(), position: 0, mask: self.mask }
+        encode_header(
+            OpCode::Data(Data::Text),
+            is_final,
+            Some(self.mask),
+            self.text.len(),
+            header,
+        );
+        OutgoingPayload {
+            bytes: self.text.into_bytes(),
+            position: 0,
+            mask: self.mask,
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! These tests run a client's frames through the decoder and the assembler, as the relay does, and track a server's.
+//! These tests run a client's frames through the decoder and the assembler, as the relay does, and
+//! track a server's.
 
 use flate2::{Compress, Compression, FlushCompress};
 use weir_limits::websocket::{BINARY_FRAME_BYTES, FRAGMENTS, TEXT_BYTES};
@@ -21,7 +22,8 @@ const PING: u8 = FIN | 9;
 const RESERVED_DATA: u8 = 3;
 const RESERVED_CONTROL: u8 = 11;
 
-// A frame's second byte has the mask flag, and either a short length or the size of the length that follows.
+// A frame's second byte has the mask flag, and either a short length or the size of the length that
+// follows.
 const MASKED: u8 = 0x80;
 const LENGTH_16: u8 = 126;
 const LENGTH_64: u8 = 127;
@@ -48,7 +50,12 @@ fn header(first: u8, length: usize) -> Vec<u8> {
 /// Returns a whole masked frame.
 fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
     let mut frame = header(first, payload.len());
-    frame.extend(payload.iter().zip(MASK.iter().cycle()).map(|(byte, mask)| byte ^ mask));
+    frame.extend(
+        payload
+            .iter()
+            .zip(MASK.iter().cycle())
+            .map(|(byte, mask)| byte ^ mask),
+    );
     frame
 }
 
@@ -56,7 +63,9 @@ fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
 fn deflate(text: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(text.len() + 64);
     let zlib_header = false;
-    Compress::new(Compression::best(), zlib_header).compress_vec(text, &mut out, FlushCompress::Sync).unwrap();
+    Compress::new(Compression::best(), zlib_header)
+        .compress_vec(text, &mut out, FlushCompress::Sync)
+        .unwrap();
     out.strip_suffix(&DEFLATE_TAIL).unwrap().to_vec()
 }
 
@@ -78,9 +87,16 @@ fn relay_with_read_size(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError
                     sent.extend_from_slice(raw);
                 }
                 ClientEvent::TextStart(plan) => assembler = Some(TextAssembler::new(plan)),
-                ClientEvent::Text(chunk) => assembler.as_mut().unwrap().push_deferring(&chunk, &limits)?,
+                ClientEvent::Text(chunk) => assembler
+                    .as_mut()
+                    .unwrap()
+                    .push_deferring(&chunk, &limits)?,
                 ClientEvent::TextEnd => {
-                    let mut payload = assembler.take().unwrap().finish(&limits)?.encode_incrementally(&mut sent);
+                    let mut payload = assembler
+                        .take()
+                        .unwrap()
+                        .finish(&limits)?
+                        .encode_incrementally(&mut sent);
                     while !payload.is_finished() {
                         sent.extend(payload.next_chunk(size));
                     }
@@ -96,13 +112,22 @@ fn relay_with_read_size(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError
     Ok(sent)
 }
 
-/// Returns what the relay would send upstream, and asserts that the result is the same for several read sizes.
+/// Returns what the relay would send upstream, and asserts that the result is the same for several
+/// read sizes.
 fn relay(input: &[u8]) -> Result<Vec<u8>, FrameError> {
     let whole = relay_with_read_size(input, usize::MAX);
-    // Small reads of a large input would be slow. The odd sizes keep reads from lining up with the mask or a buffer.
-    let sizes = if input.len() < MIB { &[1, 2, 3, 7, 4099][..] } else { &[65_537] };
+    // Small reads of a large input would be slow. The odd sizes keep reads from lining up with the
+    // mask or a buffer.
+    let sizes = if input.len() < MIB {
+        &[1, 2, 3, 7, 4099][..]
+    } else {
+        &[65_537]
+    };
     for &size in sizes {
-        assert!(relay_with_read_size(input, size) == whole, "reads of {size} bytes differ");
+        assert!(
+            relay_with_read_size(input, size) == whole,
+            "reads of {size} bytes differ"
+        );
     }
     whole
 }
@@ -132,22 +157,34 @@ fn text_is_forwarded_as_one_uncompressed_frame_and_the_rest_unchanged() {
     }
 
     let close = frame(CLOSE, &[NORMAL_CLOSURE, b"bye"].concat());
-    let raw = [frame(BINARY | DEFLATED, &[0xff; 300]), ping, frame(FIN | CONTINUATION, b"end"), frame(FIN | TEXT, b"")]
-        .concat();
+    let raw = [
+        frame(BINARY | DEFLATED, &[0xff; 300]),
+        ping,
+        frame(FIN | CONTINUATION, b"end"),
+        frame(FIN | TEXT, b""),
+    ]
+    .concat();
     assert_eq!(relay(&raw), Ok(raw));
-    assert_eq!(relay(&[frame(TEXT, b"never ends"), close.clone()].concat()), Ok(close));
+    assert_eq!(
+        relay(&[frame(TEXT, b"never ends"), close.clone()].concat()),
+        Ok(close)
+    );
 }
 
 #[test]
 fn every_form_of_a_compressed_hello_in_rfc_7692_inflates() {
-    // These are the examples in section 7.2.3: one compressed block, a stored block, a final block, and two blocks.
+    // These are the examples in section 7.2.3: one compressed block, a stored block, a final block,
+    // and two blocks.
     for compressed in [
         &b"\xf2\x48\xcd\xc9\xc9\x07\x00"[..],
         b"\x00\x05\x00\xfa\xffHello\x00",
         b"\xf3\x48\xcd\xc9\xc9\x07\x00\x00",
         b"\xf2\x48\x05\x00\x00\x00\xff\xff\xca\xc9\xc9\x07\x00",
     ] {
-        assert_eq!(relay(&frame(FIN | DEFLATED | TEXT, compressed)), Ok(frame(FIN | TEXT, b"Hello")));
+        assert_eq!(
+            relay(&frame(FIN | DEFLATED | TEXT, compressed)),
+            Ok(frame(FIN | TEXT, b"Hello"))
+        );
     }
 }
 
@@ -161,9 +198,15 @@ fn each_protocol_violation_has_its_error() {
         (vec![FIN | TEXT, 1, b'a'], Unmasked),
         (frame(FIN | RSV2 | TEXT, b""), ReservedBit),
         (frame(PING | DEFLATED, b""), ReservedBit),
-        ([unfinished.clone(), frame(DEFLATED | CONTINUATION, b"")].concat(), ReservedBit),
+        (
+            [unfinished.clone(), frame(DEFLATED | CONTINUATION, b"")].concat(),
+            ReservedBit,
+        ),
         // A length of 125 must not use the 16-bit form.
-        ([[FIN | TEXT, MASKED | LENGTH_16, 0, 125], MASK].concat(), Length),
+        (
+            [[FIN | TEXT, MASKED | LENGTH_16, 0, 125], MASK].concat(),
+            Length,
+        ),
         (header(BINARY, 1 << 63), Length),
         (header(PING, 126), Control),
         (frame(PING & !FIN, b""), Control),
@@ -173,21 +216,34 @@ fn each_protocol_violation_has_its_error() {
         (frame(CLOSE, &NORMAL_CLOSURE[..1]), CloseCode),
         (frame(CLOSE, &1005u16.to_be_bytes()), CloseCode),
         (frame(CLOSE, &[NORMAL_CLOSURE, b"\xff"].concat()), Utf8),
-        ([frame(CLOSE, b""), frame(FIN | TEXT, b"")].concat(), AfterClose),
+        (
+            [frame(CLOSE, b""), frame(FIN | TEXT, b"")].concat(),
+            AfterClose,
+        ),
         (frame(FIN | TEXT, b"cut \xe4\xb8"), Utf8),
         (frame(FIN | DEFLATED | TEXT, &deflate(b"\xff")), Utf8),
         // This block has the reserved type.
         (frame(FIN | DEFLATED | TEXT, b"\x07"), Deflate),
         // This message refers back to the previous one.
-        (frame(FIN | DEFLATED | TEXT, b"\xf2\x00\x11\x00\x00"), Deflate),
+        (
+            frame(FIN | DEFLATED | TEXT, b"\xf2\x00\x11\x00\x00"),
+            Deflate,
+        ),
         // This message hides bytes after its final block.
-        (frame(FIN | DEFLATED | TEXT, b"\xf3\x48\xcd\xc9\xc9\x07\x00\x00more"), Deflate),
+        (
+            frame(
+                FIN | DEFLATED | TEXT,
+                b"\xf3\x48\xcd\xc9\xc9\x07\x00\x00more",
+            ),
+            Deflate,
+        ),
     ] {
         assert_eq!(relay(&input), Err(error), "{}", input.escape_ascii());
     }
 
-    let not_negotiated =
-        ClientDecoder::new(WITHOUT_DEFLATE).decode(&header(DEFLATED | TEXT, 0), &Limits::default()).err();
+    let not_negotiated = ClientDecoder::new(WITHOUT_DEFLATE)
+        .decode(&header(DEFLATED | TEXT, 0), &Limits::default())
+        .err();
     assert_eq!(not_negotiated, Some(ReservedBit));
 }
 
@@ -203,7 +259,8 @@ fn text_is_bounded_as_sent_and_as_inflated() {
         header(FIN | DEFLATED | TEXT, text.len()),
         [frame(TEXT, b"t"), header(CONTINUATION, 4 * MIB)].concat(),
         frame(FIN | DEFLATED | TEXT, &deflate(&text)),
-        // This message never ends, which shows that the limit is enforced during inflation, and not afterwards.
+        // This message never ends, which shows that the limit is enforced during inflation, and not
+        // afterwards.
         frame(DEFLATED | TEXT, &deflate(&text.repeat(2))),
     ] {
         assert_eq!(exceeded_limit(&input), Some(TEXT_BYTES));
@@ -215,22 +272,29 @@ fn a_deferring_push_leaves_large_work_in_the_backlog() {
     let limits = Limits::default();
     // Empty stored blocks produce no text, but reading many of them is still work.
     let empty_blocks = [&b"\x00\x00\x00\xff\xff".repeat(4000)[..], b"\x00"].concat();
-    for (compressed, length, has_backlog) in
-        [(deflate(&[b't'; 4000]), 4000, false), (deflate(&vec![b't'; MIB]), MIB, true), (empty_blocks, 0, true)]
-    {
+    for (compressed, length, has_backlog) in [
+        (deflate(&[b't'; 4000]), 4000, false),
+        (deflate(&vec![b't'; MIB]), MIB, true),
+        (empty_blocks, 0, true),
+    ] {
         let input = frame(FIN | DEFLATED | TEXT, &compressed);
         let mut decoder = ClientDecoder::new(WITH_DEFLATE);
-        let Ok(Some((ClientEvent::TextStart(plan), consumed))) = decoder.decode(&input, &limits) else {
+        let Ok(Some((ClientEvent::TextStart(plan), consumed))) = decoder.decode(&input, &limits)
+        else {
             panic!("no header")
         };
-        let Ok(Some((ClientEvent::Text(chunk), _))) = decoder.decode(&input[consumed..], &limits) else {
+        let Ok(Some((ClientEvent::Text(chunk), _))) = decoder.decode(&input[consumed..], &limits)
+        else {
             panic!("no payload")
         };
 
         let mut assembler = TextAssembler::new(plan);
         assembler.push_deferring(&chunk, &limits).unwrap();
         assert_eq!(assembler.has_backlog(), has_backlog);
-        assert!(assembler.length() <= 12 * 1024, "only a few steps may run on the caller's thread");
+        assert!(
+            assembler.length() <= 12 * 1024,
+            "only a few steps may run on the caller's thread"
+        );
         assert_eq!(assembler.finish(&limits).unwrap().as_str().len(), length);
     }
 }
@@ -238,8 +302,14 @@ fn a_deferring_push_leaves_large_work_in_the_backlog() {
 #[test]
 fn fragments_are_counted_for_each_message() {
     for opcode in [TEXT, BINARY] {
-        let message =
-            |count: usize| [frame(opcode, b""), frame(CONTINUATION, b"").repeat(count - 2), frame(FIN, b"")].concat();
+        let message = |count: usize| {
+            [
+                frame(opcode, b""),
+                frame(CONTINUATION, b"").repeat(count - 2),
+                frame(FIN, b""),
+            ]
+            .concat()
+        };
         // The default limit is 4096 fragments.
         assert!(relay(&message(4096).repeat(2)).is_ok());
         assert_eq!(exceeded_limit(&message(4097)), Some(FRAGMENTS));
@@ -250,12 +320,16 @@ fn fragments_are_counted_for_each_message() {
 fn a_binary_frame_streams_up_to_its_bound() {
     let partial = [header(FIN | BINARY, 16 * MIB), b"the start".to_vec()].concat();
     assert_eq!(relay(&partial), Ok(partial));
-    assert_eq!(exceeded_limit(&header(FIN | BINARY, 16 * MIB + 1)), Some(BINARY_FRAME_BYTES));
+    assert_eq!(
+        exceeded_limit(&header(FIN | BINARY, 16 * MIB + 1)),
+        Some(BINARY_FRAME_BYTES)
+    );
 }
 
 #[test]
 fn server_frames_are_tracked_across_any_split() {
-    // The payloads of these three frames contain 0x88, which is also the first byte of a close frame.
+    // The payloads of these three frames contain 0x88, which is also the first byte of a close
+    // frame.
     let empty = [FIN | TEXT, 0];
     let short = [BINARY, 3, CLOSE, 0, CLOSE];
     let long = [&[FIN | CONTINUATION, LENGTH_16, 0, 128][..], &[CLOSE; 128]].concat();
@@ -264,13 +338,23 @@ fn server_frames_are_tracked_across_any_split() {
     for split in 0..=frames.len() {
         let mut tracker = FrameTracker::default();
         let consumed = tracker.advance(&frames[..split]).unwrap();
-        assert_eq!(tracker.is_between_frames(), boundaries.contains(&consumed), "{split}");
-        assert_eq!(tracker.advance(&frames[consumed..]), Ok(frames.len() - consumed));
+        assert_eq!(
+            tracker.is_between_frames(),
+            boundaries.contains(&consumed),
+            "{split}"
+        );
+        assert_eq!(
+            tracker.advance(&frames[consumed..]),
+            Ok(frames.len() - consumed)
+        );
         assert!(tracker.is_between_frames() && !tracker.is_closed());
 
         // A close frame is followed by a frame with a reserved opcode.
         assert_eq!(tracker.advance(&[CLOSE, 0, FIN | RESERVED_DATA, 0]), Ok(2));
         assert!(tracker.is_closed());
-        assert_eq!(tracker.advance(&[FIN | RESERVED_DATA, 0]), Err(FrameError::Opcode));
+        assert_eq!(
+            tracker.advance(&[FIN | RESERVED_DATA, 0]),
+            Err(FrameError::Opcode)
+        );
     }
 }

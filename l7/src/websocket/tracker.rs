@@ -1,11 +1,13 @@
-//! This module follows frame boundaries in the server's direction of a WebSocket session, which is not inspected.
+//! This module follows frame boundaries in the server's direction of a WebSocket session, which is
+//! not inspected.
 
 use tungstenite::protocol::frame::coding::{Control, OpCode};
 
 use super::error::FrameError;
 use super::frame::{ParsedHeader, clamp_to_input};
 
-/// Tracks where a server's frames end, so that the relay can insert a close frame between two of them.
+/// Tracks where a server's frames end, so that the relay can insert a close frame between two of
+/// them.
 #[derive(Debug, Default)]
 pub struct FrameTracker {
     /// The number of payload bytes of the current frame that have not arrived yet.
@@ -14,14 +16,16 @@ pub struct FrameTracker {
 }
 
 impl FrameTracker {
-    /// Consumes `input`, except for an incomplete header at its end, and returns how many bytes can be relayed.
+    /// Consumes `input`, except for an incomplete header at its end, and returns how many bytes can
+    /// be relayed.
     pub fn advance(&mut self, input: &[u8]) -> Result<usize, FrameError> {
         let mut consumed = self.finish_frame(input);
         while self.is_between_frames() {
             let header = match ParsedHeader::parse(&input[consumed..]) {
                 Ok(Some(header)) => header,
                 Err(error) if consumed == 0 => return Err(error),
-                // The frames before an invalid one are still relayed, and the next call reports the error.
+                // The frames before an invalid one are still relayed, and the next call reports the
+                // error.
                 Ok(None) | Err(_) => break,
             };
             self.closed |= header.opcode() == OpCode::Control(Control::Close);
@@ -32,7 +36,8 @@ impl FrameTracker {
         Ok(consumed)
     }
 
-    /// Consumes only the bytes of `input` that belong to the current frame, and returns their number.
+    /// Consumes only the bytes of `input` that belong to the current frame, and returns their
+    /// number.
     pub fn finish_frame(&mut self, input: &[u8]) -> usize {
         let consumed = clamp_to_input(self.payload_remaining, input);
         self.payload_remaining -= consumed as u64;

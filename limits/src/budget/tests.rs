@@ -12,8 +12,12 @@ type Wait<'a> = Pin<Box<dyn Future<Output = Result<Permit, Exceeded>> + 'a>>;
 
 fn settings(active: u64, waiters: u64) -> Settings {
     let mut settings = Settings::default();
-    settings.set_value(Layer::Operator, CONNECTIONS, active).unwrap();
-    settings.set_value(Layer::Operator, CONNECTION_WAITERS, waiters).unwrap();
+    settings
+        .set_value(Layer::Operator, CONNECTIONS, active)
+        .unwrap();
+    settings
+        .set_value(Layer::Operator, CONNECTION_WAITERS, waiters)
+        .unwrap();
     settings
 }
 
@@ -45,14 +49,33 @@ async fn waiters_are_served_in_order_and_the_rest_are_rejected() {
     let mut large = queue(&budget, 2);
     let mut small = queue(&budget, 1);
     assert_eq!(budget.acquire(1).await.unwrap_err().limit(), CONNECTIONS);
-    assert_eq!(limits.reading(CONNECTIONS), MeterReading { in_use: 2, peak: 2, waiting: 2, hits: 1 });
+    assert_eq!(
+        limits.reading(CONNECTIONS),
+        MeterReading {
+            in_use: 2,
+            peak: 2,
+            waiting: 2,
+            hits: 1
+        }
+    );
 
     acquired.shrink_to(1);
-    assert!(poll(&mut small).is_none() && budget.take_if_free(1).is_none(), "nobody jumps the queue");
+    assert!(
+        poll(&mut small).is_none() && budget.take_if_free(1).is_none(),
+        "nobody jumps the queue"
+    );
     drop(acquired);
     drop(poll(&mut large).unwrap().unwrap());
     drop(poll(&mut small).unwrap().unwrap());
-    assert_eq!(limits.reading(CONNECTIONS), MeterReading { in_use: 0, peak: 2, waiting: 0, hits: 1 });
+    assert_eq!(
+        limits.reading(CONNECTIONS),
+        MeterReading {
+            in_use: 0,
+            peak: 2,
+            waiting: 0,
+            hits: 1
+        }
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -69,7 +92,10 @@ async fn released_permits_go_to_each_key_in_turn() {
     let mut order = Vec::new();
     while !waits.is_empty() {
         drop(acquired);
-        let admitted = waits.iter_mut().enumerate().find_map(|(index, (_, wait))| Some((index, poll(wait)?.unwrap())));
+        let admitted = waits
+            .iter_mut()
+            .enumerate()
+            .find_map(|(index, (_, wait))| Some((index, poll(wait)?.unwrap())));
         let (index, permit) = admitted.unwrap();
         acquired = permit;
         order.push(waits.remove(index).0);
@@ -104,7 +130,13 @@ async fn a_wait_ends_at_its_deadline() {
     let started = tokio::time::Instant::now();
     assert_eq!(budget.acquire(1).await.unwrap_err().limit(), CONNECTIONS);
     assert_eq!(started.elapsed(), limits.time(ADMISSION));
-    assert_eq!((limits.reading(ADMISSION).hits, limits.reading(CONNECTIONS).waiting), (1, 0));
+    assert_eq!(
+        (
+            limits.reading(ADMISSION).hits,
+            limits.reading(CONNECTIONS).waiting
+        ),
+        (1, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -123,7 +155,8 @@ async fn narrowing_admits_nobody_until_enough_has_come_back() {
 async fn raising_the_capacity_admits_waiters_at_once() {
     let (limits, budget) = budget(2, 2);
     let _acquired = budget.try_acquire(2).unwrap();
-    let waiters = [budget.clone(), budget.clone()].map(|budget| tokio::spawn(async move { budget.acquire(1).await }));
+    let waiters = [budget.clone(), budget.clone()]
+        .map(|budget| tokio::spawn(async move { budget.acquire(1).await }));
     tokio::time::sleep(Duration::from_millis(1)).await;
     assert_eq!(limits.reading(CONNECTIONS).waiting, 2);
 
@@ -144,25 +177,39 @@ async fn no_order_of_cancel_narrow_and_release_loses_or_mints_a_permit() {
         let mut waits: Vec<Wait<'_>> = Vec::new();
         for _ in 0..200 {
             match random.u8(..6) {
-                0 | 1 => waits.push(Box::pin(budget.acquire_for(random.u8(..3), random.usize(1..4)))),
+                0 | 1 => waits.push(Box::pin(
+                    budget.acquire_for(random.u8(..3), random.usize(1..4)),
+                )),
                 2 if !waits.is_empty() => drop(waits.swap_remove(random.usize(..waits.len()))),
-                3 | 4 if !acquired.is_empty() => drop(acquired.swap_remove(random.usize(..acquired.len()))),
+                3 | 4 if !acquired.is_empty() => {
+                    drop(acquired.swap_remove(random.usize(..acquired.len())))
+                }
                 _ => limits.apply(&settings(random.u64(2..10), random.u64(0..8))),
             }
             random.shuffle(&mut waits);
             waits.retain_mut(|wait| match poll(wait) {
                 Some(Ok(permit)) => {
-                    assert!(limits.reading(CONNECTIONS).in_use <= limits.get(CONNECTIONS), "seed {seed}");
+                    assert!(
+                        limits.reading(CONNECTIONS).in_use <= limits.get(CONNECTIONS),
+                        "seed {seed}"
+                    );
                     acquired.push(permit);
                     false
                 }
                 outcome => outcome.is_none(),
             });
             let reading = limits.reading(CONNECTIONS);
-            assert_eq!(reading.in_use, acquired.iter().map(|permit| permit.amount as u64).sum(), "seed {seed}");
+            assert_eq!(
+                reading.in_use,
+                acquired.iter().map(|permit| permit.amount as u64).sum(),
+                "seed {seed}"
+            );
             assert_eq!(reading.waiting, waits.len() as u64, "seed {seed}");
         }
         drop((acquired, waits));
-        assert!(budget.take_if_free(limits.size(CONNECTIONS)).is_some(), "seed {seed}");
+        assert!(
+            budget.take_if_free(limits.size(CONNECTIONS)).is_some(),
+            "seed {seed}"
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! Limits on long-lived sandboxes, on their operations, and on the resources that a sandbox's programs may use.
+//! Limits on long-lived sandboxes, on their operations, and on the resources that a sandbox's
+//! programs may use.
 
 use super::row::rows;
 use crate::unit::{GIB, HOUR, KIB, MIB, MINUTE, SECOND};

@@ -1,4 +1,5 @@
-//! Limits on secrets, credential injection and redaction, tokens, SigV4 signing, the corporate proxy and inference.local.
+//! Limits on secrets, credential injection and redaction, tokens, SigV4 signing, the corporate
+//! proxy and inference.local.
 
 use super::row::rows;
 use crate::unit::{HOUR, KIB, MIB, MINUTE, SECOND};

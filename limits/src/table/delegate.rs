@@ -1,4 +1,5 @@
-//! Limits on delegation to a sub-agent: its model, tool servers, results, ledger, skills, store and reaper.
+//! Limits on delegation to a sub-agent: its model, tool servers, results, ledger, skills, store and
+//! reaper.
 
 use super::row::rows;
 use crate::unit::{HOUR, KIB, MIB, MINUTE, SECOND};

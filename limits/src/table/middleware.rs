@@ -1,4 +1,5 @@
-//! Limits on middleware: the budgets that all stages share, their timeouts, and each part of their requests and results.
+//! Limits on middleware: the budgets that all stages share, their timeouts, and each part of their
+//! requests and results.
 
 use super::row::rows;
 use crate::unit::{KIB, MIB, MINUTE, SECOND};

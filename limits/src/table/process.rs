@@ -1,4 +1,5 @@
-//! Limits on the supervisor's own resources: relay buffers, caller lookups, the audit queue, worker threads and the admin listener.
+//! Limits on the supervisor's own resources: relay buffers, caller lookups, the audit queue, worker
+//! threads and the admin listener.
 
 use super::row::rows;
 use crate::unit::{KIB, MIB, MINUTE, SECOND};

@@ -42,7 +42,8 @@ pub enum LimitKind {
     Budget,
     /// A number of bytes that are reserved and released.
     Pool,
-    /// The part of `memory.bodies` that one kind of traffic may reserve, which is never more than half.
+    /// The part of `memory.bodies` that one kind of traffic may reserve, which is never more than
+    /// half.
     Share,
 }
 
@@ -101,7 +102,10 @@ impl Limit {
 
     /// Pairs `value` with this limit's unit, for display.
     pub fn quantity(self, value: u64) -> Quantity {
-        Quantity { value, unit: self.row.kind.unit() }
+        Quantity {
+            value,
+            unit: self.row.kind.unit(),
+        }
     }
 }
 
@@ -173,8 +177,9 @@ impl SetBy {
 
 /// Declares an area's rows, and a [`Limit`] constant for each.
 ///
-/// `$first` is the index of the area's first row, which is the previous area's `END`. A row gives its constant, its id,
-/// and then the fields of [`LimitRow`]. `range` is the floor, the default and the ceiling.
+/// `$first` is the index of the area's first row, which is the previous area's `END`. A row gives
+/// its constant, its id, and then the fields of [`LimitRow`]. `range` is the floor, the default and
+/// the ceiling.
 macro_rules! rows {
     (after $first:expr; $($name:ident = $id:literal {
         $resource:literal,

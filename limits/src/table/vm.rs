@@ -1,4 +1,5 @@
-//! Limits on a VM sandbox, on its channel to the host, and on the files that are copied over that channel.
+//! Limits on a VM sandbox, on its channel to the host, and on the files that are copied over that
+//! channel.
 
 use super::row::rows;
 use crate::unit::{HOUR, KIB, MIB, MINUTE};

@@ -16,7 +16,9 @@ fn idle_pool(limits: &Limits, capacity: Limit) -> Workers<'_> {
 }
 
 fn poll<T>(future: &mut Pin<Box<impl Future<Output = T>>>) -> Poll<T> {
-    future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+    future
+        .as_mut()
+        .poll(&mut Context::from_waker(Waker::noop()))
 }
 
 /// Polls `future` once, so that its job joins the queue, and asserts that the job has not finished.
@@ -46,7 +48,10 @@ async fn keys_take_turns_and_keep_their_own_order() {
 #[tokio::test]
 async fn a_stalled_key_leaves_a_thread_for_the_others() {
     let limits = Limits::new(&Settings::default());
-    let workers = Workers { limits: &limits, pool: Box::leak(Box::new(WorkerPool::new("test", FILE_JOBS))) };
+    let workers = Workers {
+        limits: &limits,
+        pool: Box::leak(Box::new(WorkerPool::new("test", FILE_JOBS))),
+    };
     workers.pool.start().unwrap();
     let (release, stall) = mpsc::sync_channel::<()>(0);
     let stalled = queued(workers.run("slow", move || stall.recv().is_err()));

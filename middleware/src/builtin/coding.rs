@@ -1,4 +1,5 @@
-//! Decodes a request body's `Content-Encoding` within a size limit, and encodes the redacted body again.
+//! Decodes a request body's `Content-Encoding` within a size limit, and encodes the redacted body
+//! again.
 
 use std::io::{Read, Write};
 
@@ -27,7 +28,8 @@ pub(super) enum ContentCoding {
 }
 
 impl ContentCoding {
-    /// Returns the coding of a request's body, or `None` if it is not compressed. Any other coding is an error.
+    /// Returns the coding of a request's body, or `None` if it is not compressed. Any other coding
+    /// is an error.
     pub(super) fn from_headers(fields: &Fields) -> Result<Option<Self>, StageError> {
         let is_identity = |name: &[u8]| name.eq_ignore_ascii_case(b"identity");
         // gRPC compresses each message separately, which is not supported.
@@ -35,8 +37,12 @@ impl ContentCoding {
             return Err(StageError::UnknownEncoding);
         }
 
-        let mut codings = fields.list("content-encoding").filter(|name| !is_identity(name));
-        let Some(name) = codings.next() else { return Ok(None) };
+        let mut codings = fields
+            .list("content-encoding")
+            .filter(|name| !is_identity(name));
+        let Some(name) = codings.next() else {
+            return Ok(None);
+        };
         if codings.next().is_some() {
             return Err(StageError::UnknownEncoding);
         }
@@ -55,10 +61,11 @@ impl ContentCoding {
         }
     }
 
-    /// Decodes every gzip member or zstd frame in `encoded`. Trailing bytes are an error, since the upstream server
-    /// might read them.
+    /// Decodes every gzip member or zstd frame in `encoded`. Trailing bytes are an error, since the
+    /// upstream server might read them.
     pub(super) fn decode(self, encoded: &[u8], limits: &Limits) -> Result<Vec<u8>, StageError> {
-        // Pages that are never written cost nothing, whereas growing the buffer would need two copies at once.
+        // Pages that are never written cost nothing, whereas growing the buffer would need two
+        // copies at once.
         let mut decoded = Vec::with_capacity(limits.size(DECODED_BYTES) + 1);
         match self {
             Self::Gzip => decode_gzip(encoded, &mut decoded, limits)?,
@@ -72,14 +79,21 @@ impl ContentCoding {
         match self {
             Self::Gzip => {
                 let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-                encoder.write_all(content).and_then(|()| encoder.finish()).map_err(|_| StageError::BadEncoding)
+                encoder
+                    .write_all(content)
+                    .and_then(|()| encoder.finish())
+                    .map_err(|_| StageError::BadEncoding)
             }
             Self::Zstd => Ok(compress_to_vec(content, CompressionLevel::Fastest)),
         }
     }
 }
 
-fn decode_gzip(mut encoded: &[u8], decoded: &mut Vec<u8>, limits: &Limits) -> Result<(), StageError> {
+fn decode_gzip(
+    mut encoded: &[u8],
+    decoded: &mut Vec<u8>,
+    limits: &Limits,
+) -> Result<(), StageError> {
     let mut inflater = Inflater::new(DeflateFormat::Gzip);
     let mut chunk = [0; CHUNK_BYTES];
     loop {
@@ -98,18 +112,27 @@ fn decode_gzip(mut encoded: &[u8], decoded: &mut Vec<u8>, limits: &Limits) -> Re
     }
 }
 
-fn decode_zstd(mut encoded: &[u8], decoded: &mut Vec<u8>, limits: &Limits) -> Result<(), StageError> {
+fn decode_zstd(
+    mut encoded: &[u8],
+    decoded: &mut Vec<u8>,
+    limits: &Limits,
+) -> Result<(), StageError> {
     let mut decoder = FrameDecoder::new();
     decoder.set_max_window_size(limits.get(ZSTD_WINDOW_BYTES));
     let mut chunk = [0; CHUNK_BYTES];
     while !encoded.is_empty() {
         let mut frame = match StreamingDecoder::new_with_decoder(&mut encoded, &mut decoder) {
             Ok(frame) => frame,
-            Err(FrameDecoderError::WindowSizeTooBig { .. }) => return Err(limits.hit(ZSTD_WINDOW_BYTES).into()),
+            Err(FrameDecoderError::WindowSizeTooBig { .. }) => {
+                return Err(limits.hit(ZSTD_WINDOW_BYTES).into());
+            }
             Err(_) => return Err(StageError::BadEncoding),
         };
         loop {
-            match frame.read(&mut chunk).map_err(|_| StageError::BadEncoding)? {
+            match frame
+                .read(&mut chunk)
+                .map_err(|_| StageError::BadEncoding)?
+            {
                 0 => break,
                 length => append_within_limit(decoded, &chunk[..length], limits)?,
             }
@@ -118,7 +141,11 @@ fn decode_zstd(mut encoded: &[u8], decoded: &mut Vec<u8>, limits: &Limits) -> Re
     Ok(())
 }
 
-fn append_within_limit(decoded: &mut Vec<u8>, chunk: &[u8], limits: &Limits) -> Result<(), StageError> {
+fn append_within_limit(
+    decoded: &mut Vec<u8>,
+    chunk: &[u8],
+    limits: &Limits,
+) -> Result<(), StageError> {
     limits.check(DECODED_BYTES, decoded.len() + chunk.len())?;
     decoded.extend_from_slice(chunk);
     Ok(())
@@ -133,30 +160,55 @@ mod tests {
     #[test]
     fn decompression_stops_at_its_limit() {
         let mut settings = Settings::default();
-        settings.set(Layer::Policy, "middleware.decoded_bytes", "64KiB").unwrap();
+        settings
+            .set(Layer::Policy, "middleware.decoded_bytes", "64KiB")
+            .unwrap();
         let limits = Limits::new(&settings);
-        let exceeded_limit = |decoded: Result<Vec<u8>, StageError>| decoded.unwrap_err().exceeded().unwrap().limit();
+        let exceeded_limit =
+            |decoded: Result<Vec<u8>, StageError>| decoded.unwrap_err().exceeded().unwrap().limit();
         for coding in [ContentCoding::Gzip, ContentCoding::Zstd] {
             let [half, one] = [32_768, 1].map(|length| coding.encode(&vec![b'a'; length]).unwrap());
-            assert_eq!(coding.decode(&half.repeat(2), &limits), Ok(vec![b'a'; 65_536]));
-            assert_eq!(exceeded_limit(coding.decode(&[half.repeat(2), one].concat(), &limits)), DECODED_BYTES);
+            assert_eq!(
+                coding.decode(&half.repeat(2), &limits),
+                Ok(vec![b'a'; 65_536])
+            );
+            assert_eq!(
+                exceeded_limit(coding.decode(&[half.repeat(2), one].concat(), &limits)),
+                DECODED_BYTES
+            );
         }
 
-        // This builds an empty zstd frame: the magic number, no flags, the window descriptor, and an empty last block.
+        // This builds an empty zstd frame: the magic number, no flags, the window descriptor, and
+        // an empty last block.
         let frame = |window: u8| [b"\x28\xb5\x2f\xfd\x00", &[window][..], b"\x01\x00\x00"].concat();
-        // The descriptor's top five bits are an exponent, for 2^(10 + 13) bytes. Each unit in the rest adds an eighth.
+        // The descriptor's top five bits are an exponent, for 2^(10 + 13) bytes. Each unit in the
+        // rest adds an eighth.
         let eight_mib = 13 << 3;
         let nine_mib = eight_mib + 1;
-        assert_eq!(ContentCoding::Zstd.decode(&frame(eight_mib), &limits), Ok(Vec::new()));
-        assert_eq!(exceeded_limit(ContentCoding::Zstd.decode(&frame(nine_mib), &limits)), ZSTD_WINDOW_BYTES);
+        assert_eq!(
+            ContentCoding::Zstd.decode(&frame(eight_mib), &limits),
+            Ok(Vec::new())
+        );
+        assert_eq!(
+            exceeded_limit(ContentCoding::Zstd.decode(&frame(nine_mib), &limits)),
+            ZSTD_WINDOW_BYTES
+        );
     }
 
     #[test]
     fn a_body_that_cannot_be_fully_decoded_is_an_error() {
         for coding in [ContentCoding::Gzip, ContentCoding::Zstd] {
             let whole = coding.encode(b"some text").unwrap();
-            for invalid in [&whole[..whole.len() - 1], &[&whole[..], b"more"].concat(), b"some text"] {
-                assert_eq!(coding.decode(invalid, &Limits::default()), Err(StageError::BadEncoding), "{coding:?}");
+            for invalid in [
+                &whole[..whole.len() - 1],
+                &[&whole[..], b"more"].concat(),
+                b"some text",
+            ] {
+                assert_eq!(
+                    coding.decode(invalid, &Limits::default()),
+                    Err(StageError::BadEncoding),
+                    "{coding:?}"
+                );
             }
         }
         for (value, expected) in [
@@ -169,7 +221,10 @@ mod tests {
             fields.append("Content-Encoding", value.as_bytes()).unwrap();
             assert_eq!(ContentCoding::from_headers(&fields), expected);
             fields.append("grpc-encoding", b"gzip").unwrap();
-            assert_eq!(ContentCoding::from_headers(&fields), Err(StageError::UnknownEncoding));
+            assert_eq!(
+                ContentCoding::from_headers(&fields),
+                Err(StageError::UnknownEncoding)
+            );
         }
     }
 }

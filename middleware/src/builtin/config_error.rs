@@ -1,9 +1,11 @@
-//! The errors in a policy's middleware entry that names a built-in, which is middleware that runs inside weir.
+//! The errors in a policy's middleware entry that names a built-in, which is middleware that runs
+//! inside weir.
 
 use weir_limits::Quantity;
 use weir_limits::middleware::{SECRET_PATTERN_BYTES, SECRET_PATTERNS};
 
-/// The reason why a built-in cannot be configured. A pattern's `number` is its position in `patterns`, from 1.
+/// The reason why a built-in cannot be configured. A pattern's `number` is its position in
+/// `patterns`, from 1.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum BuiltinConfigError {

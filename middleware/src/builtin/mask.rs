@@ -7,15 +7,16 @@ pub(super) const REDACTED: &[u8] = b"[REDACTED]";
 
 const WORD_BITS: usize = u64::BITS as usize;
 
-/// A bitmap with one bit for each byte of a payload. Its size does not depend on the number of matches, and matches that
-/// overlap or touch merge into one run.
+/// A bitmap with one bit for each byte of a payload. Its size does not depend on the number of
+/// matches, and matches that overlap or touch merge into one run.
 #[derive(Default)]
 pub(super) struct SecretMask(Vec<u64>);
 
 impl SecretMask {
     /// Marks the bytes in `range`. Returns false if all of them were marked already.
     pub(super) fn mark(&mut self, range: Range<usize>) -> bool {
-        self.0.resize(self.0.len().max(range.end.div_ceil(WORD_BITS)), 0);
+        self.0
+            .resize(self.0.len().max(range.end.div_ceil(WORD_BITS)), 0);
         let is_new = range.clone().any(|position| !self.is_marked(position));
         for position in range {
             self.0[position / WORD_BITS] |= 1 << (position % WORD_BITS);
@@ -25,10 +26,12 @@ impl SecretMask {
 
     /// Returns the length that [`SecretMask::redact`] gives to a text of `length` bytes.
     pub(super) fn redacted_length(&self, length: usize) -> usize {
-        self.runs().fold(length, |length, run| length + REDACTED.len() - run.len())
+        self.runs()
+            .fold(length, |length, run| length + REDACTED.len() - run.len())
     }
 
-    /// Returns `text` with [`REDACTED`] in place of each run of marked bytes. `redacted_length` is the result's length.
+    /// Returns `text` with [`REDACTED`] in place of each run of marked bytes. `redacted_length` is
+    /// the result's length.
     pub(super) fn redact(&self, text: &[u8], redacted_length: usize) -> Vec<u8> {
         let mut redacted = Vec::with_capacity(redacted_length);
         let mut copied = 0;
@@ -51,7 +54,9 @@ impl SecretMask {
     }
 
     fn is_marked(&self, position: usize) -> bool {
-        self.0.get(position / WORD_BITS).is_some_and(|word| word >> (position % WORD_BITS) & 1 == 1)
+        self.0
+            .get(position / WORD_BITS)
+            .is_some_and(|word| word >> (position % WORD_BITS) & 1 == 1)
     }
 
     /// Returns each maximal range of marked bytes, in order.
@@ -64,10 +69,12 @@ impl SecretMask {
         })
     }
 
-    /// Returns the first marked position at or after `from`. Words without a mark are skipped whole.
+    /// Returns the first marked position at or after `from`. Words without a mark are skipped
+    /// whole.
     fn next_marked(&self, from: usize) -> Option<usize> {
         let nonzero_words = (from / WORD_BITS..self.0.len()).filter(|word| self.0[*word] != 0);
-        let mut positions = nonzero_words.flat_map(|word| from.max(word * WORD_BITS)..(word + 1) * WORD_BITS);
+        let mut positions =
+            nonzero_words.flat_map(|word| from.max(word * WORD_BITS)..(word + 1) * WORD_BITS);
         positions.find(|position| self.is_marked(*position))
     }
 }

@@ -1,6 +1,8 @@
-//! The built-in `openshell/regex`, which replaces each match of `sk-[A-Za-z0-9_-]{16,}` with `[REDACTED]`.
+//! The built-in `openshell/regex`, which replaces each match of `sk-[A-Za-z0-9_-]{16,}` with
+//! `[REDACTED]`.
 //!
-//! The pattern is fixed and simple, so it is matched by hand. A test compares the result with a regex engine's.
+//! The pattern is fixed and simple, so it is matched by hand. A test compares the result with a
+//! regex engine's.
 
 use memchr::memmem;
 use weir_audit::{Finding, Severity};
@@ -31,7 +33,10 @@ pub(super) fn inspect(payload: &[u8]) -> Result<StageResult, StageError> {
             continue;
         }
         let key_start = start + KEY_PREFIX.len();
-        let key_length = payload[key_start..].iter().take_while(|byte| is_key_byte(**byte)).count();
+        let key_length = payload[key_start..]
+            .iter()
+            .take_while(|byte| is_key_byte(**byte))
+            .count();
         if key_length >= MIN_KEY_BYTES {
             // The replacement is shorter than any key, so only the first of these calls allocates.
             redacted.reserve_exact(payload.len() - copied);
@@ -49,9 +54,18 @@ pub(super) fn inspect(payload: &[u8]) -> Result<StageResult, StageError> {
     let finding = Finding {
         confidence: Some(Severity::Medium),
         detail: Some(("regex_matches_replaced", count.into())),
-        ..Finding::new("regex.openai".into(), "openai regex match", count, Severity::Medium)
+        ..Finding::new(
+            "regex.openai".into(),
+            "openai regex match",
+            count,
+            Severity::Medium,
+        )
     };
-    Ok(StageResult { replacement: Some(redacted), findings: vec![finding], ..StageResult::default() })
+    Ok(StageResult {
+        replacement: Some(redacted),
+        findings: vec![finding],
+        ..StageResult::default()
+    })
 }
 
 fn is_key_byte(byte: u8) -> bool {
@@ -68,16 +82,31 @@ mod tests {
     fn the_scanner_agrees_with_the_regular_expression() {
         let regex = Regex::new("sk-[A-Za-z0-9_-]{16,}").unwrap();
         let mut random = fastrand::Rng::with_seed(1);
-        let pieces = ["sk-", "sk-", "s", "k", "-", "_", "Az09", "abcdefgh", "abcdefgh", " ", "é"];
+        let pieces = [
+            "sk-", "sk-", "s", "k", "-", "_", "Az09", "abcdefgh", "abcdefgh", " ", "é",
+        ];
         for _ in 0..2000 {
-            let text: String = (0..random.usize(..24)).map(|_| random.choice(pieces).unwrap()).collect();
+            let text: String = (0..random.usize(..24))
+                .map(|_| random.choice(pieces).unwrap())
+                .collect();
             let kept: Vec<_> = regex.split(&text).map(|span| &text[span.range()]).collect();
             let match_count = kept.len() - 1;
-            let expected = if match_count == 0 { None } else { Some(kept.join("[REDACTED]").into_bytes()) };
+            let expected = if match_count == 0 {
+                None
+            } else {
+                Some(kept.join("[REDACTED]").into_bytes())
+            };
 
             let result = inspect(text.as_bytes()).unwrap();
             assert_eq!(result.replacement, expected, "{text}");
-            assert_eq!(result.findings.iter().map(|finding| finding.count as usize).sum::<usize>(), match_count);
+            assert_eq!(
+                result
+                    .findings
+                    .iter()
+                    .map(|finding| finding.count as usize)
+                    .sum::<usize>(),
+                match_count
+            );
         }
     }
 }

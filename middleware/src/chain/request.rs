@@ -1,4 +1,5 @@
-//! Runs a chain's stages, which are the policy's middleware entries for one host, on one HTTP request.
+//! Runs a chain's stages, which are the policy's middleware entries for one host, on one HTTP
+//! request.
 
 use std::sync::Arc;
 
@@ -18,7 +19,8 @@ use crate::stage::{RequestOutcome, Stage};
 
 /// The progress of one request through its chain.
 ///
-/// It pauses after each stage that changes the request, so that the policy can evaluate the changed request.
+/// It pauses after each stage that changes the request, so that the policy can evaluate the changed
+/// request.
 pub struct RequestEvaluation<'a> {
     runner: &'a MiddlewareRunner,
     remaining_stages: std::slice::Iter<'a, Arc<Stage>>,
@@ -38,7 +40,8 @@ pub enum RequestChange {
 impl Chain {
     /// Begins to evaluate `request`, and starts the chain's timeout.
     ///
-    /// The caller must have a permit from [`MiddlewareRunner::admit`], and a reservation for [`Chain::body_limit`] bytes.
+    /// The caller must have a permit from [`MiddlewareRunner::admit`], and a reservation for
+    /// [`Chain::body_limit`] bytes.
     pub fn evaluate_request<'a>(
         &'a self,
         runner: &'a MiddlewareRunner,
@@ -57,9 +60,11 @@ impl Chain {
 }
 
 impl RequestEvaluation<'_> {
-    /// Runs stages until one changes the request, and returns that change. Returns `None` once every stage has run.
+    /// Runs stages until one changes the request, and returns that change. Returns `None` once
+    /// every stage has run.
     ///
-    /// Changes to the head are applied to `request`. The caller replaces the body, and passes the new one next time.
+    /// Changes to the head are applied to `request`. The caller replaces the body, and passes the
+    /// new one next time.
     pub async fn next_change(
         &mut self,
         request: &mut Request,
@@ -70,9 +75,15 @@ impl RequestEvaluation<'_> {
             if !stage.may_handle(Operation::Http) {
                 continue;
             }
-            let evaluation = stage.evaluate_request(self.runner, self.host, &self.metadata, request, body);
-            let outcome = stage.run_with_deadline(self.runner, &self.deadline, evaluation).await;
-            let RequestOutcome { mut result, new_fields } = match outcome {
+            let evaluation =
+                stage.evaluate_request(self.runner, self.host, &self.metadata, request, body);
+            let outcome = stage
+                .run_with_deadline(self.runner, &self.deadline, evaluation)
+                .await;
+            let RequestOutcome {
+                mut result,
+                new_fields,
+            } = match outcome {
                 Ok(outcome) => outcome,
                 Err(kind) => {
                     findings.push(stage.on_error(kind, Bypass::RequestFailure, None)?);

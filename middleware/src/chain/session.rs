@@ -3,7 +3,8 @@
 //! A preflight asks each stage about the upgrade. The stages that ask to inspect the session form a
 //! [`MiddlewareSession`], which passes each of the client's text messages through them in order.
 //!
-//! A service's manifest lists the kinds of traffic that it handles, each of which is called a binding. Whatever passes a stage uninspected is recorded as a finding for the audit log.
+//! A service's manifest lists the kinds of traffic that it handles, each of which is called a
+//! binding. Whatever passes a stage uninspected is recorded as a finding for the audit log.
 
 use std::sync::Arc;
 
@@ -26,7 +27,8 @@ use crate::remote::manifest::Operation;
 use crate::runner::MiddlewareRunner;
 use crate::verdict::{StageResult, StageVerdict};
 
-/// The stages that inspect one WebSocket. Dropping the session ends their gRPC streams and releases its permit.
+/// The stages that inspect one WebSocket. Dropping the session ends their gRPC streams and releases
+/// its permit.
 pub struct MiddlewareSession {
     host: Host,
     stages: Vec<SessionStage>,
@@ -47,8 +49,8 @@ pub struct MessageEvaluation<'a> {
 }
 
 impl Chain {
-    /// Asks all stages concurrently about a WebSocket upgrade. Returns `None` if the upgrade is allowed and no stage is
-    /// to inspect its messages.
+    /// Asks all stages concurrently about a WebSocket upgrade. Returns `None` if the upgrade is
+    /// allowed and no stage is to inspect its messages.
     pub async fn preflight(
         &self,
         runner: &MiddlewareRunner,
@@ -69,25 +71,45 @@ impl Chain {
         if stages.is_empty() {
             return Ok(None);
         }
-        let subprotocols = offered_subprotocols(request, limits).map_err(ChainErrorKind::Subprotocols)?;
+        let subprotocols =
+            offered_subprotocols(request, limits).map_err(ChainErrorKind::Subprotocols)?;
 
-        // A built-in accepts every session without doing any work, so only calls to services need a work permit.
+        // A built-in accepts every session without doing any work, so only calls to services need a
+        // work permit.
         let calls_a_service = stages.iter().any(|stage| !stage.is_builtin());
-        let _work_permit = if calls_a_service { Some(runner.admit(&destination.host).await?) } else { None };
+        let _work_permit = if calls_a_service {
+            Some(runner.admit(&destination.host).await?)
+        } else {
+            None
+        };
         let permit = match runner.sessions.try_acquire(1) {
             Ok(permit) => permit,
             Err(exceeded) => {
-                findings.extend(bypass_all(stages.into_iter(), StageError::Limit(exceeded), Bypass::SessionLimit)?);
+                findings.extend(bypass_all(
+                    stages.into_iter(),
+                    StageError::Limit(exceeded),
+                    Bypass::SessionLimit,
+                )?);
                 return Ok(None);
             }
         };
 
         let metadata = RequestMetadata::for_upgrade(&self.sandbox_id, destination, tls, request);
         let deadline = Deadline::total(limits, PREFLIGHT_TIMEOUT);
-        let mut candidates: Vec<_> = stages.iter().map(|stage| SessionStage::new(stage, runner)).collect();
-        let preflights = candidates.iter_mut().zip(&stages).map(|(candidate, stage)| {
-            stage.run_with_deadline(runner, &deadline, candidate.preflight(runner, &metadata, &subprotocols))
-        });
+        let mut candidates: Vec<_> = stages
+            .iter()
+            .map(|stage| SessionStage::new(stage, runner))
+            .collect();
+        let preflights = candidates
+            .iter_mut()
+            .zip(&stages)
+            .map(|(candidate, stage)| {
+                stage.run_with_deadline(
+                    runner,
+                    &deadline,
+                    candidate.preflight(runner, &metadata, &subprotocols),
+                )
+            });
         let outcomes = join_all(preflights).await;
 
         let mut session = MiddlewareSession::new(destination.host.clone(), permit);
@@ -98,11 +120,18 @@ impl Chain {
             }
         }
         // The first denial is reported, or else the first failure.
-        if let Some(error) = errors.into_iter().min_by_key(|error| error.kind != ChainErrorKind::Denied) {
+        if let Some(error) = errors
+            .into_iter()
+            .min_by_key(|error| error.kind != ChainErrorKind::Denied)
+        {
             session.end(error.kind.into());
             return Err(error);
         }
-        Ok(if session.is_active() { Some(session) } else { None })
+        Ok(if session.is_active() {
+            Some(session)
+        } else {
+            None
+        })
     }
 }
 
@@ -110,18 +139,30 @@ fn offered_subprotocols(request: &Request, limits: &Limits) -> Result<Vec<String
     let offered = || request.fields.list("sec-websocket-protocol");
     limits.check(SUBPROTOCOLS, offered().count())?;
     limits.check(SUBPROTOCOL_BYTES, offered().map(<[u8]>::len).sum())?;
-    Ok(offered().map(|name| String::from_utf8_lossy(name).into()).collect())
+    Ok(offered()
+        .map(|name| String::from_utf8_lossy(name).into())
+        .collect())
 }
 
 impl From<ChainErrorKind> for EndReason {
     fn from(kind: ChainErrorKind) -> Self {
-        if kind == ChainErrorKind::Denied { Self::MiddlewareDenial } else { Self::MiddlewareFailure }
+        if kind == ChainErrorKind::Denied {
+            Self::MiddlewareDenial
+        } else {
+            Self::MiddlewareFailure
+        }
     }
 }
 
 impl MiddlewareSession {
     fn new(host: Host, permit: Permit) -> Self {
-        Self { host, stages: Vec::new(), permit: Some(permit), sequence: 0, is_started: false }
+        Self {
+            host,
+            stages: Vec::new(),
+            permit: Some(permit),
+            sequence: 0,
+            is_started: false,
+        }
     }
 
     /// Adds a stage to the session or ends its stream, according to the outcome of its preflight.
@@ -150,20 +191,28 @@ impl MiddlewareSession {
         stage.apply_verdict(&mut result, None, findings)
     }
 
-    /// Returns whether any stage still inspects the session. Each text message then needs a work permit.
+    /// Returns whether any stage still inspects the session. Each text message then needs a work
+    /// permit.
     pub fn is_active(&self) -> bool {
         !self.stages.is_empty()
     }
 
     /// Returns the largest size that a stage's replacement for a message may have.
     pub fn max_payload_bytes(&self, limits: &Limits) -> usize {
-        let max_bytes = self.stages.iter().map(|active| active.stage.max_payload_bytes(limits)).max();
+        let max_bytes = self
+            .stages
+            .iter()
+            .map(|active| active.stage.max_payload_bytes(limits))
+            .max();
         usize::try_from(max_bytes.unwrap_or_default()).unwrap_or(usize::MAX)
     }
 
-    /// Notifies the stages that the upstream server has accepted the upgrade, and selected `subprotocol`.
+    /// Notifies the stages that the upstream server has accepted the upgrade, and selected
+    /// `subprotocol`.
     pub fn start(&mut self, subprotocol: &[u8], limits: &Limits) -> Result<(), ChainError> {
-        limits.check(SELECTED_SUBPROTOCOL_BYTES, subprotocol.len()).map_err(ChainErrorKind::Subprotocols)?;
+        limits
+            .check(SELECTED_SUBPROTOCOL_BYTES, subprotocol.len())
+            .map_err(ChainErrorKind::Subprotocols)?;
         let subprotocol = String::from_utf8_lossy(subprotocol);
         for active in &mut self.stages {
             active.start(&subprotocol);
@@ -175,19 +224,36 @@ impl MiddlewareSession {
     /// Counts a binary message, which no stage inspects, and returns the findings that record that.
     pub fn skip_binary_message(&mut self) -> Vec<StageFinding> {
         self.sequence += 1;
-        self.stages.iter().map(|active| active.stage.finding(Bypass::BinaryMessage, Some(self.sequence))).collect()
+        self.stages
+            .iter()
+            .map(|active| {
+                active
+                    .stage
+                    .finding(Bypass::BinaryMessage, Some(self.sequence))
+            })
+            .collect()
     }
 
     /// Begins to evaluate the next text message, and starts the chain's timeout.
     ///
-    /// The caller must have a permit from [`MiddlewareRunner::admit`], and a reservation for a replacement.
-    pub fn evaluate_message<'a>(&'a mut self, runner: &'a MiddlewareRunner) -> MessageEvaluation<'a> {
+    /// The caller must have a permit from [`MiddlewareRunner::admit`], and a reservation for a
+    /// replacement.
+    pub fn evaluate_message<'a>(
+        &'a mut self,
+        runner: &'a MiddlewareRunner,
+    ) -> MessageEvaluation<'a> {
         self.sequence += 1;
         let deadline = Deadline::total(&runner.limits, CHAIN_TIMEOUT);
-        MessageEvaluation { session: self, runner, next_stage: 0, deadline }
+        MessageEvaluation {
+            session: self,
+            runner,
+            next_stage: 0,
+            deadline,
+        }
     }
 
-    /// Notifies each remaining stage of why the session has ended, and releases the session's permit.
+    /// Notifies each remaining stage of why the session has ended, and releases the session's
+    /// permit.
     pub fn end(&mut self, reason: EndReason) {
         for active in self.stages.drain(..) {
             active.end(reason);
@@ -206,12 +272,17 @@ impl MiddlewareSession {
 
 impl Drop for MiddlewareSession {
     fn drop(&mut self) {
-        self.end(if self.is_started { EndReason::Cancellation } else { EndReason::UpstreamRejected });
+        self.end(if self.is_started {
+            EndReason::Cancellation
+        } else {
+            EndReason::UpstreamRejected
+        });
     }
 }
 
 impl MessageEvaluation<'_> {
-    /// Runs stages until one replaces the message, and returns the replacement. Returns `None` once every stage has run.
+    /// Runs stages until one replaces the message, and returns the replacement. Returns `None` once
+    /// every stage has run.
     ///
     /// The caller has the policy evaluate a replacement, and passes it as `text` next time.
     pub async fn next_change(
@@ -225,17 +296,29 @@ impl MessageEvaluation<'_> {
             let stage = Arc::clone(&active.stage);
             // An oversized message was never sent to the stage, so the stage stays in the session.
             if let Err(error) = stage.check_size(PayloadKind::Message, text.bytes().len(), limits) {
-                findings.push(stage.on_error(error.into(), Bypass::WebSocketFailure, Some(sequence))?);
+                findings.push(stage.on_error(
+                    error.into(),
+                    Bypass::WebSocketFailure,
+                    Some(sequence),
+                )?);
                 self.next_stage += 1;
                 continue;
             }
 
-            let evaluation = active.evaluate_message(self.runner, &self.session.host, sequence, text);
-            match stage.run_with_deadline(self.runner, &self.deadline, evaluation).await {
+            let evaluation =
+                active.evaluate_message(self.runner, &self.session.host, sequence, text);
+            match stage
+                .run_with_deadline(self.runner, &self.deadline, evaluation)
+                .await
+            {
                 Ok(mut result) => {
                     stage.apply_verdict(&mut result, Some(sequence), findings)?;
                     self.next_stage += 1;
-                    if result.replacement.as_ref().is_some_and(|replacement| replacement != text.bytes()) {
+                    if result
+                        .replacement
+                        .as_ref()
+                        .is_some_and(|replacement| replacement != text.bytes())
+                    {
                         return Ok(result.replacement);
                     }
                 }

@@ -1,6 +1,7 @@
 //! The report of `weir middleware check`: each step, its duration and its outcome.
 //!
-//! This is the only place where a service's own text is shown, and it is always quoted and shortened.
+//! This is the only place where a service's own text is shown, and it is always quoted and
+//! shortened.
 
 use std::time::Duration;
 
@@ -61,12 +62,17 @@ impl CheckReport {
         let started = Instant::now();
         let outcome = step.await;
         let passed = outcome.is_ok();
-        self.steps.push(CheckStep { name: name.into(), duration: started.elapsed(), outcome });
+        self.steps.push(CheckStep {
+            name: name.into(),
+            duration: started.elapsed(),
+            outcome,
+        });
         passed
     }
 }
 
-/// Describes the outcome of evaluating a sample, which is `Ok(Some(_))` if the service changed the sample.
+/// Describes the outcome of evaluating a sample, which is `Ok(Some(_))` if the service changed the
+/// sample.
 pub(super) fn describe_verdict<T>(
     outcome: Result<Option<T>, ChainError>,
     finding_count: usize,
@@ -76,13 +82,20 @@ pub(super) fn describe_verdict<T>(
         Ok(None) => "allows".to_owned(),
         Err(error) => describe_error(error)?,
     };
-    Ok(if finding_count == 0 { verdict } else { format!("{verdict}; findings: {finding_count}") })
+    Ok(if finding_count == 0 {
+        verdict
+    } else {
+        format!("{verdict}; findings: {finding_count}")
+    })
 }
 
 /// Describes a denial, which is a valid answer. Any other error fails the step.
 pub(super) fn describe_error(error: ChainError) -> Result<String, CheckError> {
     match error.kind {
-        ChainErrorKind::Denied => Ok(format!("denies ({})", error.reason_code.as_deref().unwrap_or("no code"))),
+        ChainErrorKind::Denied => Ok(format!(
+            "denies ({})",
+            error.reason_code.as_deref().unwrap_or("no code")
+        )),
         ChainErrorKind::Failed(error) => Err(CheckError::Stage(error)),
         other => Err(CheckError::Chain(other)),
     }
@@ -90,16 +103,25 @@ pub(super) fn describe_error(error: ChainError) -> Result<String, CheckError> {
 
 /// Quotes the start of `text`, with its control characters escaped.
 pub(super) fn quote(text: &str) -> String {
-    format!("{:?}", text.chars().take(MAX_QUOTED_CHARS).collect::<String>())
+    format!(
+        "{:?}",
+        text.chars().take(MAX_QUOTED_CHARS).collect::<String>()
+    )
 }
 
 /// Returns the likely cause of an error, to append to its message.
 fn hint(error: &StageError) -> &'static str {
-    let StageError::Call(GrpcError::Status(code)) = *error else { return "" };
+    let StageError::Call(GrpcError::Status(code)) = *error else {
+        return "";
+    };
     match code {
-        RESOURCE_EXHAUSTED | OUT_OF_RANGE => "; does its gRPC server take messages of 4493376 bytes?",
+        RESOURCE_EXHAUSTED | OUT_OF_RANGE => {
+            "; does its gRPC server take messages of 4493376 bytes?"
+        }
         UNIMPLEMENTED => "; it does not implement this method",
-        PERMISSION_DENIED | UNAUTHENTICATED => "; does it have the key that `weir middleware key` prints?",
+        PERMISSION_DENIED | UNAUTHENTICATED => {
+            "; does it have the key that `weir middleware key` prints?"
+        }
         _ => "",
     }
 }

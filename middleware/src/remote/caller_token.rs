@@ -1,4 +1,5 @@
-//! The caller token: a short-lived JWT with which weir authenticates itself to a middleware service.
+//! The caller token: a short-lived JWT with which weir authenticates itself to a middleware
+//! service.
 
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
@@ -42,14 +43,22 @@ impl CallerTokens {
 
     /// Returns the value of the `authorization` header for a call that starts now.
     pub(super) fn authorization(&self) -> HeaderValue {
-        self.authorization_at(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs())
+        self.authorization_at(
+            SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .as_secs(),
+        )
     }
 
     fn authorization_at(&self, now: u64) -> HeaderValue {
         let mut cached = lock(&self.cached);
         // A token from the future is replaced too, since the clock has been set back.
         cached.take_if(|token| !(token.issued_at..token.issued_at + REUSE_SECONDS).contains(&now));
-        cached.get_or_insert_with(|| self.issue(now)).authorization.clone()
+        cached
+            .get_or_insert_with(|| self.issue(now))
+            .authorization
+            .clone()
     }
 
     fn issue(&self, now: u64) -> CachedToken {
@@ -63,9 +72,13 @@ impl CallerTokens {
             "exp": now + LIFETIME_SECONDS,
             "jti": random_uuid(),
         }));
-        let mut authorization = HeaderValue::try_from(format!("Bearer {jwt}")).expect("base64 is valid in a header");
+        let mut authorization =
+            HeaderValue::try_from(format!("Bearer {jwt}")).expect("base64 is valid in a header");
         authorization.set_sensitive(true);
-        CachedToken { authorization, issued_at: now }
+        CachedToken {
+            authorization,
+            issued_at: now,
+        }
     }
 }
 
@@ -76,7 +89,11 @@ mod tests {
     #[test]
     fn a_token_is_reused_until_it_is_old_or_the_clock_goes_back() {
         let state_dir = tempfile::tempdir().unwrap();
-        let tokens = CallerTokens::new(&Arc::new(SigningKey::open(state_dir.path()).unwrap()), "audience", "box");
+        let tokens = CallerTokens::new(
+            &Arc::new(SigningKey::open(state_dir.path()).unwrap()),
+            "audience",
+            "box",
+        );
         let start = 1000;
         let renewal = start + REUSE_SECONDS;
         let first = tokens.authorization_at(start);

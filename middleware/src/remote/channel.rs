@@ -1,4 +1,5 @@
-//! The single HTTP/2 connection to a service. It is opened on first use, and opened again after it has been lost.
+//! The single HTTP/2 connection to a service. It is opened on first use, and opened again after it
+//! has been lost.
 
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -43,8 +44,8 @@ type ConnectOutcome = Arc<SetOnce<Result<SendRequest<Bytes>, GrpcError>>>;
 
 /// The task that opens one connection and then drives it.
 ///
-/// Because a task connects, a call that times out leaves the attempt running for the next call. Once the channel has
-/// dropped this handle, the connection closes with its last stream.
+/// Because a task connects, a call that times out leaves the attempt running for the next call.
+/// Once the channel has dropped this handle, the connection closes with its last stream.
 struct ConnectionTask {
     outcome: ConnectOutcome,
     handle: AbortHandle,
@@ -69,15 +70,23 @@ impl ServiceChannel {
             connector: Arc::clone(connector),
             limits: limits.clone(),
         };
-        Self { dialer: Arc::new(dialer), connection: Mutex::default() }
+        Self {
+            dialer: Arc::new(dialer),
+            connection: Mutex::default(),
+        }
     }
 
-    /// Returns a handle for opening streams. If it has to connect, it waits for at most `middleware.connect_timeout`.
+    /// Returns a handle for opening streams. If it has to connect, it waits for at most
+    /// `middleware.connect_timeout`.
     pub(super) async fn sender(&self) -> Result<SendRequest<Bytes>, GrpcError> {
         let outcome = {
             let mut connection = lock(&self.connection);
             connection.take_if(|task| !task.is_usable());
-            Arc::clone(&connection.get_or_insert_with(|| self.spawn_connection()).outcome)
+            Arc::clone(
+                &connection
+                    .get_or_insert_with(|| self.spawn_connection())
+                    .outcome,
+            )
         };
         outcome.wait().await.clone()
     }
@@ -85,7 +94,10 @@ impl ServiceChannel {
     fn spawn_connection(&self) -> ConnectionTask {
         let outcome = ConnectOutcome::default();
         let task = tokio::spawn(Arc::clone(&self.dialer).run_connection(Arc::clone(&outcome)));
-        ConnectionTask { outcome, handle: task.abort_handle() }
+        ConnectionTask {
+            outcome,
+            handle: task.abort_handle(),
+        }
     }
 }
 
@@ -99,7 +111,9 @@ impl ConnectionTask {
             None => true,
             Some(Err(_)) => false,
             Some(Ok(sender)) => {
-                let readiness = sender.clone().poll_ready(&mut Context::from_waker(Waker::noop()));
+                let readiness = sender
+                    .clone()
+                    .poll_ready(&mut Context::from_waker(Waker::noop()));
                 matches!(readiness, Poll::Ready(Ok(())))
             }
         }
@@ -107,11 +121,18 @@ impl ConnectionTask {
 }
 
 impl ChannelDialer {
-    /// Connects, publishes the outcome, and drives the connection until it closes or stops answering pings.
+    /// Connects, publishes the outcome, and drives the connection until it closes or stops
+    /// answering pings.
     async fn run_connection(self: Arc<Self>, outcome: ConnectOutcome) {
-        let opened = Deadline::total(&self.limits, CONNECT_TIMEOUT).run(self.open()).await;
+        let opened = Deadline::total(&self.limits, CONNECT_TIMEOUT)
+            .run(self.open())
+            .await;
         // Setting the outcome cannot fail, since only this task sets it.
-        let OpenConnection { sender, connection, pings } = match opened.map_err(GrpcError::Limit).flatten() {
+        let OpenConnection {
+            sender,
+            connection,
+            pings,
+        } = match opened.map_err(GrpcError::Limit).flatten() {
             Ok(opened) => opened,
             Err(error) => {
                 let _ = outcome.set(Err(error));
@@ -119,7 +140,8 @@ impl ChannelDialer {
             }
         };
         let _ = outcome.set(Ok(sender));
-        // h2 keeps the connection open for as long as any sender exists, so this task must not keep one alive.
+        // h2 keeps the connection open for as long as any sender exists, so this task must not keep
+        // one alive.
         drop(outcome);
 
         tokio::select! {
@@ -132,14 +154,18 @@ impl ChannelDialer {
         let deadline = Deadline::idle(&self.limits, PING_TIMEOUT);
         loop {
             tokio::time::sleep(PING_INTERVAL).await;
-            let has_answered = deadline.run(pings.ping(Ping::opaque())).await.is_ok_and(|pong| pong.is_ok());
+            let has_answered = deadline
+                .run(pings.ping(Ping::opaque()))
+                .await
+                .is_ok_and(|pong| pong.is_ok());
             if !has_answered {
                 return;
             }
         }
     }
 
-    /// Opens a connection. It returns only once the peer has answered a ping, which shows that it speaks HTTP/2.
+    /// Opens a connection. It returns only once the peer has answered a ping, which shows that it
+    /// speaks HTTP/2.
     async fn open(&self) -> Result<OpenConnection, GrpcError> {
         let stream = self.connector.connect(&self.registration.authority).await?;
         let stream = self.start_tls(stream).await?;
@@ -151,19 +177,32 @@ impl ChannelDialer {
             closed = &mut connection => return Err(closed.err().map_or(GrpcError::Disconnected, GrpcError::from)),
             pong = pings.ping(Ping::opaque()) => pong?,
         };
-        Ok(OpenConnection { sender, connection, pings })
+        Ok(OpenConnection {
+            sender,
+            connection,
+            pings,
+        })
     }
 
     /// Wraps `stream` in TLS, unless the service's endpoint is `http://`.
-    async fn start_tls(&self, stream: Box<dyn ServiceStream>) -> Result<Box<dyn ServiceStream>, GrpcError> {
-        let Some(trust) = &self.registration.trust else { return Ok(stream) };
+    async fn start_tls(
+        &self,
+        stream: Box<dyn ServiceStream>,
+    ) -> Result<Box<dyn ServiceStream>, GrpcError> {
+        let Some(trust) = &self.registration.trust else {
+            return Ok(stream);
+        };
         let host = &self.registration.authority.host;
         let server_name = match host.ip() {
             Some(address) => ServerName::from(address),
-            None => ServerName::try_from(host.as_str().to_owned()).map_err(|_| GrpcError::Unresolved)?,
+            None => {
+                ServerName::try_from(host.as_str().to_owned()).map_err(|_| GrpcError::Unresolved)?
+            }
         };
         let connector = TlsConnector::from(trust.client_config());
-        let handshake = connector.with_alpn(vec![b"h2".into()]).connect(server_name, stream);
+        let handshake = connector
+            .with_alpn(vec![b"h2".into()])
+            .connect(server_name, stream);
         match handshake.await.map_err(TlsError::from) {
             Ok(stream) => Ok(Box::new(stream)),
             Err(TlsError::UnknownIssuer) => Err(GrpcError::UnknownIssuer),
@@ -175,8 +214,10 @@ impl ChannelDialer {
 fn http2_builder(limits: &Limits) -> Builder {
     let clamp = |value: u64| u32::try_from(value).unwrap_or(u32::MAX);
     let ceiling = |limit: weir_limits::Limit| limit.row().ceiling;
-    // The connection's window covers every stream's, so that a stream which nobody reads cannot block the others.
-    let max_streams = ceiling(WORK) + ceiling(SESSIONS) * ceiling(MIDDLEWARE_CONFIGS) + ceiling(CLOSING_STREAMS);
+    // The connection's window covers every stream's, so that a stream which nobody reads cannot
+    // block the others.
+    let max_streams =
+        ceiling(WORK) + ceiling(SESSIONS) * ceiling(MIDDLEWARE_CONFIGS) + ceiling(CLOSING_STREAMS);
     let stream_window = limits.get(WINDOW_BYTES);
 
     let mut builder = Builder::new();

@@ -1,7 +1,7 @@
 //! Closes the gRPC streams of ended WebSocket sessions gracefully.
 //!
-//! Dropping a call cancels it, and a server may then discard the messages that it has not read yet, including
-//! `session_end`. So a stream is kept open for a moment, until the service ends it.
+//! Dropping a call cancels it, and a server may then discard the messages that it has not read yet,
+//! including `session_end`. So a stream is kept open for a moment, until the service ends it.
 
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -15,7 +15,8 @@ use super::grpc::GrpcCall;
 pub(crate) struct ClosingStreams {
     limits: Limits,
     budget: Budget,
-    /// Each closing stream has a receiver of this channel, so the channel is closed when none is left.
+    /// Each closing stream has a receiver of this channel, so the channel is closed when none is
+    /// left.
     open_tasks: watch::Sender<()>,
 }
 
@@ -29,16 +30,22 @@ impl ClosingStreams {
         }
     }
 
-    /// Keeps `call` open until the service ends it, for at most `middleware.close_timeout`. The call is cancelled at
-    /// once if too many are closing already, or if there is no runtime.
+    /// Keeps `call` open until the service ends it, for at most `middleware.close_timeout`. The
+    /// call is cancelled at once if too many are closing already, or if there is no runtime.
     pub(crate) fn close_in_background(&self, mut call: GrpcCall) {
-        let Ok(runtime) = Handle::try_current() else { return };
-        let Ok(permit) = self.budget.try_acquire(1) else { return };
+        let Ok(runtime) = Handle::try_current() else {
+            return;
+        };
+        let Ok(permit) = self.budget.try_acquire(1) else {
+            return;
+        };
         let limits = self.limits.clone();
         let task_guard = self.open_tasks.subscribe();
         runtime.spawn(async move {
             // After a timeout there is nothing to do but to drop the call.
-            let _ = Deadline::total(&limits, CLOSE_TIMEOUT).run(call.drain()).await;
+            let _ = Deadline::total(&limits, CLOSE_TIMEOUT)
+                .run(call.drain())
+                .await;
             drop(permit);
             drop(task_guard);
         });

@@ -1,7 +1,8 @@
 //! Encodes the messages that are sent to a service, and checks the limit on each of their parts.
 //!
-//! The config and the payload are large, so they are not copied into a protobuf struct. Protobuf allows fields in any
-//! order, so the small fields are encoded first, and the large ones follow as borrowed slices.
+//! The config and the payload are large, so they are not copied into a protobuf struct. Protobuf
+//! allows fields in any order, so the small fields are encoded first, and the large ones follow as
+//! borrowed slices.
 
 use prost::Message;
 use prost_types::value::Kind;
@@ -13,14 +14,15 @@ use weir_limits::middleware::{CONTEXT_BYTES, HEADER_BYTES, HEADERS, TARGET_BYTES
 use weir_limits::{Exceeded, Limits};
 use weir_proto::middleware::web_socket_session_event::Event;
 use weir_proto::middleware::{
-    HttpRequestEvaluation, HttpRequestTarget, RequestContext, SupervisorMiddlewarePhase, ValidateConfigRequest,
-    WebSocketMessage, WebSocketPreflight, WebSocketSessionEvent,
+    HttpRequestEvaluation, HttpRequestTarget, RequestContext, SupervisorMiddlewarePhase,
+    ValidateConfigRequest, WebSocketMessage, WebSocketPreflight, WebSocketSessionEvent,
 };
 
 use super::headers;
 use super::random_uuid::random_uuid;
 
-/// Middleware always runs before credentials are injected, so a service never sees a secret that weir adds.
+/// Middleware always runs before credentials are injected, so a service never sees a secret that
+/// weir adds.
 const PHASE: i32 = SupervisorMiddlewarePhase::PreCredentials as i32;
 
 /// The numbers, from middleware.proto, of the fields that are encoded by hand.
@@ -66,7 +68,12 @@ impl EncodedConfig {
 }
 
 fn to_proto_struct(object: &Map<String, Value>) -> Struct {
-    Struct { fields: object.iter().map(|(key, json)| (key.clone(), to_proto_value(json))).collect() }
+    Struct {
+        fields: object
+            .iter()
+            .map(|(key, json)| (key.clone(), to_proto_value(json)))
+            .collect(),
+    }
 }
 
 fn to_proto_value(json: &Value) -> prost_types::Value {
@@ -75,7 +82,9 @@ fn to_proto_value(json: &Value) -> prost_types::Value {
         Value::Bool(value) => Kind::BoolValue(*value),
         Value::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or_default()),
         Value::String(text) => Kind::StringValue(text.clone()),
-        Value::Array(items) => Kind::ListValue(ListValue { values: items.iter().map(to_proto_value).collect() }),
+        Value::Array(items) => Kind::ListValue(ListValue {
+            values: items.iter().map(to_proto_value).collect(),
+        }),
         Value::Object(object) => Kind::StructValue(to_proto_struct(object)),
     };
     prost_types::Value { kind: Some(kind) }
@@ -83,15 +92,35 @@ fn to_proto_value(json: &Value) -> prost_types::Value {
 
 impl RequestMetadata {
     /// Describes an HTTP request, under a new request id.
-    pub(crate) fn for_request(sandbox_id: &str, destination: &Authority, tls: bool, request: &Request) -> Self {
-        let mut metadata = Self::new(sandbox_id, if tls { "https" } else { "http" }, destination, request);
+    pub(crate) fn for_request(
+        sandbox_id: &str,
+        destination: &Authority,
+        tls: bool,
+        request: &Request,
+    ) -> Self {
+        let mut metadata = Self::new(
+            sandbox_id,
+            if tls { "https" } else { "http" },
+            destination,
+            request,
+        );
         metadata.target.query = request.target.query().unwrap_or_default().into();
         metadata
     }
 
     /// Describes a WebSocket upgrade for its preflight, which does not include the query.
-    pub(crate) fn for_upgrade(sandbox_id: &str, destination: &Authority, tls: bool, request: &Request) -> Self {
-        Self::new(sandbox_id, if tls { "wss" } else { "ws" }, destination, request)
+    pub(crate) fn for_upgrade(
+        sandbox_id: &str,
+        destination: &Authority,
+        tls: bool,
+        request: &Request,
+    ) -> Self {
+        Self::new(
+            sandbox_id,
+            if tls { "wss" } else { "ws" },
+            destination,
+            request,
+        )
     }
 
     fn new(sandbox_id: &str, scheme: &str, destination: &Authority, request: &Request) -> Self {
@@ -127,7 +156,10 @@ impl RequestMetadata {
 impl<'a> Envelope<'a> {
     /// Encodes a `ValidateConfigRequest` for the service called `name`.
     pub(super) fn validation(name: &str, config: &'a EncodedConfig) -> Self {
-        let small_fields = ValidateConfigRequest { config: None, middleware_name: name.into() };
+        let small_fields = ValidateConfigRequest {
+            config: None,
+            middleware_name: name.into(),
+        };
         Self::new(&small_fields, field_number::VALIDATION_CONFIG, &config.0)
     }
 
@@ -154,7 +186,10 @@ impl<'a> Envelope<'a> {
             ..HttpRequestEvaluation::default()
         };
         let mut envelope = Self::new(&small_fields, field_number::REQUEST_CONFIG, &config.0);
-        envelope.0.push(Segment { encoded: field_header(field_number::REQUEST_BODY, body.len()), borrowed: body });
+        envelope.0.push(Segment {
+            encoded: field_header(field_number::REQUEST_BODY, body.len()),
+            borrowed: body,
+        });
         Ok(envelope)
     }
 
@@ -176,36 +211,63 @@ impl<'a> Envelope<'a> {
             middleware_name: name.into(),
             config: None,
         };
-        Ok(Self::new(&small_fields, field_number::PREFLIGHT_CONFIG, &config.0)
-            .into_event(field_number::EVENT_PREFLIGHT))
+        Ok(
+            Self::new(&small_fields, field_number::PREFLIGHT_CONFIG, &config.0)
+                .into_event(field_number::EVENT_PREFLIGHT),
+        )
     }
 
     /// Encodes the `message` event for one text message.
     pub(super) fn message(sequence: u64, text: &'a [u8]) -> Self {
-        let small_fields = WebSocketMessage { sequence, payload: None };
-        Self::new(&small_fields, field_number::MESSAGE_TEXT, text).into_event(field_number::EVENT_MESSAGE)
+        let small_fields = WebSocketMessage {
+            sequence,
+            payload: None,
+        };
+        Self::new(&small_fields, field_number::MESSAGE_TEXT, text)
+            .into_event(field_number::EVENT_MESSAGE)
     }
 
     /// Encodes `small_fields`, followed by `large_value` as the field `large_field`.
     fn new(small_fields: &impl Message, large_field: u8, large_value: &'a [u8]) -> Self {
-        let encoded = [small_fields.encode_to_vec(), field_header(large_field, large_value.len())].concat();
-        Self(vec![Segment { encoded, borrowed: large_value }])
+        let encoded = [
+            small_fields.encode_to_vec(),
+            field_header(large_field, large_value.len()),
+        ]
+        .concat();
+        Self(vec![Segment {
+            encoded,
+            borrowed: large_value,
+        }])
     }
 
     /// Nests this message in a `WebSocketSessionEvent`, as the field `event_field`.
     fn into_event(mut self, event_field: u8) -> Self {
-        let length = self.0.iter().map(|segment| segment.encoded.len() + segment.borrowed.len()).sum();
-        self.0.insert(0, Segment { encoded: field_header(event_field, length), borrowed: &[] });
+        let length = self
+            .0
+            .iter()
+            .map(|segment| segment.encoded.len() + segment.borrowed.len())
+            .sum();
+        self.0.insert(
+            0,
+            Segment {
+                encoded: field_header(event_field, length),
+                borrowed: &[],
+            },
+        );
         self
     }
 
     /// Returns the slices whose concatenation is the message.
     pub(super) fn parts(&self) -> Vec<&[u8]> {
-        self.0.iter().flat_map(|segment| [&segment.encoded, segment.borrowed]).collect()
+        self.0
+            .iter()
+            .flat_map(|segment| [&segment.encoded, segment.borrowed])
+            .collect()
     }
 }
 
-/// Encodes the key and the length of a length-delimited field. `number` must be below 16, so that the key is one byte.
+/// Encodes the key and the length of a length-delimited field. `number` must be below 16, so that
+/// the key is one byte.
 pub(super) fn field_header(number: u8, length: usize) -> Vec<u8> {
     const LENGTH_DELIMITED: u8 = 2;
     let mut header = vec![number << 3 | LENGTH_DELIMITED];
@@ -227,14 +289,20 @@ mod tests {
 
     /// Returns the limit that is exceeded by an empty request once `change` has been applied to it.
     fn exceeded_limit(change: impl FnOnce(&mut RequestMetadata, &mut Fields)) -> Option<Limit> {
-        let mut metadata = RequestMetadata { context: RequestContext::default(), target: HttpRequestTarget::default() };
+        let mut metadata = RequestMetadata {
+            context: RequestContext::default(),
+            target: HttpRequestTarget::default(),
+        };
         let mut fields = Fields::default();
         change(&mut metadata, &mut fields);
         let config = EncodedConfig::new(&Map::new());
-        Envelope::request("m", &config, &metadata, &fields, b"", &Limits::default()).err().map(Exceeded::limit)
+        Envelope::request("m", &config, &metadata, &fields, b"", &Limits::default())
+            .err()
+            .map(Exceeded::limit)
     }
 
-    /// No head that weir accepts is large enough to reach most of these limits, so they are tested here.
+    /// No head that weir accepts is large enough to reach most of these limits, so they are tested
+    /// here.
     #[test]
     fn each_part_of_a_request_is_bounded() {
         for excess in [0, 1] {
@@ -242,13 +310,17 @@ mod tests {
             // Each length below is the limit, less the bytes of protobuf keys and lengths.
             let text = |length: usize| "x".repeat(length + excess);
 
-            let large_context = exceeded_limit(|metadata, _| metadata.context.workspace = text(4096 - 3));
+            let large_context =
+                exceeded_limit(|metadata, _| metadata.context.workspace = text(4096 - 3));
             assert_eq!(large_context, expected(CONTEXT_BYTES));
 
-            let large_target = exceeded_limit(|metadata, _| metadata.target.query = text(32_768 - 4));
+            let large_target =
+                exceeded_limit(|metadata, _| metadata.target.query = text(32_768 - 4));
             assert_eq!(large_target, expected(TARGET_BYTES));
 
-            let large_header = exceeded_limit(|_, fields| fields.append("a", text(65_536 - 7).as_bytes()).unwrap());
+            let large_header = exceeded_limit(|_, fields| {
+                fields.append("a", text(65_536 - 7).as_bytes()).unwrap()
+            });
             assert_eq!(large_header, expected(HEADER_BYTES));
 
             let many_headers = exceeded_limit(|_, fields| {

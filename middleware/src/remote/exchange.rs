@@ -1,5 +1,5 @@
-//! [`Exchange`]: sends one message to a service and receives its result, within the stage's timeout and with memory
-//! reserved for the result.
+//! [`Exchange`]: sends one message to a service and receives its result, within the stage's timeout
+//! and with memory reserved for the result.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -32,7 +32,11 @@ pub(super) struct EncodedResult {
 impl<'a> Exchange<'a> {
     /// Starts the timeout.
     pub(super) fn new(runner: &'a MiddlewareRunner, timeout: Duration) -> Self {
-        Self { runner, timeout, deadline: Deadline::within(&runner.limits, STAGE_TIMEOUT, timeout) }
+        Self {
+            runner,
+            timeout,
+            deadline: Deadline::within(&runner.limits, STAGE_TIMEOUT, timeout),
+        }
     }
 
     /// Runs `step`, counting its time towards the exchange's timeout.
@@ -43,7 +47,8 @@ impl<'a> Exchange<'a> {
         self.deadline.run(step).await?
     }
 
-    /// Sends `envelope` on `call`, and reads one result. For an HTTP request, the call must then end.
+    /// Sends `envelope` on `call`, and reads one result. For an HTTP request, the call must then
+    /// end.
     pub(super) async fn run(
         mut self,
         call: &mut GrpcCall,
@@ -51,9 +56,13 @@ impl<'a> Exchange<'a> {
         envelope: &Envelope<'_>,
     ) -> Result<EncodedResult, ChainErrorKind> {
         let is_unary = operation == Operation::Http;
-        self.within_timeout(call.send(&envelope.parts(), is_unary)).await?;
+        self.within_timeout(call.send(&envelope.parts(), is_unary))
+            .await?;
         let length = self.within_timeout(call.read_length()).await?;
-        self.runner.limits.check(RESULT_BYTES, length).map_err(StageError::Limit)?;
+        self.runner
+            .limits
+            .check(RESULT_BYTES, length)
+            .map_err(StageError::Limit)?;
 
         // A replacement body is decoded in place, but a replacement message is copied.
         let scratch_bytes = if is_unary { length } else { 2 * length };
@@ -63,13 +72,17 @@ impl<'a> Exchange<'a> {
         if is_unary {
             self.within_timeout(call.finish()).await?;
         }
-        Ok(EncodedResult { bytes, _reservation: reservation })
+        Ok(EncodedResult {
+            bytes,
+            _reservation: reservation,
+        })
     }
 
     /// Reserves scratch memory, and restarts the timeout if that meant waiting.
     ///
-    /// The wait is not the service's fault. If it counted as the service's timeout, a lack of memory would let traffic
-    /// past a stage that fails open, which is one whose own failure does not stop the traffic.
+    /// The wait is not the service's fault. If it counted as the service's timeout, a lack of
+    /// memory would let traffic past a stage that fails open, which is one whose own failure does
+    /// not stop the traffic.
     async fn reserve_scratch(&mut self, bytes: usize) -> Result<Permit, ChainErrorKind> {
         let runner = self.runner;
         let mut pending = pin!(runner.reserve_scratch(bytes));

@@ -1,6 +1,8 @@
-//! A middleware service's manifest, which is its response to `Describe`. It has one binding for each kind of traffic that the service handles, with a size limit and a timeout.
+//! A middleware service's manifest, which is its response to `Describe`. It has one binding for
+//! each kind of traffic that the service handles, with a size limit and a timeout.
 //!
-//! The manifest is checked against the registration, which is the service's `[[middleware]]` table in the operator file.
+//! The manifest is checked against the registration, which is the service's `[[middleware]]` table
+//! in the operator file.
 
 use std::time::Duration;
 
@@ -36,13 +38,17 @@ impl Operation {
 }
 
 impl Manifest {
-    /// Checks the response to `Describe`. `max_timeout` is the operator's timeout, which caps that of each binding.
+    /// Checks the response to `Describe`. `max_timeout` is the operator's timeout, which caps that
+    /// of each binding.
     pub(super) fn validate(
         described: &MiddlewareManifest,
         registration: &Registration,
         max_timeout: Duration,
     ) -> Result<Self, ManifestError> {
-        let mut manifest = Self { http_timeout: None, websocket_timeout: None };
+        let mut manifest = Self {
+            http_timeout: None,
+            websocket_timeout: None,
+        };
         for binding in &described.bindings {
             let operation = Operation::of(binding).ok_or(ManifestError::InvalidOperation)?;
             let timeout = validate_binding(binding, registration, max_timeout)?;
@@ -67,7 +73,8 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// Returns the timeout for one evaluation, or `None` if the service has no binding for `operation`.
+    /// Returns the timeout for one evaluation, or `None` if the service has no binding for
+    /// `operation`.
     pub(crate) fn timeout(&self, operation: Operation) -> Option<Duration> {
         match operation {
             Operation::Http => self.http_timeout,
@@ -94,5 +101,7 @@ fn validate_binding(
     if binding.timeout.is_empty() {
         return Ok(max_timeout);
     }
-    Ok(parse_timeout(&binding.timeout).ok_or(ManifestError::InvalidTimeout)?.min(max_timeout))
+    Ok(parse_timeout(&binding.timeout)
+        .ok_or(ManifestError::InvalidTimeout)?
+        .min(max_timeout))
 }

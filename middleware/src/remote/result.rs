@@ -1,15 +1,16 @@
 //! Decodes and validates a service's results.
 //!
-//! Each field is counted and measured before it is decoded, so that a short message cannot expand into a large value. Of
-//! the text that a service writes, only a valid `reason_code` is kept for logs and errors.
+//! Each field is counted and measured before it is decoded, so that a short message cannot expand
+//! into a large value. Of the text that a service writes, only a valid `reason_code` is kept for
+//! logs and errors.
 
 use bytes::Bytes;
 use prost::Message;
 use weir_audit::{Finding, Severity};
 use weir_l7::protobuf::{MalformedProtobufError, RawField};
 use weir_limits::middleware::{
-    FINDING_BYTES, FINDINGS, METADATA_BYTES, METADATA_ENTRIES, MUTATION_BYTES, MUTATION_ENCODED_BYTES, MUTATIONS,
-    REASON_BYTES, REASON_CODE_BYTES,
+    FINDING_BYTES, FINDINGS, METADATA_BYTES, METADATA_ENTRIES, MUTATION_BYTES,
+    MUTATION_ENCODED_BYTES, MUTATIONS, REASON_BYTES, REASON_CODE_BYTES,
 };
 use weir_limits::{Exceeded, Limit, Limits};
 use weir_proto::middleware::header_mutation::Operation;
@@ -33,12 +34,27 @@ struct LimitedFields {
     mutations: Option<usize>,
 }
 
-const REQUEST_FIELDS: LimitedFields =
-    LimitedFields { reason: 2, reason_code: 8, findings: 6, metadata: 7, mutations: Some(5) };
-const PREFLIGHT_FIELDS: LimitedFields =
-    LimitedFields { reason: 2, reason_code: 3, findings: 4, metadata: 5, mutations: None };
-const MESSAGE_FIELDS: LimitedFields =
-    LimitedFields { reason: 5, reason_code: 6, findings: 7, metadata: 8, mutations: None };
+const REQUEST_FIELDS: LimitedFields = LimitedFields {
+    reason: 2,
+    reason_code: 8,
+    findings: 6,
+    metadata: 7,
+    mutations: Some(5),
+};
+const PREFLIGHT_FIELDS: LimitedFields = LimitedFields {
+    reason: 2,
+    reason_code: 3,
+    findings: 4,
+    metadata: 5,
+    mutations: None,
+};
+const MESSAGE_FIELDS: LimitedFields = LimitedFields {
+    reason: 5,
+    reason_code: 6,
+    findings: 7,
+    metadata: 8,
+    mutations: None,
+};
 
 /// The number of `preflight_decision` in a `WebSocketSessionEventResult`.
 const PREFLIGHT_DECISION: usize = 1;
@@ -54,8 +70,8 @@ pub(super) struct ResultDecoder<'a> {
 /// A message that was decoded within the limits on its fields.
 struct Decoded<M> {
     message: M,
-    /// The limit that the mutations exceeded, if any. It is an error only if they are to be applied, so that a denial
-    /// still counts as a denial.
+    /// The limit that the mutations exceeded, if any. It is an error only if they are to be
+    /// applied, so that a denial still counts as a denial.
     mutations_exceeded: Option<Exceeded>,
 }
 
@@ -72,7 +88,10 @@ struct FieldTotals {
 impl ResultDecoder<'_> {
     /// Decodes an `HttpRequestResult`.
     pub(super) fn decode_request_result(&self, bytes: Bytes) -> Result<StageResult, StageError> {
-        let Decoded { message, mutations_exceeded } = self.decode::<HttpRequestResult>(bytes, &REQUEST_FIELDS)?;
+        let Decoded {
+            message,
+            mutations_exceeded,
+        } = self.decode::<HttpRequestResult>(bytes, &REQUEST_FIELDS)?;
         let verdict = to_verdict(message.decision(), &message.reason_code)?;
         let mut result = self.new_result(verdict, &message.findings);
         if result.verdict != StageVerdict::Allow {
@@ -82,11 +101,19 @@ impl ResultDecoder<'_> {
         if let Some(exceeded) = mutations_exceeded {
             return Err(exceeded.into());
         }
-        self.limits.check(MUTATION_BYTES, message.header_mutations.iter().map(mutation_text_bytes).sum())?;
+        self.limits.check(
+            MUTATION_BYTES,
+            message
+                .header_mutations
+                .iter()
+                .map(mutation_text_bytes)
+                .sum(),
+        )?;
         result.mutations = message.header_mutations;
 
         if message.has_body {
-            // The body is the only remaining slice of the result's buffer, so it takes over that memory without a copy.
+            // The body is the only remaining slice of the result's buffer, so it takes over that
+            // memory without a copy.
             let mut body = Vec::from(message.body);
             body.shrink_to_fit();
             result.replacement = Some(body);
@@ -97,21 +124,32 @@ impl ResultDecoder<'_> {
     /// Decodes the `WebSocketSessionEventResult` that answers a preflight.
     pub(super) fn decode_preflight_result(&self, bytes: Bytes) -> Result<StageResult, StageError> {
         let bytes = session_result(bytes, PREFLIGHT_DECISION)?;
-        let message = self.decode::<WebSocketPreflightDecision>(bytes, &PREFLIGHT_FIELDS)?.message;
+        let message = self
+            .decode::<WebSocketPreflightDecision>(bytes, &PREFLIGHT_FIELDS)?
+            .message;
         let reason_code = validate_reason_code(&message.reason_code)?;
         let verdict = match message.action() {
             WebSocketPreflightAction::Unspecified => return Err(StageError::MissingDecision),
             WebSocketPreflightAction::Inspect => StageVerdict::Allow,
             WebSocketPreflightAction::Skip => StageVerdict::Skip,
-            WebSocketPreflightAction::Deny => StageVerdict::Deny { reason_code: reason_code.map(Box::from) },
+            WebSocketPreflightAction::Deny => StageVerdict::Deny {
+                reason_code: reason_code.map(Box::from),
+            },
         };
         Ok(self.new_result(verdict, &message.findings))
     }
 
-    /// Decodes the `WebSocketSessionEventResult` that answers the message with the number `sequence`.
-    pub(super) fn decode_message_result(&self, bytes: Bytes, sequence: u64) -> Result<StageResult, StageError> {
+    /// Decodes the `WebSocketSessionEventResult` that answers the message with the number
+    /// `sequence`.
+    pub(super) fn decode_message_result(
+        &self,
+        bytes: Bytes,
+        sequence: u64,
+    ) -> Result<StageResult, StageError> {
         let bytes = session_result(bytes, MESSAGE_RESULT)?;
-        let message = self.decode::<WebSocketMessageResult>(bytes, &MESSAGE_FIELDS)?.message;
+        let message = self
+            .decode::<WebSocketMessageResult>(bytes, &MESSAGE_FIELDS)?
+            .message;
         if message.sequence != sequence {
             return Err(StageError::OutOfSequence);
         }
@@ -142,7 +180,12 @@ impl ResultDecoder<'_> {
         let mut message = M::default();
         let mut mutations_exceeded = None;
 
-        while let Some(RawField { number, encoded, value }) = RawField::split_first(&mut bytes)? {
+        while let Some(RawField {
+            number,
+            encoded,
+            value,
+        }) = RawField::split_first(&mut bytes)?
+        {
             if number == limited.reason {
                 limits.check(REASON_BYTES, value.len())?;
             } else if number == limited.reason_code {
@@ -152,11 +195,21 @@ impl ResultDecoder<'_> {
                 limits.check(FINDING_BYTES, value.len())?;
             } else if number == limited.metadata {
                 add(&mut totals.metadata_entries, 1, METADATA_ENTRIES)?;
-                add(&mut totals.metadata_bytes, total_value_bytes(value)?, METADATA_BYTES)?;
+                add(
+                    &mut totals.metadata_bytes,
+                    total_value_bytes(value)?,
+                    METADATA_BYTES,
+                )?;
             } else if Some(number) == limited.mutations {
                 if mutations_exceeded.is_none() {
                     mutations_exceeded = add(&mut totals.mutations, 1, MUTATIONS)
-                        .and_then(|()| add(&mut totals.mutation_bytes, value.len(), MUTATION_ENCODED_BYTES))
+                        .and_then(|()| {
+                            add(
+                                &mut totals.mutation_bytes,
+                                value.len(),
+                                MUTATION_ENCODED_BYTES,
+                            )
+                        })
                         .err();
                 }
                 if mutations_exceeded.is_some() {
@@ -165,22 +218,38 @@ impl ResultDecoder<'_> {
             }
             message.merge(encoded).map_err(|_| MALFORMED)?;
         }
-        Ok(Decoded { message, mutations_exceeded })
+        Ok(Decoded {
+            message,
+            mutations_exceeded,
+        })
     }
 
     fn new_result(&self, verdict: StageVerdict, findings: &[ServiceFinding]) -> StageResult {
-        let findings = findings.iter().map(|finding| self.to_audit_finding(finding)).collect();
-        StageResult { verdict, findings, ..StageResult::default() }
+        let findings = findings
+            .iter()
+            .map(|finding| self.to_audit_finding(finding))
+            .collect();
+        StageResult {
+            verdict,
+            findings,
+            ..StageResult::default()
+        }
     }
 
-    /// Keeps only the count and one of three severities, so that the service's text does not reach the audit log.
+    /// Keeps only the count and one of three severities, so that the service's text does not reach
+    /// the audit log.
     fn to_audit_finding(&self, finding: &ServiceFinding) -> Finding {
         let severity = match finding.severity.as_str() {
             "low" => Severity::Low,
             "high" => Severity::High,
             _ => Severity::Medium,
         };
-        Finding::new(format!("{}.finding", self.service_name), "External middleware finding", finding.count, severity)
+        Finding::new(
+            format!("{}.finding", self.service_name),
+            "External middleware finding",
+            finding.count,
+            severity,
+        )
     }
 }
 
@@ -189,7 +258,9 @@ fn to_verdict(decision: Decision, reason_code: &str) -> Result<StageVerdict, Sta
     match decision {
         Decision::Unspecified => Err(StageError::MissingDecision),
         Decision::Allow => Ok(StageVerdict::Allow),
-        Decision::Deny => Ok(StageVerdict::Deny { reason_code: reason_code.map(Box::from) }),
+        Decision::Deny => Ok(StageVerdict::Deny {
+            reason_code: reason_code.map(Box::from),
+        }),
     }
 }
 
@@ -197,7 +268,11 @@ fn to_verdict(decision: Decision, reason_code: &str) -> Result<StageVerdict, Sta
 fn validate_reason_code(code: &str) -> Result<Option<&str>, StageError> {
     match code.as_bytes() {
         [] => Ok(None),
-        [b'a'..=b'z', rest @ ..] if rest.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_')) => {
+        [b'a'..=b'z', rest @ ..]
+            if rest
+                .iter()
+                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_')) =>
+        {
             Ok(Some(code))
         }
         _ => Err(StageError::InvalidReasonCode),
@@ -212,7 +287,8 @@ fn mutation_text_bytes(mutation: &HeaderMutation) -> usize {
     }
 }
 
-/// Extracts the result from a `WebSocketSessionEventResult`. It must have exactly one, in the field `expected`.
+/// Extracts the result from a `WebSocketSessionEventResult`. It must have exactly one, in the field
+/// `expected`.
 fn session_result(mut bytes: Bytes, expected: usize) -> Result<Bytes, StageError> {
     let mut result = None;
     while let Some(field) = RawField::split_first(&mut bytes)? {

@@ -1,4 +1,5 @@
-//! [`ServiceClient`]: the gRPC client for one registered service, which every policy entry that names it shares.
+//! [`ServiceClient`]: the gRPC client for one registered service, which every policy entry that
+//! names it shares.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +22,8 @@ use crate::registration::Registration;
 
 const GRPC_SERVICE: &str = "openshell.middleware.v1.SupervisorMiddleware";
 
-/// The connection to one service, with the JWTs that authenticate weir to it, and the manifest in which it describes itself.
+/// The connection to one service, with the JWTs that authenticate weir to it, and the manifest in
+/// which it describes itself.
 pub(crate) struct ServiceClient {
     pub(crate) registration: Arc<Registration>,
     channel: ServiceChannel,
@@ -34,7 +36,11 @@ pub(crate) struct ServiceClient {
 
 impl ServiceClient {
     /// Creates a client that has not connected yet. `settings` are the policy's limits.
-    pub(crate) fn new(registration: &Arc<Registration>, settings: &Settings, context: &MiddlewareContext) -> Self {
+    pub(crate) fn new(
+        registration: &Arc<Registration>,
+        settings: &Settings,
+        context: &MiddlewareContext,
+    ) -> Self {
         // A registration's timeout replaces the general one, but a policy can still lower it.
         let general_timeout = Duration::from_millis(settings.get(STAGE_TIMEOUT));
         let mut timeout = registration.timeout.unwrap_or(general_timeout);
@@ -43,7 +49,9 @@ impl ServiceClient {
         }
 
         let caller_tokens = match (&context.signing_key, &registration.audience) {
-            (Some(key), Some(audience)) => Some(CallerTokens::new(key, audience, &context.sandbox_id)),
+            (Some(key), Some(audience)) => {
+                Some(CallerTokens::new(key, audience, &context.sandbox_id))
+            }
             _ => None,
         };
         Self {
@@ -64,23 +72,33 @@ impl ServiceClient {
 
     /// Returns true unless the service's manifest is known and has no binding for `operation`.
     pub(crate) fn may_handle(&self, operation: Operation) -> bool {
-        self.manifest.get().is_none_or(|manifest| manifest.timeout(operation).is_some())
+        self.manifest
+            .get()
+            .is_none_or(|manifest| manifest.timeout(operation).is_some())
     }
 
-    /// Returns the manifest. Each call asks the service until one succeeds, so a service that starts late is still used.
+    /// Returns the manifest. Each call asks the service until one succeeds, so a service that
+    /// starts late is still used.
     pub(super) async fn manifest(&self) -> Result<&Manifest, StageError> {
         let fetch = async || {
             let described = self.describe().await.map_err(StageError::DescribeFailed)?;
             Ok(self.validate_manifest(&described)?)
         };
-        match self.deadline().run(self.manifest.get_or_try_init(fetch)).await {
+        match self
+            .deadline()
+            .run(self.manifest.get_or_try_init(fetch))
+            .await
+        {
             Ok(manifest) => manifest,
             Err(timeout) => Err(StageError::DescribeFailed(timeout.into())),
         }
     }
 
     /// Checks a response to `Describe` against the registration.
-    pub(crate) fn validate_manifest(&self, described: &MiddlewareManifest) -> Result<Manifest, ManifestError> {
+    pub(crate) fn validate_manifest(
+        &self,
+        described: &MiddlewareManifest,
+    ) -> Result<Manifest, ManifestError> {
         Manifest::validate(described, &self.registration, self.timeout)
     }
 
@@ -95,13 +113,20 @@ impl ServiceClient {
     }
 
     /// Calls `ValidateConfig`. The caller applies the deadline.
-    pub(crate) async fn validate_config(&self, config: &EncodedConfig) -> Result<ValidateConfigResponse, GrpcError> {
+    pub(crate) async fn validate_config(
+        &self,
+        config: &EncodedConfig,
+    ) -> Result<ValidateConfigResponse, GrpcError> {
         let envelope = Envelope::validation(&self.registration.name, config);
         self.call_unary("ValidateConfig", &envelope.parts()).await
     }
 
     /// Makes a unary call whose response is small enough to need no reservation.
-    async fn call_unary<M: Message + Default>(&self, method: &str, request: &[&[u8]]) -> Result<M, GrpcError> {
+    async fn call_unary<M: Message + Default>(
+        &self,
+        method: &str,
+        request: &[&[u8]],
+    ) -> Result<M, GrpcError> {
         let mut call = self.start_call(method).await?;
         let is_last = true;
         call.send(request, is_last).await?;
@@ -116,7 +141,9 @@ impl ServiceClient {
     pub(super) async fn start_call(&self, method: &str) -> Result<GrpcCall, GrpcError> {
         let sender = self.channel.sender().await?;
         let uri = format!("{}/{GRPC_SERVICE}/{method}", self.registration.endpoint());
-        let mut request = Request::post(uri).header("content-type", "application/grpc").header("te", "trailers");
+        let mut request = Request::post(uri)
+            .header("content-type", "application/grpc")
+            .header("te", "trailers");
         if let Some(tokens) = &self.caller_tokens {
             request = request.header("authorization", tokens.authorization());
         }

@@ -1,4 +1,5 @@
-//! The Ed25519 key that signs caller tokens, the JWTs with which weir authenticates itself to middleware services. It is kept in the state directory, and services are given its public half.
+//! The Ed25519 key that signs caller tokens, the JWTs with which weir authenticates itself to
+//! middleware services. It is kept in the state directory, and services are given its public half.
 
 use std::fs::DirBuilder;
 use std::io::{self, ErrorKind, Write};
@@ -27,7 +28,9 @@ pub struct SigningKey(Ed25519KeyPair);
 pub enum SigningKeyError {
     #[error("{KEY_FILE}: {0}")]
     Io(#[from] io::Error),
-    #[error("{KEY_FILE} is damaged; restore it, or delete it and give each service the new public key")]
+    #[error(
+        "{KEY_FILE} is damaged; restore it, or delete it and give each service the new public key"
+    )]
     Damaged,
     #[error("{KEY_FILE} has version {0}, and this weir reads version {FORMAT_VERSION}")]
     Version(u64),
@@ -42,14 +45,24 @@ impl SigningKey {
         }
 
         let text = weir_files::read(&path, KEY_FILE_BYTES.row().ceiling)?;
-        let document: Value = serde_json::from_slice(&text).map_err(|_| SigningKeyError::Damaged)?;
-        match document["version"].as_u64().ok_or(SigningKeyError::Damaged)? {
+        let document: Value =
+            serde_json::from_slice(&text).map_err(|_| SigningKeyError::Damaged)?;
+        match document["version"]
+            .as_u64()
+            .ok_or(SigningKeyError::Damaged)?
+        {
             FORMAT_VERSION => {}
             other => return Err(SigningKeyError::Version(other)),
         }
-        let encoded_seed = document["ed25519_seed"].as_str().ok_or(SigningKeyError::Damaged)?;
-        let seed = STANDARD.decode(encoded_seed).map_err(|_| SigningKeyError::Damaged)?;
-        Ed25519KeyPair::from_seed_unchecked(&seed).map(Self).map_err(|_| SigningKeyError::Damaged)
+        let encoded_seed = document["ed25519_seed"]
+            .as_str()
+            .ok_or(SigningKeyError::Damaged)?;
+        let seed = STANDARD
+            .decode(encoded_seed)
+            .map_err(|_| SigningKeyError::Damaged)?;
+        Ed25519KeyPair::from_seed_unchecked(&seed)
+            .map(Self)
+            .map_err(|_| SigningKeyError::Damaged)
     }
 
     /// Returns the public key as PEM.
@@ -77,25 +90,41 @@ impl SigningKey {
 
     /// Returns the key's JWK thumbprint, as RFC 7638 defines it.
     fn key_id(&self) -> String {
-        let members = format!(r#"{{"crv":"Ed25519","kty":"OKP","x":"{}"}}"#, self.public_key_base64());
+        let members = format!(
+            r#"{{"crv":"Ed25519","kty":"OKP","x":"{}"}}"#,
+            self.public_key_base64()
+        );
         URL_SAFE_NO_PAD.encode(digest(&SHA256, members.as_bytes()))
     }
 
     /// Returns a signed JWT with these claims.
     pub(super) fn sign_jwt(&self, claims: &Value) -> String {
         let header = json!({"alg": "EdDSA", "typ": "openshell-ext+jwt", "kid": self.key_id()});
-        let signing_input = [&header, claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-        format!("{signing_input}.{}", URL_SAFE_NO_PAD.encode(self.0.sign(signing_input.as_bytes())))
+        let signing_input = [&header, claims]
+            .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()))
+            .join(".");
+        format!(
+            "{signing_input}.{}",
+            URL_SAFE_NO_PAD.encode(self.0.sign(signing_input.as_bytes()))
+        )
     }
 }
 
 /// Writes a new key to `path`. If another process has created the file first, that key is kept.
 fn create_key_file(state_dir: &Path, path: &Path) -> io::Result<()> {
     let mut seed = [0; SEED_BYTES];
-    aws_lc_rs::rand::fill(&mut seed).map_err(|_| io::Error::other("the system gave no random bytes"))?;
-    DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+    aws_lc_rs::rand::fill(&mut seed)
+        .map_err(|_| io::Error::other("the system gave no random bytes"))?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(state_dir)?;
     let mut temporary = tempfile::NamedTempFile::new_in(state_dir)?;
-    writeln!(temporary, "{}", json!({"version": FORMAT_VERSION, "ed25519_seed": STANDARD.encode(seed)}))?;
+    writeln!(
+        temporary,
+        "{}",
+        json!({"version": FORMAT_VERSION, "ed25519_seed": STANDARD.encode(seed)})
+    )?;
     temporary.as_file().sync_all()?;
     match temporary.persist_noclobber(path) {
         Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => Err(failed.error),
@@ -117,12 +146,28 @@ mod tests {
         let file = state.join(KEY_FILE);
         let first = SigningKey::open(&state).unwrap();
         create_key_file(&state, &file).unwrap();
-        assert_eq!(SigningKey::open(&state).unwrap().public_pem(), first.public_pem());
-        assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(
+            SigningKey::open(&state).unwrap().public_pem(),
+            first.public_pem()
+        );
+        assert_eq!(
+            fs::metadata(&file).unwrap().permissions().mode() & 0o777,
+            0o600
+        );
 
-        for (text, cause) in [(r#"{"version":2}"#, "has version 2"), (r#"{"version":1}"#, "damaged"), ("", "damaged")] {
+        for (text, cause) in [
+            (r#"{"version":2}"#, "has version 2"),
+            (r#"{"version":1}"#, "damaged"),
+            ("", "damaged"),
+        ] {
             fs::write(&file, text).unwrap();
-            assert!(SigningKey::open(&state).err().unwrap().to_string().contains(cause));
+            assert!(
+                SigningKey::open(&state)
+                    .err()
+                    .unwrap()
+                    .to_string()
+                    .contains(cause)
+            );
             assert_eq!(fs::read_to_string(&file).unwrap(), text);
         }
     }
@@ -140,6 +185,9 @@ mod tests {
         }
         fs::remove_file(&file).unwrap();
         std::os::unix::fs::symlink("/dev/zero", &file).unwrap();
-        assert!(matches!(SigningKey::open(directory.path()), Err(SigningKeyError::Io(_))));
+        assert!(matches!(
+            SigningKey::open(directory.path()),
+            Err(SigningKeyError::Io(_))
+        ));
     }
 }

@@ -25,7 +25,10 @@ async fn the_number_of_throttled_sockets_is_bounded() {
         for _ in 0..SENDER_SHARE + 1 {
             receiver.push(([127, 0, 0, 1], port).into(), Vec::new(), Instant::now());
         }
-        assert_eq!(receiver.throttled.contains_key(&port), port <= MAX_THROTTLED);
+        assert_eq!(
+            receiver.throttled.contains_key(&port),
+            port <= MAX_THROTTLED
+        );
     }
     assert_eq!(limits.reading(QUERY_QUEUE).peak, QUEUE_CAPACITY);
 }
@@ -33,8 +36,12 @@ async fn the_number_of_throttled_sockets_is_bounded() {
 #[tokio::test]
 async fn a_flooding_socket_is_throttled_and_a_quiet_one_is_served() {
     let mut settings = Settings::default();
-    settings.set(Layer::Operator, "dns.queued_queries", "64").unwrap();
-    settings.set(Layer::Operator, "dns.flood_pause", "10s").unwrap();
+    settings
+        .set(Layer::Operator, "dns.queued_queries", "64")
+        .unwrap();
+    settings
+        .set(Layer::Operator, "dns.flood_pause", "10s")
+        .unwrap();
     let limits = Limits::new(&settings);
     let server = UdpSocket::bind("127.0.0.1:0").await.unwrap();
     let mut receiver = FairUdpReceiver::new(&server, &limits);
@@ -42,11 +49,13 @@ async fn a_flooding_socket_is_throttled_and_a_quiet_one_is_served() {
     let quiet = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
     let send = |from: &std::net::UdpSocket, text: &str, count| {
         for _ in 0..count {
-            from.send_to(text.as_bytes(), server.local_addr().unwrap()).unwrap();
+            from.send_to(text.as_bytes(), server.local_addr().unwrap())
+                .unwrap();
         }
     };
 
-    // A sender may queue a quarter of the 64 queries. The quiet sender is served second, whether or not the flooder exceeds that.
+    // A sender may queue a quarter of the 64 queries. The quiet sender is served second, whether or
+    // not the flooder exceeds that.
     for (count, hits) in [(16, 0), (17, 1)] {
         send(&flooder, "flood", count);
         send(&quiet, "quiet", 1);
@@ -58,11 +67,14 @@ async fn a_flooding_socket_is_throttled_and_a_quiet_one_is_served() {
         assert_eq!(limits.reading(QUERY_QUEUE).hits, hits);
     }
 
-    // Nothing reads during this flood, which would overflow the kernel's buffer many times without the filter.
+    // Nothing reads during this flood, which would overflow the kernel's buffer many times without
+    // the filter.
     send(&flooder, "flood", 5000);
     send(&quiet, "quiet", 1);
     let quiet_query = async { while next_query(&mut receiver).await != b"quiet" {} };
-    timeout(Duration::from_secs(60), quiet_query).await.expect("the quiet query was lost");
+    timeout(Duration::from_secs(60), quiet_query)
+        .await
+        .expect("the quiet query was lost");
 
     // The throttle is lifted once the flood has paused.
     tokio::time::pause();

@@ -1,4 +1,5 @@
-//! This module opens a connection to a checked [`Destination`], directly or through the corporate proxy, and starts TLS on it.
+//! This module opens a connection to a checked [`Destination`], directly or through the corporate
+//! proxy, and starts TLS on it.
 
 use weir_limits::Deadline;
 use weir_limits::credentials::PROXY_HANDSHAKE;
@@ -12,11 +13,14 @@ use crate::upstream::Upstream;
 use crate::upstream_proxy::UpstreamProxy;
 
 impl Network {
-    /// Opens a new TCP connection, through the corporate proxy if there is one and the destination is not exempt.
+    /// Opens a new TCP connection, through the corporate proxy if there is one and the destination
+    /// is not exempt.
     pub async fn dial(&self, destination: &Destination) -> Result<Upstream, DialError> {
         let lease = self.lease();
         let config = self.config();
-        let Some(proxy) = &config.proxy else { return self.dial_direct(destination).await };
+        let Some(proxy) = &config.proxy else {
+            return self.dial_direct(destination).await;
+        };
         if let Some(direct) = proxy.direct_destination(destination) {
             return self.dial_direct(&direct).await;
         }
@@ -41,34 +45,55 @@ impl Network {
         let checked = deadline.run(self.check_service(&proxy.address)).await?;
         let proxy_destination = &checked.map_err(UpstreamProxyError::Address)?;
 
-        let attempts = proxy.connect_targets(destination).into_iter().map(|target| async move {
-            let to_proxy = match dial::connect(&*self.dialer, proxy_destination, &self.buffers).await {
-                Ok(dialled) => dialled.stream,
-                Err(DialError::Io(kind)) => return Err(UpstreamProxyError::Io(kind).into()),
-                Err(other) => return Err(other),
-            };
-            let stream = proxy.open_tunnel(to_proxy, &target.authority).await?;
-            Ok(DialledStream { stream, address: target.address })
-        });
+        let attempts = proxy
+            .connect_targets(destination)
+            .into_iter()
+            .map(|target| async move {
+                let to_proxy =
+                    match dial::connect(&*self.dialer, proxy_destination, &self.buffers).await {
+                        Ok(dialled) => dialled.stream,
+                        Err(DialError::Io(kind)) => return Err(UpstreamProxyError::Io(kind).into()),
+                        Err(other) => return Err(other),
+                    };
+                let stream = proxy.open_tunnel(to_proxy, &target.authority).await?;
+                Ok(DialledStream {
+                    stream,
+                    address: target.address,
+                })
+            });
         dial::first_success(deadline, attempts.collect()).await
     }
 
-    /// Starts TLS on a new connection, and verifies that the certificate is for the destination's host.
-    pub async fn start_tls(&self, upstream: Upstream, offer: AlpnOffer) -> Result<Upstream, DialError> {
+    /// Starts TLS on a new connection, and verifies that the certificate is for the destination's
+    /// host.
+    pub async fn start_tls(
+        &self,
+        upstream: Upstream,
+        offer: AlpnOffer,
+    ) -> Result<Upstream, DialError> {
         self.start_tls_with_alpn(upstream, offer.protocols()).await
     }
 
-    /// Starts TLS like [`Network::start_tls`], but offers any list of `protocols`. An empty list leaves ALPN out.
+    /// Starts TLS like [`Network::start_tls`], but offers any list of `protocols`. An empty list
+    /// leaves ALPN out.
     ///
-    /// The stream of the result carries plaintext. It is pooled only if the caller passes it to [`Network::release`].
+    /// The stream of the result carries plaintext. It is pooled only if the caller passes it to
+    /// [`Network::release`].
     pub async fn start_tls_with_alpn(
         &self,
         upstream: Upstream,
         protocols: Vec<Vec<u8>>,
     ) -> Result<Upstream, DialError> {
         let config = self.config();
-        let ConnectedTls { stream, alpn } =
-            config.trust.connect(upstream.stream, &upstream.authority.host, protocols).await?;
-        Ok(Upstream { stream, tls: true, alpn, ..upstream })
+        let ConnectedTls { stream, alpn } = config
+            .trust
+            .connect(upstream.stream, &upstream.authority.host, protocols)
+            .await?;
+        Ok(Upstream {
+            stream,
+            tls: true,
+            alpn,
+            ..upstream
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! This module parses hosts(5).
 //!
-//! hickory has a parser too, but it keeps about a kilobyte for each name, and block lists have 100,000 of them.
+//! hickory has a parser too, but it keeps about a kilobyte for each name, and block lists have
+//! 100,000 of them.
 
 use std::net::IpAddr;
 
@@ -25,7 +26,9 @@ impl HostsFile {
         for line in text.trim_start_matches('\u{feff}').lines() {
             let without_comment = line.split('#').next().unwrap_or_default();
             let mut words = without_comment.split_whitespace();
-            let Some(Ok(address)) = words.next().map(str::parse) else { continue };
+            let Some(Ok(address)) = words.next().map(str::parse) else {
+                continue;
+            };
             for name in words {
                 let name = name.trim_end_matches('.').to_ascii_lowercase().into();
                 entries.push(HostsEntry { name, address });
@@ -37,8 +40,12 @@ impl HostsFile {
 
     /// Returns the addresses that the file lists for `host`.
     pub(super) fn addresses(&self, host: &Host) -> Vec<IpAddr> {
-        let first = self.entries.partition_point(|entry| &*entry.name < host.as_str());
-        let matching = self.entries[first..].iter().take_while(|entry| &*entry.name == host.as_str());
+        let first = self
+            .entries
+            .partition_point(|entry| &*entry.name < host.as_str());
+        let matching = self.entries[first..]
+            .iter()
+            .take_while(|entry| &*entry.name == host.as_str());
         matching.map(|entry| entry.address).collect()
     }
 }

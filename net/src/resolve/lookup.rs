@@ -16,11 +16,16 @@ pub trait DnsLookup: Send + Sync + 'static {
     fn lookup<'a>(&'a self, host: &'a Host) -> BoxedFuture<'a, Option<ResolvedAddresses>>;
 
     /// Returns the SRV or TXT records of a name.
-    fn records<'a>(&'a self, _name: &'a Host, _record_type: RecordType) -> BoxedFuture<'a, DnsReply> {
+    fn records<'a>(
+        &'a self,
+        _name: &'a Host,
+        _record_type: RecordType,
+    ) -> BoxedFuture<'a, DnsReply> {
         Box::pin(async { DnsReply::EMPTY })
     }
 
-    /// Brings the source's configuration up to date, and returns a version that changes whenever that does.
+    /// Brings the source's configuration up to date, and returns a version that changes whenever
+    /// that does.
     fn refresh(&self) -> BoxedFuture<'_, Result<u64, DestinationError>> {
         Box::pin(async { Ok(0) })
     }

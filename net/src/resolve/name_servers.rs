@@ -1,5 +1,5 @@
-//! This module queries the name servers in resolv.conf(5) as the C library does: one server at a time, in order, and
-//! for each name of the search list.
+//! This module queries the name servers in resolv.conf(5) as the C library does: one server at a
+//! time, in order, and for each name of the search list.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -22,7 +22,8 @@ const MAX_ATTEMPTS: u32 = 5;
 
 /// The name servers and the options of one resolv.conf.
 pub(super) struct NameServers {
-    /// One resolver for each server. Given several servers, hickory would race them and take the first NXDOMAIN.
+    /// One resolver for each server. Given several servers, hickory would race them and take the
+    /// first NXDOMAIN.
     servers: Vec<TokioResolver>,
     /// The domains that are appended to a short name.
     pub(super) search_domains: Arc<[Host]>,
@@ -51,14 +52,25 @@ impl NameServers {
     pub(super) fn parse(text: &[u8]) -> Self {
         let (config, _skipped) = resolv_conf::Config::parse_with_errors(text);
         let timeout = Duration::from_secs(config.timeout.max(1).into());
-        let mut addresses: Vec<IpAddr> = config.nameservers.iter().take(MAX_SERVERS).map(IpAddr::from).collect();
+        let mut addresses: Vec<IpAddr> = config
+            .nameservers
+            .iter()
+            .take(MAX_SERVERS)
+            .map(IpAddr::from)
+            .collect();
         if addresses.is_empty() {
             addresses.push(Ipv4Addr::LOCALHOST.into());
         }
 
         Self {
-            servers: addresses.into_iter().filter_map(|address| resolver_for(address, &config, timeout)).collect(),
-            search_domains: config.get_last_search_or_domain().filter_map(|domain| Host::parse(domain).ok()).collect(),
+            servers: addresses
+                .into_iter()
+                .filter_map(|address| resolver_for(address, &config, timeout))
+                .collect(),
+            search_domains: config
+                .get_last_search_or_domain()
+                .filter_map(|domain| Host::parse(domain).ok())
+                .collect(),
             ndots: config.ndots as usize,
             timeout,
             attempts: config.attempts.clamp(1, MAX_ATTEMPTS),
@@ -68,17 +80,28 @@ impl NameServers {
     /// Queries `host` as it is and under each search domain, until one of those names has records.
     ///
     /// A query for A records also asks for AAAA.
-    pub(super) async fn search(&self, host: &Host, record_type: RecordType, limits: &Limits) -> QueryOutcome {
+    pub(super) async fn search(
+        &self,
+        host: &Host,
+        record_type: RecordType,
+        limits: &Limits,
+    ) -> QueryOutcome {
         // An unresponsive server must leave time for the others.
         let shares = u32::try_from(self.servers.len() + 1).unwrap_or(u32::MAX);
         let query_timeout = self.timeout.min(limits.time(LOOKUP) / shares);
 
-        // If no name has records, `NoData` is the most informative outcome, and `NoSuchName` the least.
+        // If no name has records, `NoData` is the most informative outcome, and `NoSuchName` the
+        // least.
         let mut servers: Vec<_> = self.servers.iter().collect();
         let mut best_outcome = QueryOutcome::NoSuchName;
         for name in self.candidates(host) {
-            match self.query_in_order(&mut servers, &name, record_type, query_timeout).await {
-                outcome @ (QueryOutcome::Found { .. } | QueryOutcome::NoResponse) => return outcome,
+            match self
+                .query_in_order(&mut servers, &name, record_type, query_timeout)
+                .await
+            {
+                outcome @ (QueryOutcome::Found { .. } | QueryOutcome::NoResponse) => {
+                    return outcome;
+                }
                 // A failure does not replace the more informative `NoData`.
                 QueryOutcome::Failed if matches!(best_outcome, QueryOutcome::NoData) => {}
                 outcome @ (QueryOutcome::NoData | QueryOutcome::Failed) => best_outcome = outcome,
@@ -90,7 +113,11 @@ impl NameServers {
 
     /// Returns the absolute names that `host` may stand for, in the order in which to try them.
     fn candidates(&self, host: &Host) -> Vec<Name> {
-        let mut names: Vec<_> = self.search_domains.iter().map(|domain| format!("{host}.{domain}")).collect();
+        let mut names: Vec<_> = self
+            .search_domains
+            .iter()
+            .map(|domain| format!("{host}.{domain}"))
+            .collect();
         let is_likely_absolute = host.as_str().matches('.').count() >= self.ndots;
         if is_likely_absolute {
             names.insert(0, host.to_string());
@@ -98,12 +125,17 @@ impl NameServers {
             names.push(host.to_string());
         }
         // A name that a search domain makes too long for DNS is skipped.
-        names.iter().filter_map(|name| Name::from_labels(name.split('.').map(str::as_bytes)).ok()).collect()
+        names
+            .iter()
+            .filter_map(|name| Name::from_labels(name.split('.').map(str::as_bytes)).ok())
+            .collect()
     }
 
-    /// Returns the first server's answer, even a negative one. The next server is tried only if there is no answer.
+    /// Returns the first server's answer, even a negative one. The next server is tried only if
+    /// there is no answer.
     ///
-    /// A server that did not respond while another did is removed from `servers`, so it delays a search only once.
+    /// A server that did not respond while another did is removed from `servers`, so it delays a
+    /// search only once.
     async fn query_in_order(
         &self,
         servers: &mut Vec<&TokioResolver>,
@@ -134,10 +166,19 @@ impl NameServers {
     }
 }
 
-/// Builds a hickory resolver that only sends queries to one server, without a cache, retries or a hosts file.
-fn resolver_for(address: IpAddr, config: &resolv_conf::Config, timeout: Duration) -> Option<TokioResolver> {
+/// Builds a hickory resolver that only sends queries to one server, without a cache, retries or a
+/// hosts file.
+fn resolver_for(
+    address: IpAddr,
+    config: &resolv_conf::Config,
+    timeout: Duration,
+) -> Option<TokioResolver> {
     // `use-vc` is the option of resolv.conf that forces TCP.
-    let server = if config.use_vc { NameServerConfig::tcp(address) } else { NameServerConfig::udp_and_tcp(address) };
+    let server = if config.use_vc {
+        NameServerConfig::tcp(address)
+    } else {
+        NameServerConfig::udp_and_tcp(address)
+    };
     let servers = ResolverConfig::from_name_servers(vec![server]);
     let mut builder = TokioResolver::builder_with_config(servers, TokioRuntimeProvider::default());
 
@@ -147,10 +188,14 @@ fn resolver_for(address: IpAddr, config: &resolv_conf::Config, timeout: Duration
     options.attempts = 0;
     options.timeout = timeout;
     options.edns0 = config.edns0;
-    builder.build().inspect_err(|error| tracing::debug!(%address, %error, "skipping a name server")).ok()
+    builder
+        .build()
+        .inspect_err(|error| tracing::debug!(%address, %error, "skipping a name server"))
+        .ok()
 }
 
-/// Queries one server. For A records, it asks for AAAA at the same time, and merges the two answers.
+/// Queries one server. For A records, it asks for AAAA at the same time, and merges the two
+/// answers.
 async fn query_server(
     server: &TokioResolver,
     name: &Name,
@@ -165,9 +210,18 @@ async fn query_server(
         query_one_type(server, name, RecordType::AAAA, query_timeout)
     );
     match (ipv4, ipv6) {
-        (QueryOutcome::Found { mut records, ttl }, QueryOutcome::Found { records: ipv6_records, ttl: ipv6_ttl }) => {
+        (
+            QueryOutcome::Found { mut records, ttl },
+            QueryOutcome::Found {
+                records: ipv6_records,
+                ttl: ipv6_ttl,
+            },
+        ) => {
             records.extend(ipv6_records);
-            QueryOutcome::Found { records, ttl: ttl.min(ipv6_ttl) }
+            QueryOutcome::Found {
+                records,
+                ttl: ttl.min(ipv6_ttl),
+            }
         }
         (_, ipv6 @ QueryOutcome::Found { .. }) => ipv6,
         (ipv4, _) => ipv4,
@@ -192,11 +246,16 @@ async fn query_one_type(
     };
 
     // This leaves out the CNAME records that led to the answer.
-    let requested = found.answers().iter().filter(|record| record.record_type() == record_type);
+    let requested = found
+        .answers()
+        .iter()
+        .filter(|record| record.record_type() == record_type);
     let records: Vec<_> = requested.map(|record| record.data.clone()).collect();
     if records.is_empty() {
         return QueryOutcome::NoData;
     }
-    let ttl = found.valid_until().saturating_duration_since(Instant::now().into_std());
+    let ttl = found
+        .valid_until()
+        .saturating_duration_since(Instant::now().into_std());
     QueryOutcome::Found { records, ttl }
 }

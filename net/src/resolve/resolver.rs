@@ -1,5 +1,5 @@
-//! This module resolves the names that a sandbox connects to. It caches the answers, and limits how many lookups run
-//! at once and how long they take.
+//! This module resolves the names that a sandbox connects to. It caches the answers, and limits how
+//! many lookups run at once and how long they take.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -11,13 +11,16 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use weir_l7::Host;
 use weir_l7::dns::{DnsReply, RecordType};
-use weir_limits::egress::{DNS_CACHE, LOOKUP, LOOKUP_WAITERS, LOOKUPS, RECORD_BYTES, RECORD_LOOKUPS, SLOW_QUERIES};
+use weir_limits::egress::{
+    DNS_CACHE, LOOKUP, LOOKUP_WAITERS, LOOKUPS, RECORD_BYTES, RECORD_LOOKUPS, SLOW_QUERIES,
+};
 use weir_limits::{Budget, Deadline, Limits, lock};
 
 use super::lookup::DnsLookup;
 use crate::error::DestinationError;
 
-/// An answer with more addresses is used once and not cached, so that the number of entries bounds the cache's size.
+/// An answer with more addresses is used once and not cached, so that the number of entries bounds
+/// the cache's size.
 const MAX_CACHED_ADDRESSES: usize = 64;
 
 /// A caching, rate-limited front end to a [`DnsLookup`].
@@ -26,10 +29,12 @@ pub(crate) struct Resolver {
     source: Box<dyn DnsLookup>,
     /// Every query to `source` holds one of these permits.
     lookup_permits: Budget,
-    /// An SRV or TXT query first takes one of these, so that a flood of them cannot delay any connection.
+    /// An SRV or TXT query first takes one of these, so that a flood of them cannot delay any
+    /// connection.
     record_permits: Budget,
     cache: Mutex<LruCache<Host, CacheEntry>>,
-    /// The lookups in progress. All who wait for a name share one, so a name that stalls holds only one permit.
+    /// The lookups in progress. All who wait for a name share one, so a name that stalls holds only
+    /// one permit.
     in_flight: Mutex<HashMap<Host, Weak<SharedLookup>>>,
 }
 
@@ -65,12 +70,19 @@ impl Resolver {
         }
 
         let lookup = self.shared_lookup(host);
-        let result = deadline.run(lookup.get_or_init(|| self.look_up(host, version))).await?;
+        let result = deadline
+            .run(lookup.get_or_init(|| self.look_up(host, version)))
+            .await?;
         result.clone()
     }
 
-    /// Looks up SRV or TXT records. They are not cached, because clients ask for them only when they start.
-    pub(crate) async fn records(&self, name: &Host, record_type: RecordType) -> Result<DnsReply, DestinationError> {
+    /// Looks up SRV or TXT records. They are not cached, because clients ask for them only when
+    /// they start.
+    pub(crate) async fn records(
+        &self,
+        name: &Host,
+        record_type: RecordType,
+    ) -> Result<DnsReply, DestinationError> {
         let query = async {
             self.source.refresh().await?;
             let _record_permit = self.record_permits.acquire(1).await?;
@@ -81,7 +93,9 @@ impl Resolver {
 
         match &reply {
             DnsReply::Records(records) => {
-                let sizes = records.iter().map(|data| data.to_bytes().map_or(0, |bytes| bytes.len()));
+                let sizes = records
+                    .iter()
+                    .map(|data| data.to_bytes().map_or(0, |bytes| bytes.len()));
                 self.limits.check(RECORD_BYTES, sizes.sum())?;
             }
             DnsReply::NoSuchName => {}
@@ -90,9 +104,12 @@ impl Resolver {
         Ok(reply)
     }
 
-    /// Reads the source's configuration. A failure is ignored here, because the next lookup retries and reports it.
+    /// Reads the source's configuration. A failure is ignored here, because the next lookup retries
+    /// and reports it.
     pub(crate) async fn load(&self) {
-        let _ = Deadline::total(&self.limits, LOOKUP).run(self.source.refresh()).await;
+        let _ = Deadline::total(&self.limits, LOOKUP)
+            .run(self.source.refresh())
+            .await;
     }
 
     /// Returns the source's search domains.
@@ -126,7 +143,14 @@ impl Resolver {
         let addresses: Arc<[IpAddr]> = resolved.addresses.into();
         if addresses.len() <= MAX_CACHED_ADDRESSES {
             let expires_at = Instant::now() + resolved.ttl;
-            self.insert(host, CacheEntry { addresses: Arc::clone(&addresses), expires_at, version });
+            self.insert(
+                host,
+                CacheEntry {
+                    addresses: Arc::clone(&addresses),
+                    expires_at,
+                    version,
+                },
+            );
         }
         Ok(addresses)
     }

@@ -1,5 +1,5 @@
-//! This module resolves names as the host is configured to: through /etc/hosts, and then through the name servers in
-//! /etc/resolv.conf. Both files are read again when they change.
+//! This module resolves names as the host is configured to: through /etc/hosts, and then through
+//! the name servers in /etc/resolv.conf. Both files are read again when they change.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -22,7 +22,8 @@ use crate::error::DestinationError;
 
 const HOSTS: &str = "/etc/hosts";
 const RESOLV_CONF: &str = "/etc/resolv.conf";
-/// An answer that came from no name server is cached for this long, or until one of the files changes.
+/// An answer that came from no name server is cached for this long, or until one of the files
+/// changes.
 const LOCAL_TTL: Duration = Duration::from_secs(3600);
 
 /// The [`DnsLookup`] that follows the host's configuration. Clones share their state.
@@ -60,8 +61,17 @@ impl SystemLookup {
     }
 
     /// Creates a lookup that reads the two files from other paths.
-    pub(super) fn with_paths(hosts_path: PathBuf, resolv_conf_path: PathBuf, limits: &Limits) -> Self {
-        Self { limits: limits.clone(), hosts_path, resolv_conf_path, state: Arc::default() }
+    pub(super) fn with_paths(
+        hosts_path: PathBuf,
+        resolv_conf_path: PathBuf,
+        limits: &Limits,
+    ) -> Self {
+        Self {
+            limits: limits.clone(),
+            hosts_path,
+            resolv_conf_path,
+            state: Arc::default(),
+        }
     }
 
     /// Returns the contents of the files, or `None` if they have not been read successfully.
@@ -72,11 +82,14 @@ impl SystemLookup {
         }
     }
 
-    /// Returns whether it is time to check the files for changes, and if so, records that they are being checked.
+    /// Returns whether it is time to check the files for changes, and if so, records that they are
+    /// being checked.
     fn start_check_if_due(&self) -> bool {
         let interval = self.limits.time(RESOLVER_FILE_CHECK);
         let mut state = lock(&self.state);
-        let is_due = state.last_checked.is_none_or(|last_checked| last_checked.elapsed() >= interval);
+        let is_due = state
+            .last_checked
+            .is_none_or(|last_checked| last_checked.elapsed() >= interval);
         if is_due {
             state.last_checked = Some(Instant::now());
         }
@@ -85,7 +98,10 @@ impl SystemLookup {
 
     /// Reads the files again if either has changed. This blocks, so it runs on a file worker.
     fn reload(&self) {
-        let stamps = [FileStamp::of(&self.hosts_path).ok(), FileStamp::of(&self.resolv_conf_path).ok()];
+        let stamps = [
+            FileStamp::of(&self.hosts_path).ok(),
+            FileStamp::of(&self.resolv_conf_path).ok(),
+        ];
         if self.files().is_some_and(|files| files.stamps == stamps) {
             return;
         }
@@ -98,25 +114,40 @@ impl SystemLookup {
     fn read(&self, stamps: [Option<FileStamp>; 2]) -> Result<ResolverFiles, DestinationError> {
         let hosts = HostsFile::parse(&read_if_present(&self.hosts_path, HOSTS)?);
         let servers = NameServers::parse(&read_if_present(&self.resolv_conf_path, RESOLV_CONF)?);
-        Ok(ResolverFiles { stamps, hosts, servers })
+        Ok(ResolverFiles {
+            stamps,
+            hosts,
+            servers,
+        })
     }
 
     async fn find_addresses(&self, host: &Host) -> Option<ResolvedAddresses> {
         let files = self.files()?;
         let addresses = files.hosts.addresses(host);
         if !addresses.is_empty() {
-            return Some(ResolvedAddresses { addresses, ttl: LOCAL_TTL });
+            return Some(ResolvedAddresses {
+                addresses,
+                ttl: LOCAL_TTL,
+            });
         }
 
         match SpecialUse::of(host) {
             Some(SpecialUse::Loopback) => {
                 let addresses = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
-                Some(ResolvedAddresses { addresses, ttl: LOCAL_TTL })
+                Some(ResolvedAddresses {
+                    addresses,
+                    ttl: LOCAL_TTL,
+                })
             }
             Some(SpecialUse::Nonexistent) => None,
             None => {
-                let outcome = files.servers.search(host, RecordType::A, &self.limits).await;
-                let QueryOutcome::Found { records, ttl } = outcome else { return None };
+                let outcome = files
+                    .servers
+                    .search(host, RecordType::A, &self.limits)
+                    .await;
+                let QueryOutcome::Found { records, ttl } = outcome else {
+                    return None;
+                };
                 let addresses = records.iter().filter_map(|data| data.ip_addr()).collect();
                 Some(ResolvedAddresses { addresses, ttl })
             }
@@ -136,7 +167,9 @@ impl DnsLookup for SystemLookup {
 
     fn records<'a>(&'a self, name: &'a Host, record_type: RecordType) -> BoxedFuture<'a, DnsReply> {
         Box::pin(async move {
-            let Some(files) = self.files() else { return DnsReply::ServerFailure };
+            let Some(files) = self.files() else {
+                return DnsReply::ServerFailure;
+            };
             match files.servers.search(name, record_type, &self.limits).await {
                 QueryOutcome::Found { records, .. } => DnsReply::Records(records),
                 QueryOutcome::NoData => DnsReply::EMPTY,
@@ -152,10 +185,16 @@ impl DnsLookup for SystemLookup {
             let is_loaded = lock(&self.state).files.is_some();
             if is_due || !is_loaded {
                 let system = self.clone();
-                let reload = self.limits.file_workers().run(RESOLV_CONF, move || system.reload());
+                let reload = self
+                    .limits
+                    .file_workers()
+                    .run(RESOLV_CONF, move || system.reload());
                 if is_loaded {
-                    // If a stalled disk keeps the workers busy, the previous contents are good enough.
-                    let _ = Deadline::total(&self.limits, RESOLVER_FILE_CHECK).run(reload).await;
+                    // If a stalled disk keeps the workers busy, the previous contents are good
+                    // enough.
+                    let _ = Deadline::total(&self.limits, RESOLVER_FILE_CHECK)
+                        .run(reload)
+                        .await;
                 } else {
                     reload.await?;
                 }
@@ -170,15 +209,25 @@ impl DnsLookup for SystemLookup {
     }
 
     fn search_domains(&self) -> Arc<[Host]> {
-        self.files().map(|files| Arc::clone(&files.servers.search_domains)).unwrap_or_default()
+        self.files()
+            .map(|files| Arc::clone(&files.servers.search_domains))
+            .unwrap_or_default()
     }
 }
 
-/// Reads a file. As in the C library, one that is missing or that this user may not read counts as empty.
+/// Reads a file. As in the C library, one that is missing or that this user may not read counts as
+/// empty.
 fn read_if_present(path: &Path, name: &'static str) -> Result<Vec<u8>, DestinationError> {
     match weir_files::read(path, RESOLVER_FILE_BYTES.row().default) {
         Ok(bytes) => Ok(bytes),
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(Vec::new()),
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::PermissionDenied
+            ) =>
+        {
+            Ok(Vec::new())
+        }
         Err(error) => Err(DestinationError::ResolverFile(name, error.kind())),
     }
 }

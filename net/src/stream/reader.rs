@@ -13,9 +13,9 @@ use crate::error::{TlsError, TransportError};
 
 /// Reads from a connection, and keeps the bytes that have not been consumed yet.
 ///
-/// The reader outlives a request, so bytes that arrive after the end of one are not lost. It borrows a large buffer
-/// from the pool for each read, and returns that as soon as it is empty or no more data is ready. If the pool has no
-/// buffer, reading continues in small steps.
+/// The reader outlives a request, so bytes that arrive after the end of one are not lost. It
+/// borrows a large buffer from the pool for each read, and returns that as soon as it is empty or
+/// no more data is ready. If the pool has no buffer, reading continues in small steps.
 pub struct BufferedReader {
     pub(super) io: SharedTransport,
     buffers: BufferPool,
@@ -23,10 +23,11 @@ pub struct BufferedReader {
     buffer: Buffer,
     start: usize,
     end: usize,
-    /// How the stream ended, or `None` while it is open. The end is reported only after the bytes that came before it.
+    /// How the stream ended, or `None` while it is open. The end is reported only after the bytes
+    /// that came before it.
     pub(super) terminal_result: Option<Result<(), TransportError>>,
-    /// The peer asked for a client certificate, got none, and has sent nothing since. A failure of the connection in
-    /// this state is reported as [`TlsError::ClientCertificate`].
+    /// The peer asked for a client certificate, got none, and has sent nothing since. A failure of
+    /// the connection in this state is reported as [`TlsError::ClientCertificate`].
     pub(crate) certificate_withheld: bool,
 }
 
@@ -49,7 +50,8 @@ impl BufferedReader {
         &self.buffer[self.start..self.end]
     }
 
-    /// Marks the first `length` bytes as consumed. The buffer goes back to the pool once all of them are.
+    /// Marks the first `length` bytes as consumed. The buffer goes back to the pool once all of
+    /// them are.
     pub fn consume(&mut self, length: usize) {
         self.start = self.end.min(self.start + length);
         if self.start == self.end {
@@ -68,7 +70,10 @@ impl BufferedReader {
 
     /// Returns whether the peer has neither sent data nor closed. This does not wait.
     pub fn is_idle(&mut self) -> bool {
-        self.bytes().is_empty() && self.poll_fill(&mut Context::from_waker(Waker::noop())).is_pending()
+        self.bytes().is_empty()
+            && self
+                .poll_fill(&mut Context::from_waker(Waker::noop()))
+                .is_pending()
     }
 
     /// Returns the limits that apply to this connection.
@@ -81,7 +86,8 @@ impl BufferedReader {
         &self.buffers
     }
 
-    /// Returns whether the reader holds neither data nor an end of stream, so that what comes next is in the transport.
+    /// Returns whether the reader holds neither data nor an end of stream, so that what comes next
+    /// is in the transport.
     pub(super) fn is_drained(&self) -> bool {
         self.bytes().is_empty() && self.terminal_result.is_none()
     }
@@ -111,7 +117,8 @@ impl BufferedReader {
         }
     }
 
-    /// Reads until the buffer is full or the transport would block, and returns whether any bytes arrived.
+    /// Reads until the buffer is full or the transport would block, and returns whether any bytes
+    /// arrived.
     ///
     /// TLS yields one record at a time, so a single read would leave most of the buffer unused.
     fn read_while_ready(&mut self, cx: &mut Context<'_>) -> bool {
@@ -119,16 +126,20 @@ impl BufferedReader {
         let mut read_buf = ReadBuf::new(&mut self.buffer[self.end..]);
         while self.terminal_result.is_none() && read_buf.remaining() > 0 {
             let filled_before = read_buf.filled().len();
-            let Poll::Ready(result) = Pin::new(&mut *io).poll_read(cx, &mut read_buf) else { break };
+            let Poll::Ready(result) = Pin::new(&mut *io).poll_read(cx, &mut read_buf) else {
+                break;
+            };
             let awaits_certificate = self.certificate_withheld && filled_before == 0;
             self.terminal_result = match result {
                 Ok(()) if read_buf.filled().len() > filled_before => None,
                 Ok(()) => Some(Ok(())),
-                // `Other` is one of weir's own limits, from the stream under TLS, and says nothing about the peer.
+                // `Other` is one of weir's own limits, from the stream under TLS, and says nothing
+                // about the peer.
                 Err(error) if awaits_certificate && error.kind() != ErrorKind::Other => {
                     Some(Err(TransportError::Tls(TlsError::ClientCertificate)))
                 }
-                // Many servers close without TLS's close_notify. HTTP's framing, if any, still reveals a truncation.
+                // Many servers close without TLS's close_notify. HTTP's framing, if any, still
+                // reveals a truncation.
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => Some(Ok(())),
                 Err(error) => Some(Err(error.into())),
             };
@@ -142,7 +153,8 @@ impl BufferedReader {
         received > 0
     }
 
-    /// Makes space for a read after the unconsumed bytes, in one of the pool's large ("relay") buffers if one is available.
+    /// Makes space for a read after the unconsumed bytes, in one of the pool's large ("relay")
+    /// buffers if one is available.
     fn ensure_capacity(&mut self) -> Result<(), Exceeded> {
         let unread = self.end - self.start;
         if unread < self.buffer.len() && self.buffer.is_relay() {
@@ -154,14 +166,17 @@ impl BufferedReader {
 
         let larger = match self.buffers.relay().filter(|relay| relay.len() > unread) {
             Some(relay) => relay,
-            None if unread < BufferPool::UNPOOLED_BYTES => self.buffers.exact(BufferPool::UNPOOLED_BYTES)?,
+            None if unread < BufferPool::UNPOOLED_BYTES => {
+                self.buffers.exact(BufferPool::UNPOOLED_BYTES)?
+            }
             None => self.buffers.exact(unread + BufferPool::UNPOOLED_BYTES)?,
         };
         self.move_into(larger);
         Ok(())
     }
 
-    /// Moves the unconsumed bytes into a buffer of their own size, so that the large one goes back to the pool.
+    /// Moves the unconsumed bytes into a buffer of their own size, so that the large one goes back
+    /// to the pool.
     fn shrink_to_fit(&mut self) {
         if let Ok(exact) = self.buffers.exact(self.end - self.start) {
             self.move_into(exact);

@@ -1,5 +1,5 @@
-//! This module relays a tunnel's bytes between two TCP sockets with splice(2), so that they are never copied to user
-//! space.
+//! This module relays a tunnel's bytes between two TCP sockets with splice(2), so that they are
+//! never copied to user space.
 
 #[cfg(test)]
 mod tests;
@@ -24,19 +24,27 @@ use super::transport::SharedTransport;
 use super::writer::BufferedWriter;
 use crate::error::TransportError;
 
-/// A tunnel that has moved this much is taken for a bulk transfer, and starts to wait for large reads. The count
-/// starts again whenever such a wait times out.
+/// A tunnel that has moved this much is taken for a bulk transfer, and starts to wait for large
+/// reads. The count starts again whenever such a wait times out.
 const BULK_THRESHOLD_BYTES: usize = 1 << 20;
 
 /// The socket option `SO_RCVLOWAT`, for which nix has no type of its own.
 #[derive(Clone)]
 struct ReceiveLowWatermark;
 
-nix::setsockopt_impl!(ReceiveLowWatermark, libc::SOL_SOCKET, libc::SO_RCVLOWAT, usize, SetUsize);
+nix::setsockopt_impl!(
+    ReceiveLowWatermark,
+    libc::SOL_SOCKET,
+    libc::SO_RCVLOWAT,
+    usize,
+    SetUsize
+);
 
-/// While this guard lives, a socket becomes readable only once it has received a given number of bytes.
+/// While this guard lives, a socket becomes readable only once it has received a given number of
+/// bytes.
 ///
-/// A wake-up costs the same for a small read as for a large one, so this makes a bulk transfer cheaper.
+/// A wake-up costs the same for a small read as for a large one, so this makes a bulk transfer
+/// cheaper.
 struct LowWatermarkGuard(SharedTransport);
 
 impl LowWatermarkGuard {
@@ -72,16 +80,23 @@ struct Pipe {
 impl Pipe {
     /// Opens a large pipe, or returns `None` if there is none to be had.
     ///
-    /// The kernel does not enlarge a pipe for a user who has too many, and a small pipe is slower than copying.
+    /// The kernel does not enlarge a pipe for a user who has too many, and a small pipe is slower
+    /// than copying.
     fn open(buffers: &BufferPool) -> Option<Self> {
         let permit = buffers.pipe()?;
         let (read_end, write_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
         let size = buffers.limits().size(PIPE_BYTES);
         fcntl_setpipe_size(&write_end, size).ok()?;
-        Some(Self { read_end, write_end, size, _permit: permit })
+        Some(Self {
+            read_end,
+            write_end,
+            size,
+            _permit: permit,
+        })
     }
 
-    /// Waits until `source` is readable, and moves its bytes into the pipe. Returns 0 at the end of the stream.
+    /// Waits until `source` is readable, and moves its bytes into the pipe. Returns 0 at the end of
+    /// the stream.
     async fn fill_from(&self, source: &SharedTransport) -> io::Result<usize> {
         let operation = |socket: &TcpStream| splice(socket, &self.write_end, self.size);
         poll_fn(|cx| poll_socket_io(source, Interest::READABLE, cx, operation)).await
@@ -97,15 +112,25 @@ impl Pipe {
 impl BufferedWriter {
     /// Forwards what `source` receives without copying it, until `source` goes idle or ends.
     ///
-    /// `on_progress` is called whenever bytes arrive. This method does nothing unless both streams are plain TCP with
-    /// nothing buffered, and a pipe is available. An error concerns this writer: `source` reports its own errors at
-    /// its next read.
-    pub async fn splice(&mut self, source: &mut BufferedReader, on_progress: impl Fn()) -> Result<(), TransportError> {
+    /// `on_progress` is called whenever bytes arrive. This method does nothing unless both streams
+    /// are plain TCP with nothing buffered, and a pipe is available. An error concerns this writer:
+    /// `source` reports its own errors at its next read.
+    pub async fn splice(
+        &mut self,
+        source: &mut BufferedReader,
+        on_progress: impl Fn(),
+    ) -> Result<(), TransportError> {
         let is_tcp = |io: &SharedTransport| lock(io).tcp().is_some();
-        if !source.is_drained() || !self.staged.is_empty() || !is_tcp(&source.io) || !is_tcp(&self.io) {
+        if !source.is_drained()
+            || !self.staged.is_empty()
+            || !is_tcp(&source.io)
+            || !is_tcp(&self.io)
+        {
             return Ok(());
         }
-        let Some(pipe) = Pipe::open(source.buffers()) else { return Ok(()) };
+        let Some(pipe) = Pipe::open(source.buffers()) else {
+            return Ok(());
+        };
 
         let idle_timeout = Deadline::idle(&self.limits, PIPE_IDLE);
         let watermark_timeout = Deadline::idle(&self.limits, PIPE_GATHER);
@@ -117,7 +142,11 @@ impl BufferedWriter {
                 watermark = Some(LowWatermarkGuard::new(&source.io, pipe.size / 2));
             }
 
-            let read_timeout = if watermark.is_some() { watermark_timeout } else { idle_timeout };
+            let read_timeout = if watermark.is_some() {
+                watermark_timeout
+            } else {
+                idle_timeout
+            };
             let Ok(read) = read_timeout.run(pipe.fill_from(&source.io)).await else {
                 if watermark.is_none() {
                     // The source is idle, so the pipe is given back.
@@ -141,7 +170,10 @@ impl BufferedWriter {
 
             self.write_in_progress = true;
             while in_pipe > 0 {
-                match write_timeout.run(pipe.drain_to(&self.io, in_pipe)).await?? {
+                match write_timeout
+                    .run(pipe.drain_to(&self.io, in_pipe))
+                    .await??
+                {
                     0 => return Err(TransportError::Io(ErrorKind::WriteZero)),
                     sent => in_pipe -= sent,
                 }
@@ -152,7 +184,14 @@ impl BufferedWriter {
 }
 
 fn splice(from: impl AsFd, to: impl AsFd, max_len: usize) -> io::Result<usize> {
-    Ok(rustix::pipe::splice(from, None, to, None, max_len, SpliceFlags::NONBLOCK)?)
+    Ok(rustix::pipe::splice(
+        from,
+        None,
+        to,
+        None,
+        max_len,
+        SpliceFlags::NONBLOCK,
+    )?)
 }
 
 /// Runs a non-blocking `operation` on the transport's socket once the socket is ready for it.
@@ -165,7 +204,11 @@ fn poll_socket_io(
     let io = lock(io);
     let socket = io.tcp().ok_or(ErrorKind::Unsupported)?;
     loop {
-        let readiness = if interest.is_readable() { socket.poll_read_ready(cx) } else { socket.poll_write_ready(cx) };
+        let readiness = if interest.is_readable() {
+            socket.poll_read_ready(cx)
+        } else {
+            socket.poll_write_ready(cx)
+        };
         ready!(readiness)?;
         match socket.try_io(interest, || operation(socket)) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}

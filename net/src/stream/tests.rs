@@ -1,4 +1,5 @@
-//! These tests check how much memory a buffered stream holds, the order of its writes, and how it closes.
+//! These tests check how much memory a buffered stream holds, the order of its writes, and how it
+//! closes.
 
 use std::time::Duration;
 
@@ -13,11 +14,16 @@ use crate::error::TransportError;
 /// This is the default size of the buffer pool.
 const POOL_BYTES: usize = 40 << 20;
 
-/// Returns a stream, its peer and its limits. The peer accepts `capacity` bytes before a write has to wait.
+/// Returns a stream, its peer and its limits. The peer accepts `capacity` bytes before a write has
+/// to wait.
 fn pair(capacity: usize) -> (BufferedStream, DuplexStream, Limits) {
     let limits = Limits::default();
     let (local, peer) = duplex(capacity);
-    (BufferedStream::new(local, &BufferPool::new(&limits)), peer, limits)
+    (
+        BufferedStream::new(local, &BufferPool::new(&limits)),
+        peer,
+        limits,
+    )
 }
 
 #[tokio::test(start_paused = true)]
@@ -25,9 +31,15 @@ async fn an_idle_reader_keeps_only_unread_bytes() {
     let (mut stream, mut peer, limits) = pair(1 << 20);
     // A small remainder is not charged to the pool at all.
     for (unread, charged) in [(100, 0), (9000, 9000)] {
-        peer.write_all(&vec![7; unread - stream.reader.bytes().len()]).await.unwrap();
+        peer.write_all(&vec![7; unread - stream.reader.bytes().len()])
+            .await
+            .unwrap();
         assert_eq!(stream.reader.fill().await, Ok(true));
-        assert!(timeout(Duration::from_secs(1), stream.reader.fill()).await.is_err());
+        assert!(
+            timeout(Duration::from_secs(1), stream.reader.fill())
+                .await
+                .is_err()
+        );
         assert_eq!(stream.reader.bytes(), vec![7; unread]);
         assert_eq!(limits.reading(STREAMS).in_use, charged);
     }
@@ -54,8 +66,11 @@ async fn small_and_large_writes_arrive_in_order() {
 
 #[tokio::test(start_paused = true)]
 async fn a_large_head_is_charged_only_while_it_waits() {
-    // A head that the peer accepts at once needs nothing from the pool. One that waits is charged twice its size.
-    for (capacity, reserved, charged, is_sent) in [(10_000, POOL_BYTES, 0, true), (8, 0, 18_000, false)] {
+    // A head that the peer accepts at once needs nothing from the pool. One that waits is charged
+    // twice its size.
+    for (capacity, reserved, charged, is_sent) in
+        [(10_000, POOL_BYTES, 0, true), (8, 0, 18_000, false)]
+    {
         let (mut stream, _idle_peer, limits) = pair(capacity);
         let _reservation = stream.reader.buffers().reserve(reserved).unwrap();
         stream.writer.staged().extend_from_slice(&[0; 9000]);
@@ -80,7 +95,11 @@ async fn closing_times_out_if_the_peer_does_not_respond() {
         let started = Instant::now();
         let linger = true;
         stream.close(linger).await;
-        assert_eq!(started.elapsed(), Duration::from_secs(2), "the default of `egress.close`");
+        assert_eq!(
+            started.elapsed(),
+            Duration::from_secs(2),
+            "the default of `egress.close`"
+        );
         assert_eq!(limits.reading(egress::CLOSE).hits, 1);
     }
 }

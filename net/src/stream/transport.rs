@@ -1,5 +1,5 @@
-//! This module defines the transport under a [`BufferedStream`](crate::BufferedStream), such as a TCP socket, a TLS
-//! session or a stream in memory.
+//! This module defines the transport under a [`BufferedStream`](crate::BufferedStream), such as a
+//! TCP socket, a TLS session or a stream in memory.
 
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
@@ -7,12 +7,14 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 use tokio::net::TcpStream;
 
-/// A bidirectional byte stream, with optional hooks that let a buffered stream use it more efficiently.
+/// A bidirectional byte stream, with optional hooks that let a buffered stream use it more
+/// efficiently.
 pub trait AsyncTransport: AsyncRead + AsyncWrite + Send + Unpin + 'static {
     /// Arranges for the peer to see a failure, such as a TCP reset, when the transport is dropped.
     fn reset(&self) {}
 
-    /// Returns `Pending` only if a read would too, which saves the reader from borrowing a buffer to find that out.
+    /// Returns `Pending` only if a read would too, which saves the reader from borrowing a buffer
+    /// to find that out.
     fn poll_readable(&self, _: &mut Context<'_>) -> Poll<()> {
         Poll::Ready(())
     }
@@ -23,7 +25,8 @@ pub trait AsyncTransport: AsyncRead + AsyncWrite + Send + Unpin + 'static {
     }
 }
 
-/// A transport that the reader and the writer of one stream share. It is locked only for the length of one poll.
+/// A transport that the reader and the writer of one stream share. It is locked only for the length
+/// of one poll.
 pub(super) type SharedTransport = Arc<Mutex<dyn AsyncTransport>>;
 
 impl AsyncTransport for TcpStream {

@@ -10,11 +10,11 @@ use weir_limits::{BufferPool, Deadline, Exceeded, Limits, egress, lock};
 use super::transport::SharedTransport;
 use crate::error::TransportError;
 
-/// Writes to a connection. It combines small writes, so that a head and a short body leave in one TLS record and one
-/// system call.
+/// Writes to a connection. It combines small writes, so that a head and a short body leave in one
+/// TLS record and one system call.
 ///
-/// Every wait for the peer to accept bytes is under the timeout `egress.stall`. After a write is cancelled or fails,
-/// the position in the stream is unknown, and the connection must be aborted.
+/// Every wait for the peer to accept bytes is under the timeout `egress.stall`. After a write is
+/// cancelled or fails, the position in the stream is unknown, and the connection must be aborted.
 pub struct BufferedWriter {
     pub(super) io: SharedTransport,
     buffers: BufferPool,
@@ -42,7 +42,8 @@ impl BufferedWriter {
         !self.write_in_progress
     }
 
-    /// Returns the buffer to which a caller appends a head or framing. It goes out with the next write or flush.
+    /// Returns the buffer to which a caller appends a head or framing. It goes out with the next
+    /// write or flush.
     pub fn staged(&mut self) -> &mut Vec<u8> {
         if self.staged.capacity() == 0 {
             self.staged.reserve(BufferPool::UNPOOLED_BYTES / 2);
@@ -50,7 +51,8 @@ impl BufferedWriter {
         &mut self.staged
     }
 
-    /// Sends `data` and then `suffix`. If they are small, they are only staged until the next flush.
+    /// Sends `data` and then `suffix`. If they are small, they are only staged until the next
+    /// flush.
     pub async fn write(&mut self, data: &[u8], suffix: &[u8]) -> Result<(), TransportError> {
         if self.staged.len() + data.len() + suffix.len() > BufferPool::UNPOOLED_BYTES {
             return self.send(data, suffix).await;
@@ -69,10 +71,13 @@ impl BufferedWriter {
     pub async fn shutdown(&mut self) -> Result<(), TransportError> {
         self.flush().await?;
         let shutdown = poll_fn(|cx| Pin::new(&mut *lock(&self.io)).poll_shutdown(cx));
-        Ok(Deadline::idle(&self.limits, egress::STALL).run(shutdown).await??)
+        Ok(Deadline::idle(&self.limits, egress::STALL)
+            .run(shutdown)
+            .await??)
     }
 
-    /// Writes the staged bytes, `data` and `suffix` with vectored writes, and flushes the transport.
+    /// Writes the staged bytes, `data` and `suffix` with vectored writes, and flushes the
+    /// transport.
     async fn send(&mut self, data: &[u8], suffix: &[u8]) -> Result<(), TransportError> {
         let staged = std::mem::take(&mut self.staged);
         let mut parts = [&staged, data, suffix].map(IoSlice::new);
@@ -83,7 +88,8 @@ impl BufferedWriter {
             return Ok(());
         }
 
-        // If a large head has to wait for the peer, it is charged to the pool, together with its encrypted copy.
+        // If a large head has to wait for the peer, it is charged to the pool, together with its
+        // encrypted copy.
         let mut reservation = None;
         let mut reserve_while_waiting = || -> Result<(), Exceeded> {
             if staged.len() > BufferPool::UNPOOLED_BYTES && reservation.is_none() {
@@ -105,8 +111,8 @@ impl BufferedWriter {
             }
         }
 
-        // TLS may still hold an encrypted copy of `data`. It is charged to the buffer that `data` came from, so it
-        // must be gone before this method returns.
+        // TLS may still hold an encrypted copy of `data`. It is charged to the buffer that `data`
+        // came from, so it must be gone before this method returns.
         let flush = poll_fn(|cx| {
             let poll = Pin::new(&mut *lock(&self.io)).poll_flush(cx);
             call_if_pending(poll, &mut reserve_while_waiting)

@@ -1,6 +1,7 @@
 //! This module terminates a client's TLS, so that the supervisor can read its requests.
 //!
-//! The handshake has two steps, because the answer to the client's ALPN offer may depend on what the upstream selects.
+//! The handshake has two steps, because the answer to the client's ALPN offer may depend on what
+//! the upstream selects.
 
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
@@ -19,7 +20,8 @@ use crate::ca::CertificateAuthority;
 use crate::error::TlsError;
 use crate::stream::BufferedStream;
 
-/// This configuration has everything but the certificate. It resumes no sessions, so there is no cache to bound.
+/// This configuration has everything but the certificate. It resumes no sessions, so there is no
+/// cache to bound.
 static BASE_CONFIG: LazyLock<ServerConfig> = LazyLock::new(|| {
     let no_certificate = Arc::new(ResolvesServerCertUsingSni::new());
     let mut config = with_default_versions(ServerConfig::builder_with_provider(crypto_provider()))
@@ -47,22 +49,38 @@ pub struct ClientHello {
 }
 
 impl ClientHello {
-    /// Reads the ClientHello. The handshake's total timeout runs from now until [`ClientHello::accept`] returns.
+    /// Reads the ClientHello. The handshake's total timeout runs from now until
+    /// [`ClientHello::accept`] returns.
     pub async fn read(stream: BufferedStream) -> Result<Self, TlsError> {
         let (limiter, io) = HandshakeLimiter::begin(stream, Some(HANDSHAKE_BYTES));
-        let start = limiter.run(LazyConfigAcceptor::new(Acceptor::default(), io)).await?;
+        let start = limiter
+            .run(LazyConfigAcceptor::new(Acceptor::default(), io))
+            .await?;
         Ok(Self { limiter, start })
     }
 
     /// Returns the application protocols that the client offers through ALPN, in its order.
     pub fn alpn(&self) -> Vec<Vec<u8>> {
-        self.start.client_hello().alpn().into_iter().flatten().map(<[u8]>::to_vec).collect()
+        self.start
+            .client_hello()
+            .alpn()
+            .into_iter()
+            .flatten()
+            .map(<[u8]>::to_vec)
+            .collect()
     }
 
-    /// Selects a version of HTTP from the client's offer. HTTP/2 is preferred, provided that `admit_http2` agrees.
+    /// Selects a version of HTTP from the client's offer. HTTP/2 is preferred, provided that
+    /// `admit_http2` agrees.
     pub fn choose_http(&self, admit_http2: impl FnOnce() -> bool) -> Option<&'static [u8]> {
         let hello = self.start.client_hello();
-        let offers = |protocol| hello.alpn().into_iter().flatten().any(|offer| offer == protocol);
+        let offers = |protocol| {
+            hello
+                .alpn()
+                .into_iter()
+                .flatten()
+                .any(|offer| offer == protocol)
+        };
         if offers(ALPN_HTTP2) && admit_http2() {
             Some(ALPN_HTTP2)
         } else if offers(ALPN_HTTP1) {
@@ -74,8 +92,8 @@ impl ClientHello {
 
     /// Completes the handshake with a certificate for the name that the client sent.
     ///
-    /// That happens even if the name is not `expected`, so that the client can read the error response.
-    /// `protocol` is the ALPN selection, and must be one that the client offered.
+    /// That happens even if the name is not `expected`, so that the client can read the error
+    /// response. `protocol` is the ALPN selection, and must be one that the client offered.
     pub async fn accept(
         self,
         ca: &CertificateAuthority,

@@ -1,4 +1,5 @@
-//! This module names the versions of HTTP for ALPN, the TLS extension that negotiates the application protocol.
+//! This module names the versions of HTTP for ALPN, the TLS extension that negotiates the
+//! application protocol.
 
 /// This is the ALPN id of HTTP/1.1.
 pub(super) const ALPN_HTTP1: &[u8] = b"http/1.1";

@@ -1,6 +1,8 @@
-//! This module parses the fields of an X.509 certificate (RFC 5280, section 4.1) that webpki does not expose.
+//! This module parses the fields of an X.509 certificate (RFC 5280, section 4.1) that webpki does
+//! not expose.
 //!
-//! The verifier needs them in order to check a self-signed certificate that the operator trusts directly.
+//! The verifier needs them in order to check a self-signed certificate that the operator trusts
+//! directly.
 
 use rustls::CertificateError;
 use rustls::pki_types::UnixTime;
@@ -43,12 +45,14 @@ impl CertificateFields {
         let _serial = fields.next().read_der()?;
         let _algorithm = fields.next().read_der()?;
         let issuer = fields.next().read_der()?;
-        let (not_before, not_after) =
-            fields.next().read_sequence(|period| Ok((read_time(period.next())?, read_time(period.next())?)))?;
+        let (not_before, not_after) = fields
+            .next()
+            .read_sequence(|period| Ok((read_time(period.next())?, read_time(period.next())?)))?;
         let subject = fields.next().read_der()?;
         let _public_key = fields.next().read_der()?;
-        let has_alt_names =
-            fields.read_optional(|reader| reader.read_tagged(Tag::context(EXTENSIONS_TAG), read_has_alt_names))?;
+        let has_alt_names = fields.read_optional(|reader| {
+            reader.read_tagged(Tag::context(EXTENSIONS_TAG), read_has_alt_names)
+        })?;
         Ok(Self {
             not_before,
             not_after,
@@ -70,12 +74,17 @@ impl CertificateFields {
         Ok(())
     }
 
-    /// Returns whether the subject's common name matches `host`. It counts only if there are no alternative names.
+    /// Returns whether the subject's common name matches `host`. It counts only if there are no
+    /// alternative names.
     pub(super) fn common_name_matches(&self, host: &str) -> bool {
-        let wildcard = host.split_once('.').map(|(_, parent)| format!("*.{parent}"));
+        let wildcard = host
+            .split_once('.')
+            .map(|(_, parent)| format!("*.{parent}"));
         let matches_host = |name: &Vec<u8>| {
             name.eq_ignore_ascii_case(host.as_bytes())
-                || wildcard.as_ref().is_some_and(|wildcard| name.eq_ignore_ascii_case(wildcard.as_bytes()))
+                || wildcard
+                    .as_ref()
+                    .is_some_and(|wildcard| name.eq_ignore_ascii_case(wildcard.as_bytes()))
         };
         !self.has_alt_names && self.common_names.iter().any(matches_host)
     }

@@ -1,7 +1,7 @@
 //! This module detects that an upstream has asked for a client certificate.
 //!
-//! weir never presents one. Knowing that it was asked lets weir explain the failure that follows, which would
-//! otherwise look like any closed connection.
+//! weir never presents one. Knowing that it was asked lets weir explain the failure that follows,
+//! which would otherwise look like any closed connection.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -13,8 +13,8 @@ use rustls::sign::CertifiedKey;
 tokio::task_local! {
     /// Whether the server of the current handshake has asked for a client certificate.
     ///
-    /// This is a task-local, and not a field of a new resolver for each connection, because rustls resumes a session
-    /// only under the resolver that began it.
+    /// This is a task-local, and not a field of a new resolver for each connection, because rustls
+    /// resumes a session only under the resolver that began it.
     static CERTIFICATE_REQUESTED: Cell<bool>;
 }
 
@@ -24,7 +24,8 @@ pub(super) struct NoClientCertificate;
 
 impl ResolvesClientCert for NoClientCertificate {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        // This fails outside `detect_certificate_request`, as for an HTTP library that was only given the configuration.
+        // This fails outside `detect_certificate_request`, as for an HTTP library that was only
+        // given the configuration.
         let _ = CERTIFICATE_REQUESTED.try_with(|requested| requested.set(true));
         None
     }
@@ -34,7 +35,8 @@ impl ResolvesClientCert for NoClientCertificate {
     }
 }
 
-/// Runs `handshake`, and returns its output together with whether the server asked for a client certificate.
+/// Runs `handshake`, and returns its output together with whether the server asked for a client
+/// certificate.
 pub(super) async fn detect_certificate_request<T>(handshake: impl Future<Output = T>) -> (T, bool) {
     let watched = async {
         let output = handshake.await;

@@ -1,6 +1,8 @@
-//! This module limits a TLS handshake by an idle timeout, a total timeout, and the number of bytes that the peer sends.
+//! This module limits a TLS handshake by an idle timeout, a total timeout, and the number of bytes
+//! that the peer sends.
 //!
-//! rustls does not report the progress of a handshake, so the handshake runs over a stream that counts what it reads.
+//! rustls does not report the progress of a handshake, so the handshake runs over a stream that
+//! counts what it reads.
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
@@ -36,11 +38,20 @@ pub(super) struct CountingStream {
 }
 
 impl HandshakeLimiter {
-    /// Starts the total timeout. Returns the limiter, and the stream that the handshake must run over.
-    pub(super) fn begin(stream: BufferedStream, size_limit: Option<Limit>) -> (Self, CountingStream) {
+    /// Starts the total timeout. Returns the limiter, and the stream that the handshake must run
+    /// over.
+    pub(super) fn begin(
+        stream: BufferedStream,
+        size_limit: Option<Limit>,
+    ) -> (Self, CountingStream) {
         let received = Arc::new(AtomicUsize::new(0));
         let buffers = stream.reader.buffers().clone();
-        let limiter = Self { buffers, started: Instant::now(), received: Arc::clone(&received), size_limit };
+        let limiter = Self {
+            buffers,
+            started: Instant::now(),
+            received: Arc::clone(&received),
+            size_limit,
+        };
         (limiter, CountingStream { stream, received })
     }
 
@@ -50,11 +61,15 @@ impl HandshakeLimiter {
     }
 
     /// Runs the handshake, or one phase of it, within the limits.
-    pub(super) async fn run<T>(&self, phase: impl Future<Output = io::Result<T>>) -> Result<T, TlsError> {
+    pub(super) async fn run<T>(
+        &self,
+        phase: impl Future<Output = io::Result<T>>,
+    ) -> Result<T, TlsError> {
         let deadline = self.deadline();
         let mut phase = pin!(phase);
         loop {
-            // This wait ends with `None` as soon as bytes arrive, so that the idle timeout starts again.
+            // This wait ends with `None` as soon as bytes arrive, so that the idle timeout starts
+            // again.
             let received_before = self.received.load(Relaxed);
             let progress = poll_fn(|cx| match phase.as_mut().poll(cx) {
                 Poll::Ready(result) => Poll::Ready(Some(result)),
@@ -66,16 +81,27 @@ impl HandshakeLimiter {
             }
 
             if let Some(size_limit) = self.size_limit {
-                self.buffers.limits().check(size_limit, self.received.load(Relaxed))?;
+                self.buffers
+                    .limits()
+                    .check(size_limit, self.received.load(Relaxed))?;
             }
         }
     }
 }
 
 impl CountingStream {
-    /// Polls for readability on behalf of a TLS session, which is ready at once if it still holds plaintext.
-    fn poll_session_readable(&self, session: &rustls::CommonState, cx: &mut Context<'_>) -> Poll<()> {
-        if session.wants_read() { self.stream.poll_readable(cx) } else { Poll::Ready(()) }
+    /// Polls for readability on behalf of a TLS session, which is ready at once if it still holds
+    /// plaintext.
+    fn poll_session_readable(
+        &self,
+        session: &rustls::CommonState,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        if session.wants_read() {
+            self.stream.poll_readable(cx)
+        } else {
+            Poll::Ready(())
+        }
     }
 }
 
@@ -104,16 +130,25 @@ impl AsyncTransport for tokio_rustls::client::TlsStream<CountingStream> {
 }
 
 impl AsyncRead for CountingStream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         let outcome = Pin::new(&mut self.stream).poll_read(cx, buf);
-        self.received.fetch_add(buf.filled().len() - before, Relaxed);
+        self.received
+            .fetch_add(buf.filled().len() - before, Relaxed);
         outcome
     }
 }
 
 impl AsyncWrite for CountingStream {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(cx, bytes)
     }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use rustls::crypto::CryptoProvider;
 use rustls::{ConfigBuilder, ConfigSide, WantsVerifier, WantsVersions};
 
-/// Returns the aws-lc-rs provider. It is passed explicitly, so nothing depends on a process-wide default.
+/// Returns the aws-lc-rs provider. It is passed explicitly, so nothing depends on a process-wide
+/// default.
 pub(crate) fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
@@ -14,5 +15,7 @@ pub(crate) fn crypto_provider() -> Arc<CryptoProvider> {
 pub(super) fn with_default_versions<S: ConfigSide>(
     builder: ConfigBuilder<S, WantsVersions>,
 ) -> ConfigBuilder<S, WantsVerifier> {
-    builder.with_safe_default_protocol_versions().expect("the provider has cipher suites for the default versions")
+    builder
+        .with_safe_default_protocol_versions()
+        .expect("the provider has cipher suites for the default versions")
 }

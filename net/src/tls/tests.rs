@@ -1,4 +1,5 @@
-//! These tests run both sides of TLS over streams in memory, and check the handshake's limits and errors.
+//! These tests run both sides of TLS over streams in memory, and check the handshake's limits and
+//! errors.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +27,11 @@ fn new_ca() -> CertificateAuthority {
 
 fn trusting(ca: &CertificateAuthority) -> TrustStore {
     let mut trust = TrustStore::default();
-    trust.add(vec![PemObject::from_pem_slice(ca.certificate_pem().as_bytes()).unwrap()]).unwrap();
+    trust
+        .add(vec![
+            PemObject::from_pem_slice(ca.certificate_pem().as_bytes()).unwrap(),
+        ])
+        .unwrap();
     trust
 }
 
@@ -36,11 +41,14 @@ fn buffered(io: DuplexStream) -> BufferedStream {
 
 /// Returns the id of the limit that ended a handshake, and the seconds since it `started`.
 fn limit_and_seconds<T>(outcome: Result<T, TlsError>, started: Instant) -> (&'static str, u64) {
-    let Err(TlsError::Limit(exceeded)) = outcome else { panic!("no limit ended the handshake") };
+    let Err(TlsError::Limit(exceeded)) = outcome else {
+        panic!("no limit ended the handshake")
+    };
     (exceeded.limit().id(), started.elapsed().as_secs())
 }
 
-/// Accepts a client that sends `first`, and then one byte at every interval. Returns the id of the limit that ended the handshake, and after how many seconds.
+/// Accepts a client that sends `first`, and then one byte at every interval. Returns the id of the
+/// limit that ended the handshake, and after how many seconds.
 async fn accept_from(first: &[u8], interval_seconds: u64) -> (&'static str, u64) {
     let started = Instant::now();
     let (local, mut peer) = duplex(DUPLEX_BYTES);
@@ -59,18 +67,33 @@ async fn accept_from(first: &[u8], interval_seconds: u64) -> (&'static str, u64)
 #[tokio::test(start_paused = true)]
 async fn a_stalled_handshake_times_out() {
     // A byte every 16 seconds is too slow for the idle timeout of 15.
-    assert_eq!(accept_from(ENDLESS_HELLO, 16).await, ("tls.handshake_idle", 15));
+    assert_eq!(
+        accept_from(ENDLESS_HELLO, 16).await,
+        ("tls.handshake_idle", 15)
+    );
 
     let started = Instant::now();
     let (local, _silent_peer) = duplex(DUPLEX_BYTES);
-    let outcome = TrustStore::default().connect(buffered(local), &host("a.test"), AlpnOffer::Http1.protocols()).await;
-    assert_eq!(limit_and_seconds(outcome, started), ("tls.handshake_idle", 15));
+    let outcome = TrustStore::default()
+        .connect(
+            buffered(local),
+            &host("a.test"),
+            AlpnOffer::Http1.protocols(),
+        )
+        .await;
+    assert_eq!(
+        limit_and_seconds(outcome, started),
+        ("tls.handshake_idle", 15)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_handshake_times_out() {
     // A byte every 14 seconds satisfies the idle timeout, but not the total timeout of 30.
-    assert_eq!(accept_from(ENDLESS_HELLO, 14).await, ("tls.handshake_total", 30));
+    assert_eq!(
+        accept_from(ENDLESS_HELLO, 14).await,
+        ("tls.handshake_total", 30)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -78,7 +101,10 @@ async fn an_oversized_client_hello_is_rejected() {
     let mut first = ENDLESS_HELLO.to_vec();
     first.resize(16_384, 0);
     // The first 16 KiB are within the limit, and the byte that follows five seconds later is not.
-    assert_eq!(accept_from(&first, 5).await, ("tls.client_handshake_bytes", 5));
+    assert_eq!(
+        accept_from(&first, 5).await,
+        ("tls.client_handshake_bytes", 5)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -89,8 +115,16 @@ async fn upstream_certificates_are_verified_and_an_sni_mismatch_is_reported() {
     for (trust, name, expected) in [
         (&trusting, "a.test", (None, Ok(true))),
         (&trusting, "b.test", (None, Ok(false))),
-        (&trusting, "192.0.2.1", (Some(TlsError::WrongName), Err(TlsError::Rejected))),
-        (&TrustStore::default(), "a.test", (Some(TlsError::UnknownIssuer), Err(TlsError::Rejected))),
+        (
+            &trusting,
+            "192.0.2.1",
+            (Some(TlsError::WrongName), Err(TlsError::Rejected)),
+        ),
+        (
+            &TrustStore::default(),
+            "a.test",
+            (Some(TlsError::UnknownIssuer), Err(TlsError::Rejected)),
+        ),
     ] {
         let (local, peer) = duplex(DUPLEX_BYTES);
         let name = host(name);
@@ -99,7 +133,14 @@ async fn upstream_certificates_are_verified_and_an_sni_mismatch_is_reported() {
             trust.connect(buffered(local), &name, AlpnOffer::Http1AndHttp2.protocols()),
             accept_tls(buffered(peer), &ca, &server, || true)
         );
-        assert_eq!((client.err(), accepted.map(|accepted| accepted.server_name_matches)), expected, "{name}");
+        assert_eq!(
+            (
+                client.err(),
+                accepted.map(|accepted| accepted.server_name_matches)
+            ),
+            expected,
+            "{name}"
+        );
     }
 }
 
@@ -113,23 +154,40 @@ async fn any_list_of_protocols_is_offered_and_the_choice_is_reported() {
         let server = async {
             let hello = ClientHello::read(buffered(peer)).await.unwrap();
             assert_eq!(hello.alpn(), offer);
-            hello.accept(&ca, &name, offer.last().map(Vec::as_slice)).await.unwrap()
+            hello
+                .accept(&ca, &name, offer.last().map(Vec::as_slice))
+                .await
+                .unwrap()
         };
-        let (client, _server) = tokio::join!(trust.connect(buffered(local), &name, offer.clone()), server);
+        let (client, _server) =
+            tokio::join!(trust.connect(buffered(local), &name, offer.clone()), server);
         assert_eq!(client.unwrap().alpn.as_ref(), offer.last());
     }
 }
 
-/// Connects to a server that asks for a client certificate, and sends `hello` if the handshake succeeds.
+/// Connects to a server that asks for a client certificate, and sends `hello` if the handshake
+/// succeeds.
 ///
 /// Returns what the client reads. `required` says whether the server insists on the certificate.
-async fn first_read(version: &'static rustls::SupportedProtocolVersion, required: bool) -> Result<Vec<u8>, TlsError> {
+async fn first_read(
+    version: &'static rustls::SupportedProtocolVersion,
+    required: bool,
+) -> Result<Vec<u8>, TlsError> {
     let ca = new_ca();
     let name = host("a.test");
     let mut roots = rustls::RootCertStore::empty();
-    roots.add(PemObject::from_pem_slice(ca.certificate_pem().as_bytes()).unwrap()).unwrap();
-    let verifier = rustls::server::WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider());
-    let verifier = if required { verifier } else { verifier.allow_unauthenticated() };
+    roots
+        .add(PemObject::from_pem_slice(ca.certificate_pem().as_bytes()).unwrap())
+        .unwrap();
+    let verifier = rustls::server::WebPkiClientVerifier::builder_with_provider(
+        roots.into(),
+        crypto_provider(),
+    );
+    let verifier = if required {
+        verifier
+    } else {
+        verifier.allow_unauthenticated()
+    };
     let leaf = ca.leaf(&name, std::time::SystemTime::now()).unwrap();
     let config = rustls::ServerConfig::builder_with_provider(crypto_provider())
         .with_protocol_versions(&[version])
@@ -139,12 +197,18 @@ async fn first_read(version: &'static rustls::SupportedProtocolVersion, required
 
     let (local, peer) = duplex(DUPLEX_BYTES);
     tokio::spawn(async move {
-        let mut stream = tokio_rustls::TlsAcceptor::from(Arc::new(config)).accept(peer).await?;
+        let mut stream = tokio_rustls::TlsAcceptor::from(Arc::new(config))
+            .accept(peer)
+            .await?;
         stream.write_all(b"hello").await?;
         stream.flush().await
     });
 
-    let mut reader = trusting(&ca).connect(buffered(local), &name, Vec::new()).await?.stream.reader;
+    let mut reader = trusting(&ca)
+        .connect(buffered(local), &name, Vec::new())
+        .await?
+        .stream
+        .reader;
     loop {
         match reader.fill().await {
             Ok(true) => {}
@@ -159,7 +223,10 @@ async fn first_read(version: &'static rustls::SupportedProtocolVersion, required
 async fn required_and_optional_client_certificates_are_distinguished() {
     for version in [&rustls::version::TLS12, &rustls::version::TLS13] {
         let [required, optional] = [true, false];
-        assert_eq!(first_read(version, required).await, Err(TlsError::ClientCertificate));
+        assert_eq!(
+            first_read(version, required).await,
+            Err(TlsError::ClientCertificate)
+        );
         assert_eq!(first_read(version, optional).await, Ok(b"hello".to_vec()));
     }
 }
@@ -175,7 +242,10 @@ async fn incompatible_tls_is_distinguished_from_no_tls() {
         let (local, mut peer) = duplex(DUPLEX_BYTES);
         peer.write_all(reply).await.unwrap();
         assert_eq!(
-            TrustStore::default().connect(buffered(local), &host("a.test"), Vec::new()).await.err(),
+            TrustStore::default()
+                .connect(buffered(local), &host("a.test"), Vec::new())
+                .await
+                .err(),
             Some(expected)
         );
     }
@@ -187,10 +257,19 @@ fn a_file_of_roots_is_read_within_its_bound() {
     let mut pem = new_ca().certificate_pem().into_bytes();
     pem.resize(4 << 20, b'\n');
     std::fs::write(&file, &pem).unwrap();
-    assert_eq!(TrustStore::from_file_only(file.path()).unwrap().extra_roots().len(), 1);
+    assert_eq!(
+        TrustStore::from_file_only(file.path())
+            .unwrap()
+            .extra_roots()
+            .len(),
+        1
+    );
     pem.push(b'\n');
     std::fs::write(&file, &pem).unwrap();
     for path in [file.path(), "/dev/zero".as_ref()] {
-        assert_eq!(TrustStore::from_file_only(path).err().unwrap().to_string(), "it is larger than 4MiB");
+        assert_eq!(
+            TrustStore::from_file_only(path).err().unwrap().to_string(),
+            "it is larger than 4MiB"
+        );
     }
 }

@@ -33,7 +33,8 @@ pub struct TrustStore {
     config: Arc<OnceLock<Arc<ClientConfig>>>,
 }
 
-/// The reason why a file of certificates cannot be used. The messages are written to follow the name of the file.
+/// The reason why a file of certificates cannot be used. The messages are written to follow the
+/// name of the file.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum TrustError {
@@ -48,21 +49,26 @@ pub enum TrustError {
 impl TrustStore {
     /// Creates a store that trusts the certificates in a PEM file, and no others.
     pub fn from_file_only(path: &Path) -> Result<Self, TrustError> {
-        let mut trust = Self { only_added: true, ..Self::default() };
+        let mut trust = Self {
+            only_added: true,
+            ..Self::default()
+        };
         trust.add_file(path)?;
         Ok(trust)
     }
 
     /// Adds the certificates in a PEM file. Each may be a root, or a server's own certificate.
     pub fn add_file(&mut self, path: &Path) -> Result<(), TrustError> {
-        let pem = weir_files::read(path, ROOTS_BYTES.row().default).map_err(TrustError::Unreadable)?;
+        let pem =
+            weir_files::read(path, ROOTS_BYTES.row().default).map_err(TrustError::Unreadable)?;
         let roots: Result<_, _> = CertificateDer::pem_slice_iter(without_bom(&pem)).collect();
         self.add(roots.map_err(|_| TrustError::Malformed)?)
     }
 
     /// Adds `roots`, which must all be valid, and of which there must be at least one.
     pub(super) fn add(&mut self, roots: Vec<CertificateDer<'static>>) -> Result<(), TrustError> {
-        let (valid, invalid) = RootCertStore::empty().add_parsable_certificates(roots.iter().cloned());
+        let (valid, invalid) =
+            RootCertStore::empty().add_parsable_certificates(roots.iter().cloned());
         if invalid > 0 {
             return Err(TrustError::Malformed);
         }
@@ -74,7 +80,8 @@ impl TrustStore {
         Ok(())
     }
 
-    /// Returns the certificates that are trusted beyond the system's: the added ones, and those in `SSL_CERT_FILE`.
+    /// Returns the certificates that are trusted beyond the system's: the added ones, and those in
+    /// `SSL_CERT_FILE`.
     pub fn extra_roots(&self) -> Vec<CertificateDer<'static>> {
         let mut roots = self.added.clone();
         if !self.only_added
@@ -94,12 +101,18 @@ impl TrustStore {
     }
 
     /// Returns the rustls configuration, and builds it on a file worker if this is its first use.
-    pub(super) async fn load_client_config(&self, limits: &Limits) -> Result<Arc<ClientConfig>, Exceeded> {
+    pub(super) async fn load_client_config(
+        &self,
+        limits: &Limits,
+    ) -> Result<Arc<ClientConfig>, Exceeded> {
         if let Some(config) = self.config.get() {
             return Ok(Arc::clone(config));
         }
         let trust = self.clone();
-        limits.file_workers().run("trusted roots", move || trust.client_config()).await
+        limits
+            .file_workers()
+            .run("trusted roots", move || trust.client_config())
+            .await
     }
 
     fn build_config(&self) -> Arc<ClientConfig> {
@@ -118,13 +131,19 @@ impl TrustStore {
 }
 
 fn system_bundle() -> Option<&'static Path> {
-    SYSTEM_BUNDLES.into_iter().map(Path::new).find(|path| path.exists())
+    SYSTEM_BUNDLES
+        .into_iter()
+        .map(Path::new)
+        .find(|path| path.exists())
 }
 
-/// Reads a bundle that the operator file does not name. As in OpenSSL, one that cannot be read adds no roots.
+/// Reads a bundle that the operator file does not name. As in OpenSSL, one that cannot be read adds
+/// no roots.
 fn read_bundle(path: &Path) -> Vec<CertificateDer<'static>> {
     match weir_files::read(path, ROOTS_BYTES.row().default) {
-        Ok(pem) => CertificateDer::pem_slice_iter(without_bom(&pem)).map_while(Result::ok).collect(),
+        Ok(pem) => CertificateDer::pem_slice_iter(without_bom(&pem))
+            .map_while(Result::ok)
+            .collect(),
         Err(error) => {
             tracing::debug!(path = %path.display(), %error, "cannot read a bundle of roots");
             Vec::new()

@@ -1,4 +1,5 @@
-//! This module verifies an upstream's certificate, which must either chain to a trusted root or be trusted itself.
+//! This module verifies an upstream's certificate, which must either chain to a trusted root or be
+//! trusted itself.
 
 use std::collections::HashSet;
 
@@ -15,8 +16,8 @@ use super::provider::crypto_provider;
 
 /// Accepts what webpki accepts, and also a trusted certificate that a server presents as its own.
 ///
-/// `openssl req -x509` marks a self-signed certificate as a CA. Clients that use OpenSSL let a server present such a
-/// certificate once they trust it, but webpki does not.
+/// `openssl req -x509` marks a self-signed certificate as a CA. Clients that use OpenSSL let a
+/// server present such a certificate once they trust it, but webpki does not.
 #[derive(Debug)]
 pub(super) struct UpstreamCertVerifier {
     roots: RootCertStore,
@@ -26,12 +27,17 @@ pub(super) struct UpstreamCertVerifier {
 }
 
 impl UpstreamCertVerifier {
-    /// Creates a verifier that accepts each of `trusted` both as a root and as a server's own certificate.
+    /// Creates a verifier that accepts each of `trusted` both as a root and as a server's own
+    /// certificate.
     pub(super) fn new(trusted: Vec<CertificateDer<'static>>) -> Self {
         let fingerprints = trusted.iter().map(fingerprint).collect();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted);
-        Self { roots, fingerprints, algorithms: crypto_provider().signature_verification_algorithms }
+        Self {
+            roots,
+            fingerprints,
+            algorithms: crypto_provider().signature_verification_algorithms,
+        }
     }
 }
 
@@ -46,22 +52,34 @@ impl ServerCertVerifier for UpstreamCertVerifier {
     ) -> Result<ServerCertVerified, Error> {
         let parsed = ParsedCertificate::try_from(presented)?;
         if self.fingerprints.contains(&fingerprint(presented)) {
-            let certificate = CertificateFields::parse(presented).map_err(|_| CertificateError::BadEncoding)?;
+            let certificate =
+                CertificateFields::parse(presented).map_err(|_| CertificateError::BadEncoding)?;
             certificate.check_dates(now)?;
-            // As in OpenSSL, the common name may match. webpki, which is asked otherwise, reads only alternative names.
+            // As in OpenSSL, the common name may match. webpki, which is asked otherwise, reads
+            // only alternative names.
             if !certificate.common_name_matches(&name.to_str()) {
                 verify_server_name(&parsed, name)?;
             }
             return Ok(ServerCertVerified::assertion());
         }
 
-        let chain_result =
-            verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, self.algorithms.all);
+        let chain_result = verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            &self.roots,
+            intermediates,
+            now,
+            self.algorithms.all,
+        );
         if let Err(error) = chain_result {
-            // Whatever webpki objects to in a self-signed certificate, the fix is to trust it, so the error says that.
-            let is_self_signed =
-                CertificateFields::parse(presented).is_ok_and(|certificate| certificate.is_self_issued);
-            return Err(if is_self_signed { CertificateError::UnknownIssuer.into() } else { error });
+            // Whatever webpki objects to in a self-signed certificate, the fix is to trust it, so
+            // the error says that.
+            let is_self_signed = CertificateFields::parse(presented)
+                .is_ok_and(|certificate| certificate.is_self_issued);
+            return Err(if is_self_signed {
+                CertificateError::UnknownIssuer.into()
+            } else {
+                error
+            });
         }
         verify_server_name(&parsed, name)?;
         Ok(ServerCertVerified::assertion())

@@ -1,5 +1,5 @@
-//! This module parses and matches the entries of `upstream_no_proxy`, which lists the destinations that bypass the
-//! corporate proxy.
+//! This module parses and matches the entries of `upstream_no_proxy`, which lists the destinations
+//! that bypass the corporate proxy.
 
 use std::net::IpAddr;
 use std::num::NonZeroU16;
@@ -25,15 +25,22 @@ impl NoProxyEntry {
     /// Parses `*`, or a domain, an address or a CIDR range with an optional `:PORT`.
     pub(super) fn parse(text: &str) -> Option<Self> {
         if text == "*" {
-            return Some(Self { hosts: HostMatcher::Any, port: None });
+            return Some(Self {
+                hosts: HostMatcher::Any,
+                port: None,
+            });
         }
-        // The whole text is tried first, because a bare IPv6 address also ends in a colon and a number.
+        // The whole text is tried first, because a bare IPv6 address also ends in a colon and a
+        // number.
         if let Some(hosts) = HostMatcher::parse(text) {
             return Some(Self { hosts, port: None });
         }
         let (hosts, port) = text.rsplit_once(':')?;
         let port: NonZeroU16 = port.parse().ok()?;
-        Some(Self { hosts: HostMatcher::parse(hosts)?, port: Some(port.get()) })
+        Some(Self {
+            hosts: HostMatcher::parse(hosts)?,
+            port: Some(port.get()),
+        })
     }
 
     /// Returns whether the entry matches `authority`, or an `address` that its host resolved to.
@@ -44,7 +51,9 @@ impl NoProxyEntry {
                 let subdomain = authority.host.as_str().strip_suffix(domain.as_str());
                 subdomain.is_some_and(|labels| labels.is_empty() || labels.ends_with('.'))
             }
-            HostMatcher::Range(range) => address.is_some_and(|address| range.contains(&address.to_canonical())),
+            HostMatcher::Range(range) => {
+                address.is_some_and(|address| range.contains(&address.to_canonical()))
+            }
         };
         host_matches && self.port.is_none_or(|port| port == authority.port)
     }
@@ -55,7 +64,10 @@ impl HostMatcher {
         if let Ok(range) = text.parse() {
             return Some(Self::Range(range));
         }
-        let name = text.strip_prefix("*.").or(text.strip_prefix('.')).unwrap_or(text);
+        let name = text
+            .strip_prefix("*.")
+            .or(text.strip_prefix('.'))
+            .unwrap_or(text);
         let host = Host::parse(name).ok()?;
         Some(match host.ip() {
             Some(address) => Self::Range(address.into()),

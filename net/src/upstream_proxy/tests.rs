@@ -1,4 +1,5 @@
-//! These tests dial through a mock corporate proxy, and check what it is asked and which destinations bypass it.
+//! These tests dial through a mock corporate proxy, and check what it is asked and which
+//! destinations bypass it.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,7 +12,10 @@ use weir_limits::credentials::PROXY_HANDSHAKE;
 use weir_limits::{BufferPool, Limits};
 
 use super::*;
-use crate::{AddressRules, BoxedFuture, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses, Upstream};
+use crate::{
+    AddressRules, BoxedFuture, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses,
+    Upstream,
+};
 
 const PROXY_ADDRESS: &str = "10.0.0.9:3128";
 const TUNNEL_ESTABLISHED: &str = "HTTP/1.0 200 Connection established\r\n\r\n";
@@ -20,7 +24,8 @@ const ANY_CONNECT: &str = "";
 
 /// Resolves every name to three addresses, and plays the proxy on every connection.
 ///
-/// The proxy sends `response` to a CONNECT that contains `trigger`, and does not respond to any other.
+/// The proxy sends `response` to a CONNECT that contains `trigger`, and does not respond to any
+/// other.
 #[derive(Clone, Default)]
 struct MockNetwork {
     trigger: &'static str,
@@ -32,12 +37,21 @@ struct MockNetwork {
 impl DnsLookup for MockNetwork {
     fn lookup<'a>(&'a self, _: &'a Host) -> BoxedFuture<'a, Option<ResolvedAddresses>> {
         let addresses = [1, 2, 3].map(|last| IpAddr::from([192, 0, 2, last])).into();
-        Box::pin(async { Some(ResolvedAddresses { addresses, ttl: Duration::ZERO }) })
+        Box::pin(async {
+            Some(ResolvedAddresses {
+                addresses,
+                ttl: Duration::ZERO,
+            })
+        })
     }
 }
 
 impl Dialer for MockNetwork {
-    fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
+    fn dial<'a>(
+        &'a self,
+        address: SocketAddr,
+        buffers: &'a BufferPool,
+    ) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         self.log.lock().unwrap().push(address.to_string());
         let (local, mut peer) = duplex(1 << 16);
         let mock = self.clone();
@@ -67,23 +81,56 @@ struct DialOutcome {
 }
 
 /// Dials `authority` through a [`MockNetwork`] that has this `trigger` and `response`.
-async fn dial(proxy: UpstreamProxy, authority: &str, trigger: &'static str, response: &str) -> DialOutcome {
-    let mock = MockNetwork { trigger, response: response.into(), ..MockNetwork::default() };
-    let config = NetworkConfig { proxy: Some(proxy), ..NetworkConfig::default() };
-    let network = Network::with_transport(mock.clone(), mock.clone(), config, &BufferPool::new(&Limits::default()));
-    let rules = AddressRules { exact_host: true, from_policy_file: true, ..AddressRules::default() };
-    let destination = network.check_destination(&Authority::parse(authority, None).unwrap(), rules).await.unwrap();
+async fn dial(
+    proxy: UpstreamProxy,
+    authority: &str,
+    trigger: &'static str,
+    response: &str,
+) -> DialOutcome {
+    let mock = MockNetwork {
+        trigger,
+        response: response.into(),
+        ..MockNetwork::default()
+    };
+    let config = NetworkConfig {
+        proxy: Some(proxy),
+        ..NetworkConfig::default()
+    };
+    let network = Network::with_transport(
+        mock.clone(),
+        mock.clone(),
+        config,
+        &BufferPool::new(&Limits::default()),
+    );
+    let rules = AddressRules {
+        exact_host: true,
+        from_policy_file: true,
+        ..AddressRules::default()
+    };
+    let destination = network
+        .check_destination(&Authority::parse(authority, None).unwrap(), rules)
+        .await
+        .unwrap();
     let result = network.dial(&destination).await;
-    DialOutcome { result, log: mock.log.lock().unwrap().clone() }
+    DialOutcome {
+        result,
+        log: mock.log.lock().unwrap().clone(),
+    }
 }
 
 #[tokio::test(start_paused = true)]
 async fn addresses_share_the_proxys_deadline_and_none_is_dialled() {
-    let connect_request = |last| format!("CONNECT 192.0.2.{last}:443 HTTP/1.1\r\nHost: 192.0.2.{last}:443\r\n\r\n");
-    let expected_log = [1, 2, 3].map(|last| [PROXY_ADDRESS.to_owned(), connect_request(last)]).concat();
+    let connect_request =
+        |last| format!("CONNECT 192.0.2.{last}:443 HTTP/1.1\r\nHost: 192.0.2.{last}:443\r\n\r\n");
+    let expected_log = [1, 2, 3]
+        .map(|last| [PROXY_ADDRESS.to_owned(), connect_request(last)])
+        .concat();
 
     // Each of the three addresses gets 10 of the handshake's 30 seconds.
-    for (trigger, seconds, expected_limit) in [("192.0.2.3:443", 20, None), ("nothing", 30, Some(PROXY_HANDSHAKE))] {
+    for (trigger, seconds, expected_limit) in [
+        ("192.0.2.3:443", 20, None),
+        ("nothing", 30, Some(PROXY_HANDSHAKE)),
+    ] {
         let started = Instant::now();
         let outcome = dial(proxy(), "a.test:443", trigger, TUNNEL_ESTABLISHED).await;
         let exceeded_limit = match outcome.result {
@@ -103,22 +150,42 @@ async fn the_proxy_response_head_is_bounded_and_later_bytes_belong_to_the_tunnel
         let padding = "x".repeat(head_len - "HTTP/1.1 200 OK\r\nX: \r\n\r\n".len());
         format!("HTTP/1.1 200 OK\r\nX: {padding}\r\n\r\n220 hello")
     };
-    let upstream = dial(proxy(), "a.test:25", ANY_CONNECT, &response(8192)).await.result.unwrap();
+    let upstream = dial(proxy(), "a.test:25", ANY_CONNECT, &response(8192))
+        .await
+        .result
+        .unwrap();
     assert_eq!(upstream.stream.reader.bytes(), b"220 hello");
 
-    let error = dial(proxy(), "a.test:25", ANY_CONNECT, &response(8193)).await.result.err();
-    assert!(matches!(error, Some(DialError::Limit(exceeded)) if exceeded.limit() == PROXY_HEAD_BYTES));
+    let error = dial(proxy(), "a.test:25", ANY_CONNECT, &response(8193))
+        .await
+        .result
+        .err();
+    assert!(
+        matches!(error, Some(DialError::Limit(exceeded)) if exceeded.limit() == PROXY_HEAD_BYTES)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_200_opens_a_tunnel() {
     for (response, error) in [
-        ("HTTP/1.1 204 No Content\r\n\r\n", UpstreamProxyError::Rejected(204)),
-        ("HTTP/1.1 407 Who\r\n\r\n", UpstreamProxyError::AuthenticationRequired),
+        (
+            "HTTP/1.1 204 No Content\r\n\r\n",
+            UpstreamProxyError::Rejected(204),
+        ),
+        (
+            "HTTP/1.1 407 Who\r\n\r\n",
+            UpstreamProxyError::AuthenticationRequired,
+        ),
         ("HTTP/1.1 2000\r\n\r\n", UpstreamProxyError::Malformed),
         ("SSH-2.0\r\n\r\n", UpstreamProxyError::Malformed),
     ] {
-        assert_eq!(dial(proxy(), "a.test:443", ANY_CONNECT, response).await.result.err(), Some(error.into()));
+        assert_eq!(
+            dial(proxy(), "a.test:443", ANY_CONNECT, response)
+                .await
+                .result
+                .err(),
+            Some(error.into())
+        );
     }
 }
 
@@ -130,7 +197,12 @@ async fn the_name_and_the_login_are_sent_when_asked_for() {
     let head = "CONNECT a.test:80 HTTP/1.1\r\n\
                 Host: a.test:80\r\n\
                 Proxy-Authorization: Basic bWU6cDp3\r\n\r\n";
-    assert_eq!(dial(proxy, "a.test:80", ANY_CONNECT, TUNNEL_ESTABLISHED).await.log[1..], [head]);
+    assert_eq!(
+        dial(proxy, "a.test:80", ANY_CONNECT, TUNNEL_ESTABLISHED)
+            .await
+            .log[1..],
+        [head]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -141,26 +213,57 @@ async fn the_no_proxy_list_picks_what_is_dialled_directly() {
         ("*.CORP.test", "a.b.corp.test:1", "192.0.2.1:1"),
         ("corp.test", "notcorp.test:1", PROXY_ADDRESS),
         ("corp.test:2", "corp.test:1", PROXY_ADDRESS),
-        ("192.0.2.2/31:1,fd00::1,[fd00::2]:1,fd00::/8", "a.test:1", "192.0.2.2:1"),
+        (
+            "192.0.2.2/31:1,fd00::1,[fd00::2]:1,fd00::/8",
+            "a.test:1",
+            "192.0.2.2:1",
+        ),
         ("192.0.2.3", "a.test:1", "192.0.2.3:1"),
         ("x.test", "host.openshell.internal:1", "127.0.0.1:1"),
     ] {
         let mut proxy = proxy();
         proxy.add_no_proxy(list).unwrap();
-        assert_eq!(dial(proxy, authority, ANY_CONNECT, TUNNEL_ESTABLISHED).await.log[0], first_dialled, "{list}");
+        assert_eq!(
+            dial(proxy, authority, ANY_CONNECT, TUNNEL_ESTABLISHED)
+                .await
+                .log[0],
+            first_dialled,
+            "{list}"
+        );
     }
 }
 
 #[test]
 fn invalid_settings_are_rejected() {
-    for url in ["", "p:1", "https://p:1", "http://p", "http://u:w@p:1", "http://p:1/x", "http://p:1?x", "http://p:0"] {
-        assert_eq!(UpstreamProxy::new(url).err(), Some(UpstreamProxyConfigError::Url), "{url}");
+    for url in [
+        "",
+        "p:1",
+        "https://p:1",
+        "http://p",
+        "http://u:w@p:1",
+        "http://p:1/x",
+        "http://p:1?x",
+        "http://p:0",
+    ] {
+        assert_eq!(
+            UpstreamProxy::new(url).err(),
+            Some(UpstreamProxyConfigError::Url),
+            "{url}"
+        );
     }
     for list in ["", " , ", "a b", "10.0.0.0/33", "*:80", "a:x", "http://a"] {
-        assert_eq!(proxy().add_no_proxy(list), Err(UpstreamProxyConfigError::NoProxy), "{list}");
+        assert_eq!(
+            proxy().add_no_proxy(list),
+            Err(UpstreamProxyConfigError::NoProxy),
+            "{list}"
+        );
     }
     for login in ["", "user", ":password", "a:b\nc"] {
-        assert_eq!(proxy().set_basic_auth(login), Err(UpstreamProxyConfigError::Credentials), "{login:?}");
+        assert_eq!(
+            proxy().set_basic_auth(login),
+            Err(UpstreamProxyConfigError::Credentials),
+            "{login:?}"
+        );
     }
 }
 
@@ -169,7 +272,11 @@ fn a_service_is_exempt_by_its_name_or_by_any_of_its_addresses() {
     let mut proxy = proxy();
     proxy.add_no_proxy("corp.test, 192.0.2.0/24").unwrap();
     assert!(proxy.is_exempt("api.corp.test", 443, &[]));
-    assert!(proxy.is_exempt("a.test", 443, &[[198, 51, 100, 1].into(), [192, 0, 2, 1].into()]));
+    assert!(proxy.is_exempt(
+        "a.test",
+        443,
+        &[[198, 51, 100, 1].into(), [192, 0, 2, 1].into()]
+    ));
     assert!(proxy.is_exempt("a.test", 443, &[[127, 0, 0, 1].into()]));
     assert!(!proxy.is_exempt("a.test", 443, &[]));
     assert!(!proxy.is_exempt("a.test", 443, &[[198, 51, 100, 1].into()]));

@@ -1,6 +1,8 @@
 //! This module evaluates the buffered body of a GraphQL, JSON-RPC or MCP request.
 //!
-//! It parses the body, has `message` evaluate each call or operation in it, and returns the most severe verdict. The methods belong to [`Grant`], the policy's permission for one connection. The `handler` is the endpoint that was selected for the request.
+//! It parses the body, has `message` evaluate each call or operation in it, and returns the most
+//! severe verdict. The methods belong to [`Grant`], the policy's permission for one connection. The
+//! `handler` is the endpoint that was selected for the request.
 
 use weir_l7::http::Request;
 use weir_l7::jsonrpc::{RequestIds, RpcMessages};
@@ -23,18 +25,25 @@ pub struct BodyDecision {
     pub source: RuleSource,
     /// Holds the ids of the calls, so that a denial can be sent as a JSON-RPC error.
     pub request_ids: Option<RequestIds>,
-    /// Is set if the response may list tools. Those for which [`Grant::may_call_tool`] is false must be removed from it.
+    /// Is set if the response may list tools. Those for which [`Grant::may_call_tool`] is false
+    /// must be removed from it.
     pub lists_tools: bool,
 }
 
 impl BodyDecision {
     fn new(verdict: Verdict, source: RuleSource) -> Self {
-        Self { verdict, source, request_ids: None, lists_tools: false }
+        Self {
+            verdict,
+            source,
+            request_ids: None,
+            lists_tools: false,
+        }
     }
 }
 
 impl Grant {
-    /// Evaluates a complete body, together with its head. No state is kept, so a body that middleware has changed can be evaluated again.
+    /// Evaluates a complete body, together with its head. No state is kept, so a body that
+    /// middleware has changed can be evaluated again.
     pub fn evaluate_body(
         &self,
         inspection: &BodyInspection,
@@ -47,7 +56,8 @@ impl Grant {
             Err(error) => error,
         };
 
-        // Under `--allow`, a request with no body and no query carries nothing that a deny rule could match.
+        // Under `--allow`, a request with no body and no query carries nothing that a deny rule
+        // could match.
         let is_blank = body.is_empty() && request.target.query().is_none() && !request.websocket;
         let (verdict, source) = match &self.cli_allow {
             Some(flag) if is_blank => (Verdict::Allow, flag.clone()),
@@ -61,7 +71,11 @@ impl Grant {
         if inspection.handler.handling.strict_tool_names && !mcp::is_strict_tool_name(tool) {
             return false;
         }
-        let (verdict, _) = self.evaluate_call(&inspection.handler, &inspection.path, CallFacts::ListedTool(tool));
+        let (verdict, _) = self.evaluate_call(
+            &inspection.handler,
+            &inspection.path,
+            CallFacts::ListedTool(tool),
+        );
         !matches!(verdict, Verdict::Deny(_))
     }
 
@@ -80,8 +94,9 @@ impl Grant {
 
         if inspection.is_graphql() {
             let queries = graphql::parse_request(request, body, limits)?;
-            let verdicts =
-                queries.iter().map(|query| self.evaluate_operation(&inspection.handler, &inspection.path, query));
+            let verdicts = queries
+                .iter()
+                .map(|query| self.evaluate_operation(&inspection.handler, &inspection.path, query));
             let (verdict, source) = most_severe(inspection, verdicts);
             Ok(BodyDecision::new(verdict, source))
         } else if inspection.is_mcp() {
@@ -99,12 +114,27 @@ impl Grant {
         limits: &Limits,
     ) -> Result<BodyDecision, ContentError> {
         let messages = RpcMessages::parse_post(request, body, limits)?;
-        let verdicts = messages.all.iter().map(|message| match message.method.as_deref() {
-            Some(method) => self.evaluate_call(&inspection.handler, &inspection.path, CallFacts::JsonRpc(method)),
-            None => invalid_content(inspection, ContentError::Expected("a call, and not a response")),
-        });
+        let verdicts = messages
+            .all
+            .iter()
+            .map(|message| match message.method.as_deref() {
+                Some(method) => self.evaluate_call(
+                    &inspection.handler,
+                    &inspection.path,
+                    CallFacts::JsonRpc(method),
+                ),
+                None => invalid_content(
+                    inspection,
+                    ContentError::Expected("a call, and not a response"),
+                ),
+            });
         let (verdict, source) = most_severe(inspection, verdicts);
-        Ok(BodyDecision { verdict, source, request_ids: messages.request_ids(), lists_tools: false })
+        Ok(BodyDecision {
+            verdict,
+            source,
+            request_ids: messages.request_ids(),
+            lists_tools: false,
+        })
     }
 
     fn evaluate_mcp(
@@ -121,33 +151,56 @@ impl Grant {
         if request.method.as_str() != "POST" {
             let message = McpMessage::parse_bodiless(request, body)?;
             let (verdict, source) = self.evaluate_call(handler, path, CallFacts::Mcp(&message));
-            // The HTTP+SSE transport sends every response on the GET stream, and later transports resume on it.
+            // The HTTP+SSE transport sends every response on the GET stream, and later transports
+            // resume on it.
             let lists_tools = filters_tools && request.method.as_str() == "GET";
-            return Ok(BodyDecision { verdict, source, request_ids: None, lists_tools });
+            return Ok(BodyDecision {
+                verdict,
+                source,
+                request_ids: None,
+                lists_tools,
+            });
         }
 
         let messages = RpcMessages::parse_post(request, body, limits)?;
-        let (verdict, source) =
-            match McpMessage::parse_all(&request.fields, &messages, handler.handling.strict_tool_names) {
-                Ok(calls) => {
-                    let verdicts = calls.iter().map(|call| self.evaluate_call(handler, path, CallFacts::Mcp(call)));
-                    most_severe(inspection, verdicts)
-                }
-                // The ids are known by now, so this denial can still be a JSON-RPC error.
-                Err(error) => invalid_content(inspection, error),
-            };
-        let lists_tools =
-            filters_tools && messages.all.iter().any(|message| message.method.as_deref() == Some(TOOLS_LIST));
-        Ok(BodyDecision { verdict, source, request_ids: messages.request_ids(), lists_tools })
+        let (verdict, source) = match McpMessage::parse_all(
+            &request.fields,
+            &messages,
+            handler.handling.strict_tool_names,
+        ) {
+            Ok(calls) => {
+                let verdicts = calls
+                    .iter()
+                    .map(|call| self.evaluate_call(handler, path, CallFacts::Mcp(call)));
+                most_severe(inspection, verdicts)
+            }
+            // The ids are known by now, so this denial can still be a JSON-RPC error.
+            Err(error) => invalid_content(inspection, error),
+        };
+        let lists_tools = filters_tools
+            && messages
+                .all
+                .iter()
+                .any(|message| message.method.as_deref() == Some(TOOLS_LIST));
+        Ok(BodyDecision {
+            verdict,
+            source,
+            request_ids: messages.request_ids(),
+            lists_tools,
+        })
     }
 }
 
 /// Returns the denial of a body that cannot be evaluated, which applies in audit mode too.
 fn invalid_content(inspection: &BodyInspection, error: ContentError) -> (Verdict, RuleSource) {
-    (Verdict::Deny(DenyReason::InvalidContent(error)), inspection.handler.source.clone())
+    (
+        Verdict::Deny(DenyReason::InvalidContent(error)),
+        inspection.handler.source.clone(),
+    )
 }
 
-/// Returns the first denial, or else the first violation, or else the first verdict. An empty batch is invalid.
+/// Returns the first denial, or else the first violation, or else the first verdict. An empty batch
+/// is invalid.
 fn most_severe(
     inspection: &BodyInspection,
     verdicts: impl Iterator<Item = (Verdict, RuleSource)>,

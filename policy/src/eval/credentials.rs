@@ -1,6 +1,9 @@
-//! This module tells the credential injector what a policy says about secrets: where they are bound, how they are injected, and where no rule would limit their use.
+//! This module tells the credential injector what a policy says about secrets: where they are
+//! bound, how they are injected, and where no rule would limit their use.
 //!
-//! The sandbox has only placeholders, which the proxy replaces with secrets in outgoing requests. A secret belongs to a *provider*, whose *profile* describes one service and adds that service's endpoints to the policy.
+//! The sandbox has only placeholders, which the proxy replaces with secrets in outgoing requests. A
+//! secret belongs to a *provider*, whose *profile* describes one service and adds that service's
+//! endpoints to the policy.
 
 use weir_l7::Target;
 
@@ -15,9 +18,11 @@ use crate::model::policy::Policy;
 pub struct CredentialRules<'a> {
     /// Says whether placeholders in the body are replaced, under `request_body_credential_rewrite`.
     pub rewrite_body: bool,
-    /// Says whether placeholders in WebSocket text are replaced, under `websocket_credential_rewrite`.
+    /// Says whether placeholders in WebSocket text are replaced, under
+    /// `websocket_credential_rewrite`.
     pub rewrite_messages: bool,
-    /// Says whether a secret may be sent where no rule applies, under `allow_uninspected_credentials`.
+    /// Says whether a secret may be sent where no rule applies, under
+    /// `allow_uninspected_credentials`.
     pub allow_uninspected: bool,
     /// Says how the request is signed, under `credential_signing`.
     pub signing: Option<SigningRules<'a>>,
@@ -74,29 +79,43 @@ impl<'a> CredentialRules<'a> {
 impl Grant {
     /// Returns the credential settings for an allowed request to `target`.
     pub fn credential_rules(&self, target: &Target) -> CredentialRules<'_> {
-        if !self.groups.iter().any(|group| group.has_credential_settings) {
+        if !self
+            .groups
+            .iter()
+            .any(|group| group.has_credential_settings)
+        {
             return CredentialRules::default();
         }
 
         let canonical = target.canonical();
-        let path = canonical.as_ref().map_or_else(|_| target.path(), |canonical| canonical.as_str());
+        let path = canonical
+            .as_ref()
+            .map_or_else(|_| target.path(), |canonical| canonical.as_str());
         let handler = match self.select(path) {
             Some(inspected) => Some(inspected.as_ref()),
-            None => self.endpoints().find(|endpoint| !endpoint.is_inspected() && endpoint.selects(path)),
+            None => self
+                .endpoints()
+                .find(|endpoint| !endpoint.is_inspected() && endpoint.selects(path)),
         };
-        let Some(handler) = handler else { return CredentialRules::default() };
+        let Some(handler) = handler else {
+            return CredentialRules::default();
+        };
         let rules = CredentialRules::for_endpoint(handler);
 
-        // An endpoint that adds rules to a profile's need not repeat how the profile's secrets are used.
+        // An endpoint that adds rules to a profile's need not repeat how the profile's secrets are
+        // used.
         if !handler.is_from_profile()
-            && let Some(profile) = self.select_from_profiles(path).min_by_key(|endpoint| endpoint.precedence())
+            && let Some(profile) = self
+                .select_from_profiles(path)
+                .min_by_key(|endpoint| endpoint.precedence())
         {
             return rules.or(CredentialRules::for_endpoint(profile));
         }
         rules
     }
 
-    /// Returns whether the policy's endpoints allow the connection without rules, and none of them has `allow_uninspected_credentials`.
+    /// Returns whether the policy's endpoints allow the connection without rules, and none of them
+    /// has `allow_uninspected_credentials`.
     pub fn is_unsafe_for_credentials(&self) -> bool {
         self.mode != ConnectionMode::Inspect
             && self.cli_allow.is_none()
@@ -120,9 +139,12 @@ impl Policy {
         bindings
     }
 
-    /// Finds an endpoint that shares a host and a port with `bindings`, has no rules, and lacks `allow_uninspected_credentials`.
+    /// Finds an endpoint that shares a host and a port with `bindings`, has no rules, and lacks
+    /// `allow_uninspected_credentials`.
     ///
-    /// Two kinds of endpoint are left for [`Grant::is_unsafe_for_credentials`] to check on each connection: one without a host, since it would overlap everything, and one that gets its rules from a profile's endpoint for the same host.
+    /// Two kinds of endpoint are left for [`Grant::is_unsafe_for_credentials`] to check on each
+    /// connection: one without a host, since it would overlap everything, and one that gets its
+    /// rules from a profile's endpoint for the same host.
     pub fn find_endpoint_unsafe_for_credentials(&self, bindings: &[Binding]) -> Option<RuleSource> {
         let endpoints = self.index.endpoints();
         let profile_hosts: Vec<_> = endpoints
@@ -132,12 +154,18 @@ impl Policy {
             .collect();
 
         let unsafe_endpoints = endpoints.iter().filter(|endpoint| {
-            let has_profile_rules = || !endpoint.is_tunnel() && profile_hosts.contains(&endpoint.host.as_str());
+            let has_profile_rules =
+                || !endpoint.is_tunnel() && profile_hosts.contains(&endpoint.host.as_str());
             endpoint.is_unsafe_for_credentials()
                 && !endpoint.host.is_any()
-                && bindings.iter().any(|binding| binding.may_overlap(&endpoint.host, &endpoint.ports))
+                && bindings
+                    .iter()
+                    .any(|binding| binding.may_overlap(&endpoint.host, &endpoint.ports))
                 && !has_profile_rules()
         });
-        unsafe_endpoints.map(|endpoint| &endpoint.source).min().cloned()
+        unsafe_endpoints
+            .map(|endpoint| &endpoint.source)
+            .min()
+            .cloned()
     }
 }

@@ -16,16 +16,23 @@ pub struct Decision {
     pub verdict: Verdict,
     /// Identifies the rule that decided, or the endpoint if no rule did.
     pub source: RuleSource,
-    /// Holds the target to send upstream instead, if a path rule applied and the path had `.` or `..` segments.
+    /// Holds the target to send upstream instead, if a path rule applied and the path had `.` or
+    /// `..` segments.
     pub rewritten_target: Option<Target>,
-    /// Is set if the body must be evaluated too. Nothing may be sent until [`Grant::evaluate_body`](crate::Grant::evaluate_body) has allowed it.
+    /// Is set if the body must be evaluated too. Nothing may be sent until
+    /// [`Grant::evaluate_body`](crate::Grant::evaluate_body) has allowed it.
     pub inspection: Option<BodyInspection>,
 }
 
 impl Decision {
     /// Creates a final decision that leaves the request unchanged.
     pub(crate) fn new(verdict: Verdict, source: RuleSource) -> Self {
-        Self { verdict, source, rewritten_target: None, inspection: None }
+        Self {
+            verdict,
+            source,
+            rewritten_target: None,
+            inspection: None,
+        }
     }
 }
 
@@ -34,16 +41,22 @@ impl Decision {
 pub enum Verdict {
     /// The policy allows the traffic.
     Allow,
-    /// The traffic breaks the rules of an endpoint in audit mode. It is forwarded, and logged as a violation.
+    /// The traffic breaks the rules of an endpoint in audit mode. It is forwarded, and logged as a
+    /// violation.
     Audit(DenyReason),
     /// The policy denies the traffic.
     Deny(DenyReason),
 }
 
 impl Verdict {
-    /// Returns the verdict on traffic that breaks the rules of `endpoint`, which depends on its `enforcement`.
+    /// Returns the verdict on traffic that breaks the rules of `endpoint`, which depends on its
+    /// `enforcement`.
     pub(crate) fn for_violation(endpoint: &Endpoint, reason: DenyReason) -> Self {
-        if endpoint.handling.enforce { Self::Deny(reason) } else { Self::Audit(reason) }
+        if endpoint.handling.enforce {
+            Self::Deny(reason)
+        } else {
+            Self::Audit(reason)
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! When the rules of an endpoint match on bodies, evaluating a request's head yields a [`BodyInspection`]. It tells the proxy how much to buffer before the body can be evaluated.
+//! When the rules of an endpoint match on bodies, evaluating a request's head yields a
+//! [`BodyInspection`]. It tells the proxy how much to buffer before the body can be evaluated.
 
 use std::sync::Arc;
 
@@ -24,7 +25,10 @@ impl BodyInspection {
             Some(Protocol::Mcp) => policy::MCP_BODY_BYTES,
             _ => policy::JSON_RPC_BODY_BYTES,
         };
-        (limit, self.handler.handling.max_body_bytes.unwrap_or_default())
+        (
+            limit,
+            self.handler.handling.max_body_bytes.unwrap_or_default(),
+        )
     }
 
     /// Returns the most memory that evaluating this request needs, in addition to the body itself.

@@ -1,10 +1,12 @@
-//! This module lists the reasons for which a policy denies traffic, with a stable code and a message for each.
+//! This module lists the reasons for which a policy denies traffic, with a stable code and a
+//! message for each.
 
 use std::fmt;
 
 use weir_l7::{ContentError, TargetError};
 
-/// Says why a policy denies traffic. No variant holds text from a peer, so a reason is always safe to log.
+/// Says why a policy denies traffic. No variant holds text from a peer, so a reason is always safe
+/// to log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DenyReason {
     /// No endpoint matches the host.
@@ -13,7 +15,8 @@ pub enum DenyReason {
     PortNotListed,
     /// An entry matches the destination, but none is for this program.
     BinaryNotListed,
-    /// The entries for the destination name specific programs, and the caller could not be identified.
+    /// The entries for the destination name specific programs, and the caller could not be
+    /// identified.
     CallerUnknown,
     /// The endpoint's `allowed_ips` has an item that is malformed or always blocked.
     InvalidAllowedIps,
@@ -59,7 +62,9 @@ impl DenyReason {
             Self::NoEndpointPath => "no_endpoint_path",
             Self::UpgradeRequired => "upgrade_required",
             Self::BinaryMessage => "binary_message",
-            Self::NoRule | Self::NoMethodRule | Self::NoToolRule | Self::NoOperationRule => "no_rule",
+            Self::NoRule | Self::NoMethodRule | Self::NoToolRule | Self::NoOperationRule => {
+                "no_rule"
+            }
             Self::RevisionNotListed => "revision_not_listed",
             Self::UnregisteredQuery => "unregistered_query",
             Self::RefNotListed => "ref_not_listed",
@@ -70,7 +75,8 @@ impl DenyReason {
         }
     }
 
-    /// Returns whether one more allow rule would permit the traffic. `--learn` and `--ask` apply only to such denials.
+    /// Returns whether one more allow rule would permit the traffic. `--learn` and `--ask` apply
+    /// only to such denials.
     pub fn is_missing_rule(self) -> bool {
         matches!(
             self,
@@ -92,26 +98,42 @@ impl fmt::Display for DenyReason {
         let message = match self {
             Self::HostNotListed => "the policy does not list this host",
             Self::PortNotListed => "the policy lists this host, but not this port",
-            Self::BinaryNotListed => "the policy allows this destination only to other programs (see `binaries`)",
+            Self::BinaryNotListed => {
+                "the policy allows this destination only to other programs (see `binaries`)"
+            }
             Self::CallerUnknown => {
                 "the calling program could not be identified, \
                  and the policy allows this destination only to named `binaries`"
             }
-            Self::InvalidAllowedIps => "the endpoint's `allowed_ips` holds a malformed or always-blocked entry",
-            Self::NoEndpointPath => "no endpoint for this destination has a `path` that covers the request",
-            Self::UpgradeRequired => "this is a `websocket` endpoint, which takes only WebSocket upgrades",
-            Self::BinaryMessage => "GraphQL operation rules apply here, and a binary message would get past them",
+            Self::InvalidAllowedIps => {
+                "the endpoint's `allowed_ips` holds a malformed or always-blocked entry"
+            }
+            Self::NoEndpointPath => {
+                "no endpoint for this destination has a `path` that covers the request"
+            }
+            Self::UpgradeRequired => {
+                "this is a `websocket` endpoint, which takes only WebSocket upgrades"
+            }
+            Self::BinaryMessage => {
+                "GraphQL operation rules apply here, and a binary message would get past them"
+            }
             Self::NoRule => "no rule of the policy allows this method, path and query",
             Self::NoMethodRule => "no rule of the policy allows this JSON-RPC method",
             Self::NoToolRule => "no rule of the policy allows this tool with these arguments",
-            Self::RevisionNotListed => "this revision of MCP is not among the endpoint's `mcp.versions`",
-            Self::NoOperationRule => "no rule of the policy allows this GraphQL operation with all of its root fields",
+            Self::RevisionNotListed => {
+                "this revision of MCP is not among the endpoint's `mcp.versions`"
+            }
+            Self::NoOperationRule => {
+                "no rule of the policy allows this GraphQL operation with all of its root fields"
+            }
             Self::UnregisteredQuery => {
                 "a persisted query needs `persisted_queries: allow_registered` \
                  and an entry in `graphql_persisted_queries`"
             }
             Self::RefNotListed => "the policy's `git.push` does not list the ref",
-            Self::RefDeletion => "the policy's `git.delete` does not list the ref, so it may not be deleted",
+            Self::RefDeletion => {
+                "the policy's `git.delete` does not list the ref, so it may not be deleted"
+            }
             Self::DenyRule => "a deny rule of the policy forbids this request",
             Self::InvalidTarget(error) => return error.fmt(f),
             Self::InvalidContent(error) => return error.fmt(f),

@@ -1,4 +1,5 @@
-//! This module reads an endpoint's `allowed_ips`, the ranges that every address of its host must be in.
+//! This module reads an endpoint's `allowed_ips`, the ranges that every address of its host must be
+//! in.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
@@ -38,14 +39,20 @@ pub(super) fn read(items: &[TextNode<'_>]) -> AddressRanges {
         let text = item.text.trim();
         let mut report_invalid = |problem: &str| {
             has_invalid = true;
-            item.node.warn(format!("{} {problem}, so every connection to this endpoint is refused", quote(text)));
+            item.node.warn(format!(
+                "{} {problem}, so every connection to this endpoint is refused",
+                quote(text)
+            ));
         };
         let Some(range) = parse_range(text) else {
             report_invalid("is not an IP address or a CIDR range");
             continue;
         };
 
-        if ALWAYS_BLOCKED.iter().any(|blocked| blocked.contains(&range) || range.contains(blocked)) {
+        if ALWAYS_BLOCKED
+            .iter()
+            .any(|blocked| blocked.contains(&range) || range.contains(blocked))
+        {
             report_invalid(
                 "takes in loopback, link-local or unspecified addresses, \
                  which are always blocked",
@@ -60,16 +67,26 @@ pub(super) fn read(items: &[TextNode<'_>]) -> AddressRanges {
     }
     ranges.sort_unstable();
     ranges.dedup();
-    AddressRanges { ranges: ranges.into(), has_invalid }
+    AddressRanges {
+        ranges: ranges.into(),
+        has_invalid,
+    }
 }
 
-/// Parses a CIDR range or a single address. An IPv4-mapped range becomes IPv4, as resolved addresses do.
+/// Parses a CIDR range or a single address. An IPv4-mapped range becomes IPv4, as resolved
+/// addresses do.
 fn parse_range(text: &str) -> Option<IpNet> {
-    let range = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()?.trunc();
+    let range = text
+        .parse()
+        .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
+        .ok()?
+        .trunc();
     match (range, range.addr().to_canonical()) {
-        (IpNet::V6(_), mapped @ IpAddr::V4(_)) => {
-            IpNet::new(mapped, range.prefix_len().checked_sub(IPV4_MAPPED_PREFIX_LEN)?).ok()
-        }
+        (IpNet::V6(_), mapped @ IpAddr::V4(_)) => IpNet::new(
+            mapped,
+            range.prefix_len().checked_sub(IPV4_MAPPED_PREFIX_LEN)?,
+        )
+        .ok(),
         _ => Some(range),
     }
 }

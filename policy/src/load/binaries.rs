@@ -1,4 +1,5 @@
-//! This module reads the `binaries` list of a policy entry or a profile, which names the programs that it applies to.
+//! This module reads the `binaries` list of a policy entry or a profile, which names the programs
+//! that it applies to.
 
 use super::pattern;
 use crate::matcher::binaries::Binaries;
@@ -20,7 +21,8 @@ pub(super) fn read_item(node: Node<'_>) -> Option<TextNode<'_>> {
     }
 
     let fields = node.fields("a binary", keys::BINARY);
-    // `harness` has no effect in weir, but policies written for OpenShell have it. Reading it reports a value that is not a boolean.
+    // `harness` has no effect in weir, but policies written for OpenShell have it. Reading it
+    // reports a value that is not a boolean.
     fields.boolean("harness");
     let path = fields.require("path")?.text_node()?;
     if !path.text.starts_with(['/', '*', '{']) {
@@ -39,7 +41,9 @@ pub(super) fn compile(paths: &[TextNode<'_>]) -> Binaries {
         if matches!(path.text, "/**" | "**") {
             binaries.any_program = true;
         } else if path.text.contains('*') {
-            binaries.globs.push(pattern::compile_glob(path, Dialect::Narrow(b'/')));
+            binaries
+                .globs
+                .push(pattern::compile_glob(path, Dialect::Narrow(b'/')));
         } else if path.text.starts_with('/') {
             binaries.paths.insert(path.text.into());
         }

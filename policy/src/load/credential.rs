@@ -1,6 +1,8 @@
-//! This module reads one item of a profile's `credentials`, with its `refresh` and `token_grant` sections.
+//! This module reads one item of a profile's `credentials`, with its `refresh` and `token_grant`
+//! sections.
 //!
-//! A profile is the YAML file that describes a service: its credentials, and the endpoints to which they may be sent. The hosts, ports and paths of such an endpoint are called a [`Binding`].
+//! A profile is the YAML file that describes a service: its credentials, and the endpoints to which
+//! they may be sent. The hosts, ports and paths of such an endpoint are called a [`Binding`].
 
 use std::collections::HashSet;
 
@@ -52,15 +54,22 @@ const STRATEGIES: [&str; 6] = [
     "google_service_account_jwt",
     "aws_sts_assume_role",
 ];
-/// A credential may not be put in these headers, because they decide where a request goes and where it ends.
+/// A credential may not be put in these headers, because they decide where a request goes and where
+/// it ends.
 const FRAMING_HEADERS: [&str; 4] = ["host", "content-length", "transfer-encoding", "connection"];
 
-/// Reads a credential of a profile whose endpoints are `bindings`. It returns `None` after an error.
+/// Reads a credential of a profile whose endpoints are `bindings`. It returns `None` after an
+/// error.
 pub(super) fn read(node: Node<'_>, bindings: &[Binding]) -> Option<CredentialSpec> {
     let fields = node.fields("a credential", &CREDENTIAL_KEYS);
-    let token_grant = fields.non_empty("token_grant").and_then(|node| read_token_grant(node, bindings));
+    let token_grant = fields
+        .non_empty("token_grant")
+        .and_then(|node| read_token_grant(node, bindings));
     Some(CredentialSpec {
-        variables: fields.list("env_vars").filter_map(read_variable_name).collect(),
+        variables: fields
+            .list("env_vars")
+            .filter_map(read_variable_name)
+            .collect(),
         required: fields.is_true("required"),
         discoverable: true,
         auth_style: read_auth_style(&fields, token_grant.is_some())?,
@@ -73,17 +82,29 @@ pub(super) fn read(node: Node<'_>, bindings: &[Binding]) -> Option<CredentialSpe
 /// Reads the name of an environment variable.
 pub(super) fn read_variable_name(node: Node<'_>) -> Option<String> {
     let name = node.text()?;
-    if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+    if name.is_empty()
+        || !name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    {
         node.error("a variable's name holds only letters, digits and `_`");
     }
     Some(name.into())
 }
 
-/// Reads one of the `keywords`. In a profile, letter case does not matter, and `-` may stand for `_`.
-pub(super) fn read_keyword(fields: &Fields<'_>, name: &str, keywords: &[&'static str]) -> Option<&'static str> {
+/// Reads one of the `keywords`. In a profile, letter case does not matter, and `-` may stand for
+/// `_`.
+pub(super) fn read_keyword(
+    fields: &Fields<'_>,
+    name: &str,
+    keywords: &[&'static str],
+) -> Option<&'static str> {
     let TextNode { text, node } = fields.text(name)?;
     let normalized = text.trim().replace('-', "_");
-    let found = keywords.iter().copied().find(|keyword| keyword.eq_ignore_ascii_case(&normalized));
+    let found = keywords
+        .iter()
+        .copied()
+        .find(|keyword| keyword.eq_ignore_ascii_case(&normalized));
     if found.is_none() {
         node.error_with_help(
             format!("{} is not a value of `{name}`", quote(text)),
@@ -93,9 +114,14 @@ pub(super) fn read_keyword(fields: &Fields<'_>, name: &str, keywords: &[&'static
     found
 }
 
-/// Reads `auth_style`, and the key that goes with the chosen style. With a `token_grant`, the default is a bearer token in `Authorization`.
+/// Reads `auth_style`, and the key that goes with the chosen style. With a `token_grant`, the
+/// default is a bearer token in `Authorization`.
 fn read_auth_style(fields: &Fields<'_>, has_token_grant: bool) -> Option<AuthStyle> {
-    let style = read_keyword(fields, "auth_style", &["basic", "bearer", "header", "query", "path"]);
+    let style = read_keyword(
+        fields,
+        "auth_style",
+        &["basic", "bearer", "header", "query", "path"],
+    );
     match style {
         Some("header") => Some(AuthStyle::Header(read_header_name(fields)?)),
         Some("bearer") | None if has_token_grant && fields.non_empty("header_name").is_none() => {
@@ -104,15 +130,21 @@ fn read_auth_style(fields: &Fields<'_>, has_token_grant: bool) -> Option<AuthSty
         None if !has_token_grant => Some(AuthStyle::Anywhere),
         Some("bearer") | None => Some(AuthStyle::Bearer(read_header_name(fields)?)),
         Some(_) if has_token_grant => {
-            fields.get("auth_style")?.error("a `token_grant` is sent as `bearer` or `header`");
+            fields
+                .get("auth_style")?
+                .error("a `token_grant` is sent as `bearer` or `header`");
             None
         }
-        Some("query") => Some(AuthStyle::Query(fields.require("query_param")?.text()?.into())),
+        Some("query") => Some(AuthStyle::Query(
+            fields.require("query_param")?.text()?.into(),
+        )),
         Some("path") => {
             let template = fields.require("path_template")?.text_node()?;
             let parts: Vec<_> = template.text.split("{credential}").collect();
             if parts.len() != 2 {
-                template.node.error("`path_template` needs `{credential}` exactly once");
+                template
+                    .node
+                    .error("`path_template` needs `{credential}` exactly once");
             }
             Some(AuthStyle::Path(parts[0].into()))
         }
@@ -123,10 +155,15 @@ fn read_auth_style(fields: &Fields<'_>, has_token_grant: bool) -> Option<AuthSty
 
 fn read_header_name(fields: &Fields<'_>) -> Option<String> {
     let TextNode { text: name, node } = fields.require("header_name")?.text_node()?;
-    let is_framing = FRAMING_HEADERS.iter().any(|framing| framing.eq_ignore_ascii_case(name));
+    let is_framing = FRAMING_HEADERS
+        .iter()
+        .any(|framing| framing.eq_ignore_ascii_case(name));
     let is_valid_name = Headers::default().append(name, b"").is_ok();
     if is_framing || !is_valid_name {
-        node.error(format!("{} cannot be the header of a credential", quote(name)));
+        node.error(format!(
+            "{} cannot be the header of a credential",
+            quote(name)
+        ));
     }
     Some(name.to_owned())
 }
@@ -160,13 +197,19 @@ fn read_refresh(node: Node<'_>) -> Option<RefreshSpec> {
     })
 }
 
-/// Reads `material`, the inputs that a refresh needs, and returns the names of those that are required.
+/// Reads `material`, the inputs that a refresh needs, and returns the names of those that are
+/// required.
 fn read_required_material(refresh: &Fields<'_>) -> Vec<String> {
     let mut seen_names = HashSet::new();
     let mut required = Vec::new();
     for node in refresh.list("material") {
-        let material = node.fields("an item of `material`", &["name", "description", "required", "secret"]);
-        let Some(name) = material.require("name").and_then(Node::text) else { continue };
+        let material = node.fields(
+            "an item of `material`",
+            &["name", "description", "required", "secret"],
+        );
+        let Some(name) = material.require("name").and_then(Node::text) else {
+            continue;
+        };
         if !seen_names.insert(name) {
             node.error(format!("the material {} is repeated", quote(name)));
         }
@@ -185,7 +228,11 @@ fn read_token_grant(node: Node<'_>, bindings: &[Binding]) -> Option<TokenGrant> 
     let mut overrides: Vec<TokenAudience> = Vec::new();
     for node in fields.list("audience_overrides") {
         let added = read_override(node, bindings, &default_scopes).unwrap_or_default();
-        if added.iter().any(|new| overrides.iter().any(|earlier| is_ambiguous(&new.binding, &earlier.binding))) {
+        if added.iter().any(|new| {
+            overrides
+                .iter()
+                .any(|earlier| is_ambiguous(&new.binding, &earlier.binding))
+        }) {
             node.error(
                 "this override matches the same requests as an earlier one, \
                  and neither is more specific",
@@ -208,16 +255,29 @@ fn read_token_grant(node: Node<'_>, bindings: &[Binding]) -> Option<TokenGrant> 
     })
 }
 
-/// Reads one item of `audience_overrides`, and returns it once for each endpoint that it overlaps. A host, port or path that it omits is taken from that endpoint.
-fn read_override(node: Node<'_>, endpoints: &[Binding], default_scopes: &[String]) -> Option<Vec<TokenAudience>> {
-    let fields = node.fields("an override", &["host", "port", "path", "audience", "scopes"]);
+/// Reads one item of `audience_overrides`, and returns it once for each endpoint that it overlaps.
+/// A host, port or path that it omits is taken from that endpoint.
+fn read_override(
+    node: Node<'_>,
+    endpoints: &[Binding],
+    default_scopes: &[String],
+) -> Option<Vec<TokenAudience>> {
+    let fields = node.fields(
+        "an override",
+        &["host", "port", "path", "audience", "scopes"],
+    );
     let host = match fields.text("host") {
-        Some(host) => {
-            Some(HostPattern::parse_selector(host.text).inspect_err(|error| host.node.error(error.to_string())).ok()?)
-        }
+        Some(host) => Some(
+            HostPattern::parse_selector(host.text)
+                .inspect_err(|error| host.node.error(error.to_string()))
+                .ok()?,
+        ),
         None => None,
     };
-    let port = fields.get("port").and_then(|node| node.number::<u16>("a port")).filter(|&port| port != 0);
+    let port = fields
+        .get("port")
+        .and_then(|node| node.number::<u16>("a port"))
+        .filter(|&port| port != 0);
     let scope = fields.text("path").and_then(pattern::compile_scope);
     let name = fields.require("audience")?.text()?;
     let mut scopes = read_scopes(&fields);
@@ -233,7 +293,11 @@ fn read_override(node: Node<'_>, endpoints: &[Binding], default_scopes: &[String
             scope: scope.as_ref().or(endpoint.scope.as_ref()).cloned(),
         };
         if endpoint.may_overlap(&binding.host, &binding.ports) {
-            audiences.push(TokenAudience { binding, name: Some(name.into()), scopes: scopes.clone() });
+            audiences.push(TokenAudience {
+                binding,
+                name: Some(name.into()),
+                scopes: scopes.clone(),
+            });
         }
     }
     Some(audiences)
@@ -249,9 +313,16 @@ fn is_ambiguous(a: &Binding, b: &Binding) -> bool {
 }
 
 fn read_scopes(fields: &Fields<'_>) -> Vec<String> {
-    fields.list("scopes").filter_map(Node::text).map(str::to_owned).collect()
+    fields
+        .list("scopes")
+        .filter_map(Node::text)
+        .map(str::to_owned)
+        .collect()
 }
 
 fn read_seconds(fields: &Fields<'_>, name: &str) -> u64 {
-    fields.get(name).and_then(|node| node.number("a number of seconds")).unwrap_or(0)
+    fields
+        .get(name)
+        .and_then(|node| node.number("a number of seconds"))
+        .unwrap_or(0)
 }

@@ -1,4 +1,5 @@
-//! This module builds the index that finds endpoints by host and port, and has `ambiguity` compare those that overlap.
+//! This module builds the index that finds endpoints by host and port, and has `ambiguity` compare
+//! those that overlap.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use crate::matcher::endpoint_index::{EndpointIndex, HostEndpoints};
 use crate::matcher::host_index::{HostIndex, Overlaps};
 use crate::syntax::report::Report;
 
-/// These are the charges to the work budget for things that take memory. One step is one comparison.
+/// These are the charges to the work budget for things that take memory. One step is one
+/// comparison.
 const STEPS_PER_LABEL: usize = 8;
 const STEPS_PER_PORT: usize = 64;
 const STEPS_PER_RULE: usize = 8;
@@ -22,7 +24,8 @@ struct HostBuilder<'a> {
     by_port: BTreeMap<u16, Vec<&'a Arc<Endpoint>>>,
 }
 
-/// Indexes `endpoints`, which must be sorted by source, and reports those that contradict each other.
+/// Indexes `endpoints`, which must be sorted by source, and reports those that contradict each
+/// other.
 pub(super) fn build(
     endpoints: &[Arc<Endpoint>],
     report: &Report<'_>,
@@ -34,7 +37,10 @@ pub(super) fn build(
         budget.spend(indexing_cost(endpoint), endpoint)?;
         let id = host_index.insert(&endpoint.host);
         if id == hosts.len() {
-            hosts.push(HostBuilder { first: endpoint, by_port: BTreeMap::new() });
+            hosts.push(HostBuilder {
+                first: endpoint,
+                by_port: BTreeMap::new(),
+            });
         }
         for &port in &endpoint.ports {
             hosts[id].by_port.entry(port).or_default().push(endpoint);
@@ -42,7 +48,10 @@ pub(super) fn build(
     }
 
     check_overlaps(&hosts, &host_index, report, budget)?;
-    Ok(EndpointIndex { host_index, hosts_by_id: hosts.into_iter().map(HostBuilder::finish).collect() })
+    Ok(EndpointIndex {
+        host_index,
+        hosts_by_id: hosts.into_iter().map(HostBuilder::finish).collect(),
+    })
 }
 
 fn indexing_cost(endpoint: &Endpoint) -> usize {
@@ -60,15 +69,25 @@ fn check_overlaps(
 ) -> Result<(), BudgetExhausted> {
     let mut ports_by_host: Vec<BTreeMap<u16, PortEndpoints<'_>>> = Vec::new();
     for host in hosts {
-        let ports = host.by_port.iter().map(|(&port, endpoints)| (port, PortEndpoints::new(port, endpoints, report)));
+        let ports = host
+            .by_port
+            .iter()
+            .map(|(&port, endpoints)| (port, PortEndpoints::new(port, endpoints, report)));
         ports_by_host.push(ports.collect());
     }
 
     let is_exact = |id: usize| hosts[id].first.host.exact().is_some();
     for (id, host) in hosts.iter().enumerate() {
-        // An exact host is compared only with itself, since each wildcard finds the exact hosts that it matches.
-        let Overlaps { mut pattern_ids, steps } = if is_exact(id) {
-            Overlaps { pattern_ids: vec![id], steps: 0 }
+        // An exact host is compared only with itself, since each wildcard finds the exact hosts
+        // that it matches.
+        let Overlaps {
+            mut pattern_ids,
+            steps,
+        } = if is_exact(id) {
+            Overlaps {
+                pattern_ids: vec![id],
+                steps: 0,
+            }
         } else {
             host_index.overlapping(&host.first.host)
         };
@@ -96,10 +115,16 @@ impl HostBuilder<'_> {
         for (port, mut endpoints) in self.by_port {
             endpoints.sort_by_key(|endpoint| endpoint.binaries_id);
             for members in endpoints.chunk_by(|a, b| a.binaries_id == b.binaries_id) {
-                let members = members.iter().map(|&endpoint| Arc::clone(endpoint)).collect();
+                let members = members
+                    .iter()
+                    .map(|&endpoint| Arc::clone(endpoint))
+                    .collect();
                 groups.push((port, Arc::new(EndpointGroup::new(members))));
             }
         }
-        HostEndpoints { first: Arc::clone(self.first), groups }
+        HostEndpoints {
+            first: Arc::clone(self.first),
+            groups,
+        }
     }
 }

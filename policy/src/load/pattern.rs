@@ -9,7 +9,8 @@ use crate::syntax::message::quote;
 use crate::syntax::node::{Node, TextNode};
 use crate::syntax::yaml::NodeKind;
 
-/// Compiles one pattern. A malformed one fails closed: it matches nothing in an allow rule, and everything in a deny rule.
+/// Compiles one pattern. A malformed one fails closed: it matches nothing in an allow rule, and
+/// everything in a deny rule.
 pub(super) fn compile_glob(pattern: TextNode<'_>, dialect: Dialect) -> Glob {
     let error = match Glob::new(pattern.text, dialect) {
         Ok(glob) => return glob,
@@ -19,21 +20,35 @@ pub(super) fn compile_glob(pattern: TextNode<'_>, dialect: Dialect) -> Glob {
     if error == GlobError::TooLong {
         pattern.node.error(error.to_string());
     } else {
-        let effect = if is_deny_rule { "denies everything" } else { "matches nothing" };
+        let effect = if is_deny_rule {
+            "denies everything"
+        } else {
+            "matches nothing"
+        };
         pattern.node.warn_with_help(
             format!("this pattern is malformed, so it {effect}: {error}"),
             "put a `\\` before a bracket or a brace that stands for itself",
         );
     }
-    if is_deny_rule { Glob::anything() } else { Glob::never() }
+    if is_deny_rule {
+        Glob::anything()
+    } else {
+        Glob::never()
+    }
 }
 
 /// Compiles a list of patterns of which any may match.
 pub(super) fn compile_matcher(patterns: &[TextNode<'_>], dialect: Dialect) -> Matcher {
-    Matcher(patterns.iter().map(|&pattern| compile_glob(pattern, dialect)).collect())
+    Matcher(
+        patterns
+            .iter()
+            .map(|&pattern| compile_glob(pattern, dialect))
+            .collect(),
+    )
 }
 
-/// Reads the patterns of a matcher, which is one pattern or `{ any: [...] }`. The profile of a credential provider may also write `{ glob: ... }`.
+/// Reads the patterns of a matcher, which is one pattern or `{ any: [...] }`. The profile of a
+/// credential provider may also write `{ glob: ... }`.
 pub(super) fn read_matcher(node: Node<'_>) -> Vec<TextNode<'_>> {
     match node.kind() {
         NodeKind::Map if node.report().is_profile => {
@@ -41,17 +56,26 @@ pub(super) fn read_matcher(node: Node<'_>) -> Vec<TextNode<'_>> {
             if fields.non_empty("any").is_none() && fields.non_empty("glob").is_none() {
                 node.error("a matcher needs `glob` or `any`");
             }
-            fields.list("any").chain(fields.non_empty("glob")).filter_map(read_pattern).collect()
+            fields
+                .list("any")
+                .chain(fields.non_empty("glob"))
+                .filter_map(read_pattern)
+                .collect()
         }
         NodeKind::Map => {
-            let Some(any) = node.fields("a matcher", keys::ANY).require("any") else { return Vec::new() };
+            let Some(any) = node.fields("a matcher", keys::ANY).require("any") else {
+                return Vec::new();
+            };
             if any.is_empty() {
                 any.error("`any` needs at least one pattern");
             }
             any.list().filter_map(read_pattern).collect()
         }
         NodeKind::List => {
-            node.error_with_help("a matcher is one pattern, not a list", "for several, write `{ any: [a, b] }`");
+            node.error_with_help(
+                "a matcher is one pattern, not a list",
+                "for several, write `{ any: [a, b] }`",
+            );
             Vec::new()
         }
         NodeKind::Plain | NodeKind::Quoted => read_pattern(node).into_iter().collect(),
@@ -65,7 +89,10 @@ fn read_pattern(node: Node<'_>) -> Option<TextNode<'_>> {
     if text.is_empty() {
         node.error("a pattern may not be empty");
     } else if node.kind() == NodeKind::Plain && is_number {
-        node.error_with_help("a pattern is text, not a number", format!("write {}", quote(&format!("\"{text}\""))));
+        node.error_with_help(
+            "a pattern is text, not a number",
+            format!("write {}", quote(&format!("\"{text}\""))),
+        );
     }
     Some(TextNode { text, node })
 }
@@ -93,9 +120,15 @@ pub(super) fn compile_path(path: TextNode<'_>, dialect: Dialect) -> Glob {
 fn why_path_never_matches(text: &str) -> Option<&'static str> {
     if !text.starts_with(['/', '*', '{', '[', '?']) {
         Some("it does not start with `/`")
-    } else if text.split_once('?').is_some_and(|(_, rest)| rest.contains('=')) {
+    } else if text
+        .split_once('?')
+        .is_some_and(|(_, rest)| rest.contains('='))
+    {
         Some("`?` stands for one character, and parameters belong under `query`")
-    } else if text.bytes().any(|byte| !byte.is_ascii_graphic() || b"#\"<>|`".contains(&byte)) {
+    } else if text
+        .bytes()
+        .any(|byte| !byte.is_ascii_graphic() || b"#\"<>|`".contains(&byte))
+    {
         Some("it holds a character that rules see percent-encoded")
     } else if text.split('/').any(|segment| matches!(segment, "." | "..")) {
         Some("it holds a `.` or `..` segment")
@@ -106,11 +139,17 @@ fn why_path_never_matches(text: &str) -> Option<&'static str> {
     }
 }
 
-/// Returns whether the text after a `%` starts with neither two upper-case hex digits nor a wildcard that could match them.
+/// Returns whether the text after a `%` starts with neither two upper-case hex digits nor a
+/// wildcard that could match them.
 fn is_malformed_escape(after_percent: &str) -> bool {
     match after_percent.get(..2) {
-        Some(digits) if u8::from_str_radix(digits, 16).is_ok() => digits.contains(char::is_lowercase),
-        _ => !after_percent.chars().take(2).any(|c| METACHARACTERS.contains(&c)),
+        Some(digits) if u8::from_str_radix(digits, 16).is_ok() => {
+            digits.contains(char::is_lowercase)
+        }
+        _ => !after_percent
+            .chars()
+            .take(2)
+            .any(|c| METACHARACTERS.contains(&c)),
     }
 }
 

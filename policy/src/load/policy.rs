@@ -1,4 +1,5 @@
-//! This module loads a policy file. It reads the top-level sections, and then indexes the endpoints.
+//! This module loads a policy file. It reads the top-level sections, and then indexes the
+//! endpoints.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +22,8 @@ use crate::syntax::report::Report;
 use crate::syntax::yaml::NodeKind;
 
 impl Policy {
-    /// Loads a policy from `bytes`, within the `operator`'s limits. `file` is only the name that diagnostics show.
+    /// Loads a policy from `bytes`, within the `operator`'s limits. `file` is only the name that
+    /// diagnostics show.
     pub fn parse(file: &str, bytes: &[u8], operator: &Settings) -> Result<Self, Vec<Diagnostic>> {
         let max_bytes = operator.get(policy::FILE_BYTES);
         if bytes.len() as u64 > max_bytes {
@@ -39,17 +41,28 @@ impl Policy {
     }
 }
 
-/// Fills `policy` from the report's text. If the report has an error afterwards, the policy must not be used.
+/// Fills `policy` from the report's text. If the report has an error afterwards, the policy must
+/// not be used.
 fn read_sections(policy: &mut Policy, report: &Report<'_>) {
-    let Some(document) = Document::parse(report, &policy.settings) else { return };
+    let Some(document) = Document::parse(report, &policy.settings) else {
+        return;
+    };
     let Some(root) = document.root() else {
-        report.error(0..0, Message::with_help("the file is empty", "a policy that allows nothing is `version: 1`"));
+        report.error(
+            0..0,
+            Message::with_help(
+                "the file is empty",
+                "a policy that allows nothing is `version: 1`",
+            ),
+        );
         return;
     };
     let sections = root.fields("a policy", keys::POLICY);
 
     if let Some(node) = sections.require("version")
-        && node.number::<u32>("the version, `1`").is_some_and(|version| version != 1)
+        && node
+            .number::<u32>("the version, `1`")
+            .is_some_and(|version| version != 1)
     {
         node.error("weir reads only `version: 1`");
     }
@@ -66,7 +79,11 @@ fn read_sections(policy: &mut Policy, report: &Report<'_>) {
 
     let entries = sections.map("network_policies");
     if let Some(node) = sections.get("filesystem_policy") {
-        policy.filesystem = Some(filesystem::read(node, !entries.is_empty(), &policy.settings));
+        policy.filesystem = Some(filesystem::read(
+            node,
+            !entries.is_empty(),
+            &policy.settings,
+        ));
     }
     let endpoints = read_entries(entries, policy);
     let mut budget = WorkBudget::new(report, &policy.settings);
@@ -98,11 +115,16 @@ fn read_limits(limits: Vec<Pair<'_>>, settings: &mut Settings) {
 /// Validates the `landlock` section. It has no effect, because weir always requires Landlock.
 fn check_landlock(node: Node<'_>) {
     let keywords = [("best_effort", ()), ("hard_requirement", ())];
-    if let Some(TextNode { text, node }) = node.fields("`landlock`", keys::LANDLOCK).text("compatibility")
+    if let Some(TextNode { text, node }) = node
+        .fields("`landlock`", keys::LANDLOCK)
+        .text("compatibility")
         && lookup_keyword(text, &keywords).is_none()
     {
         node.warn_with_help(
-            format!("{} is not a value of `compatibility`, and is ignored", quote(text)),
+            format!(
+                "{} is not a value of `compatibility`, and is ignored",
+                quote(text)
+            ),
             suggest_keyword(text, &keywords),
         );
     }
@@ -117,12 +139,15 @@ fn read_user_or_group(value: TextNode<'_>) -> Option<u32> {
     let id = value.node.number(expected)?;
     // To the kernel, `u32::MAX` means that the id stays as it is.
     if id == 0 || id == u32::MAX {
-        value.node.error(format!("expected {expected}; the command never runs as root"));
+        value.node.error(format!(
+            "expected {expected}; the command never runs as root"
+        ));
     }
     Some(id)
 }
 
-/// Reads `network_policies`. It adds the `binaries` lists to `policy`, and returns all endpoints sorted by entry key and line.
+/// Reads `network_policies`. It adds the `binaries` lists to `policy`, and returns all endpoints
+/// sorted by entry key and line.
 fn read_entries(entries: Vec<Pair<'_>>, policy: &mut Policy) -> Vec<Arc<Endpoint>> {
     let mut binaries_ids: HashMap<Vec<&str>, usize> = HashMap::new();
     let mut endpoints = Vec::new();
@@ -137,23 +162,33 @@ fn read_entries(entries: Vec<Pair<'_>>, policy: &mut Policy) -> Vec<Arc<Endpoint
         // `name` is a label that weir does not use. Reading it reports a value that is not text.
         fields.non_empty("name").and_then(Node::text);
 
-        let mut paths: Vec<_> = fields.list("binaries").filter_map(binaries::read_item).collect();
+        let mut paths: Vec<_> = fields
+            .list("binaries")
+            .filter_map(binaries::read_item)
+            .collect();
         paths.sort_by_key(|path| path.text);
         if paths.is_empty() && fields.non_empty("endpoints").is_some() {
             key.warn_with_help(
-                format!("{} lists no `binaries`, so it allows nothing to any program", quote(name)),
+                format!(
+                    "{} lists no `binaries`, so it allows nothing to any program",
+                    quote(name)
+                ),
                 "for every program, write `binaries: [{ path: \"/**\" }]`",
             );
         }
         // Entries with the same list share its compiled form.
-        let binaries_id = *binaries_ids.entry(paths.iter().map(|path| path.text).collect()).or_insert_with(|| {
-            policy.binaries.push(binaries::compile(&paths));
-            policy.binaries.len() - 1
-        });
+        let binaries_id = *binaries_ids
+            .entry(paths.iter().map(|path| path.text).collect())
+            .or_insert_with(|| {
+                policy.binaries.push(binaries::compile(&paths));
+                policy.binaries.len() - 1
+            });
 
         let entry_key: Arc<str> = name.into();
         for node in fields.list("endpoints") {
-            endpoints.extend(endpoint::read(node, &entry_key, binaries_id, &policy.settings).map(Arc::new));
+            endpoints.extend(
+                endpoint::read(node, &entry_key, binaries_id, &policy.settings).map(Arc::new),
+            );
         }
     }
     endpoints.sort_by(|a, b| a.source.cmp(&b.source));

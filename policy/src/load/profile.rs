@@ -1,6 +1,8 @@
 //! This module loads a provider's profile, and adds a profile's endpoints to a policy.
 //!
-//! A profile is the YAML file that describes a service such as GitHub: its credentials, and the endpoints to which they may be sent. A provider is a profile together with the sources of its secrets. A profile's endpoints have the same form as a policy's, with a few more keys.
+//! A profile is the YAML file that describes a service such as GitHub: its credentials, and the
+//! endpoints to which they may be sent. A provider is a profile together with the sources of its
+//! secrets. A profile's endpoints have the same form as a policy's, with a few more keys.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -39,7 +41,15 @@ const PROFILE_KEYS: [&str; 16] = [
     "source",
     "scope",
 ];
-const CATEGORIES: [&str; 7] = ["other", "inference", "agent", "source_control", "messaging", "data", "knowledge"];
+const CATEGORIES: [&str; 7] = [
+    "other",
+    "inference",
+    "agent",
+    "source_control",
+    "messaging",
+    "data",
+    "knowledge",
+];
 
 impl Profile {
     /// Loads a profile from `text`. `file` is only the name that diagnostics show.
@@ -48,7 +58,12 @@ impl Profile {
         let profile = read_profile(file, &report, settings);
         let warnings = report.finish()?;
         // A profile is missing only after an error, which `finish` has already returned.
-        profile.map(|profile| Self { warnings, ..profile }).ok_or_else(Vec::new)
+        profile
+            .map(|profile| Self {
+                warnings,
+                ..profile
+            })
+            .ok_or_else(Vec::new)
     }
 }
 
@@ -72,31 +87,55 @@ impl Policy {
 
         endpoints.extend(added.into_iter().map(Arc::new));
         endpoints.sort_by(|a, b| a.source.cmp(&b.source));
-        let index = index::build(&endpoints, &report, &mut WorkBudget::new(&report, &self.settings));
+        let index = index::build(
+            &endpoints,
+            &report,
+            &mut WorkBudget::new(&report, &self.settings),
+        );
         report.finish()?;
         self.index = index.unwrap_or_default();
         Ok(())
     }
 }
 
-/// Derives an entry key from a provider's name, and numbers it if one of the `endpoints` already has that key.
+/// Derives an entry key from a provider's name, and numbers it if one of the `endpoints` already
+/// has that key.
 fn unused_entry_key(provider: &str, endpoints: &[Arc<Endpoint>]) -> Arc<str> {
-    let sanitized = provider.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let sanitized = provider
+        .to_ascii_lowercase()
+        .replace(|c: char| !c.is_ascii_alphanumeric(), "_");
     let base = format!("{PROVIDER_ENTRY_PREFIX}{}", sanitized.trim_matches('_'));
-    let is_unused = |key: &String| !endpoints.iter().any(|endpoint| *endpoint.source.entry == **key);
-    let mut keys = std::iter::once(base.clone()).chain((2..).map(|number| format!("{base}_{number}")));
+    let is_unused = |key: &String| {
+        !endpoints
+            .iter()
+            .any(|endpoint| *endpoint.source.entry == **key)
+    };
+    let mut keys =
+        std::iter::once(base.clone()).chain((2..).map(|number| format!("{base}_{number}")));
     keys.find(is_unused).unwrap_or_default().into()
 }
 
-/// Compiles the endpoints of an already validated profile under `policy`'s limits, and adds its `binaries` list to `policy`.
-fn compile_endpoints(report: &Report<'_>, entry_key: &Arc<str>, policy: &mut Policy) -> Vec<Endpoint> {
+/// Compiles the endpoints of an already validated profile under `policy`'s limits, and adds its
+/// `binaries` list to `policy`.
+fn compile_endpoints(
+    report: &Report<'_>,
+    entry_key: &Arc<str>,
+    policy: &mut Policy,
+) -> Vec<Endpoint> {
     let document = Document::parse(report, &policy.settings);
-    let Some(root) = document.as_ref().and_then(Document::root) else { return Vec::new() };
+    let Some(root) = document.as_ref().and_then(Document::root) else {
+        return Vec::new();
+    };
     let fields = root.fields("a profile", &PROFILE_KEYS);
 
     let binaries_id = policy.binaries.len();
-    policy.binaries.push(binaries::compile(&read_binaries(&fields)));
-    fields.list("endpoints").filter_map(|node| endpoint::read(node, entry_key, binaries_id, &policy.settings)).collect()
+    policy
+        .binaries
+        .push(binaries::compile(&read_binaries(&fields)));
+    fields
+        .list("endpoints")
+        .filter_map(|node| endpoint::read(node, entry_key, binaries_id, &policy.settings))
+        .collect()
 }
 
 /// Reads the report's text as a profile. It returns `None` only after an error.
@@ -115,18 +154,28 @@ fn read_profile(file: &str, report: &Report<'_>, settings: &Settings) -> Option<
 
     let id = fields.require("id").and_then(read_id);
     let has_secrets = fields.non_empty("credentials").is_some();
-    let bindings: Vec<_> =
-        fields.list("endpoints").filter_map(|node| read_binding(node, has_secrets, settings)).collect();
+    let bindings: Vec<_> = fields
+        .list("endpoints")
+        .filter_map(|node| read_binding(node, has_secrets, settings))
+        .collect();
     let mut credentials = read_credentials(&fields, &bindings);
     if let Some(node) = fields.get("discovery") {
         restrict_discovery(node, &mut credentials);
     }
     let variables = fields.map("environment").into_iter();
     let environment = variables
-        .filter_map(|pair| Some((credential::read_variable_name(pair.key)?, pair.value.text()?.into())))
+        .filter_map(|pair| {
+            Some((
+                credential::read_variable_name(pair.key)?,
+                pair.value.text()?.into(),
+            ))
+        })
         .collect();
     let agent = fields.get("agent").and_then(agent::read);
-    let base_url_variables = fields.list("base_url_vars").filter_map(credential::read_variable_name).collect();
+    let base_url_variables = fields
+        .list("base_url_vars")
+        .filter_map(credential::read_variable_name)
+        .collect();
 
     Some(Profile {
         id: id?.into(),
@@ -143,7 +192,12 @@ fn read_profile(file: &str, report: &Report<'_>, settings: &Settings) -> Option<
 }
 
 fn read_id(node: Node<'_>) -> Option<&str> {
-    let is_word = |word: &str| !word.is_empty() && word.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit());
+    let is_word = |word: &str| {
+        !word.is_empty()
+            && word
+                .bytes()
+                .all(|b| b.is_ascii_lowercase() || b.is_ascii_digit())
+    };
     let id = node.text()?;
     if !id.split('-').all(is_word) {
         node.error("an `id` is lower-case words joined by `-`");
@@ -151,7 +205,8 @@ fn read_id(node: Node<'_>) -> Option<&str> {
     Some(id)
 }
 
-/// Validates an endpoint, and returns its binding. It returns `None` for one with `secrets: false`, which is opened but gets no secret.
+/// Validates an endpoint, and returns its binding. It returns `None` for one with `secrets: false`,
+/// which is opened but gets no secret.
 fn read_binding(node: Node<'_>, has_secrets: bool, settings: &Settings) -> Option<Binding> {
     // The entry key and the `binaries` list do not matter until the profile is added to a policy.
     let entry_key: Arc<str> = Arc::default();
@@ -161,8 +216,12 @@ fn read_binding(node: Node<'_>, has_secrets: bool, settings: &Settings) -> Optio
     for pair in node.map() {
         match pair.name {
             "secrets" => gets_secrets = pair.value.boolean()?,
-            "rules" | "deny_rules" if pair.value.is_empty() => pair.key.error("a list of rules may not be empty"),
-            "credential_binding" => pair.key.error("only a policy's endpoint can have `credential_binding`"),
+            "rules" | "deny_rules" if pair.value.is_empty() => {
+                pair.key.error("a list of rules may not be empty")
+            }
+            "credential_binding" => pair
+                .key
+                .error("only a policy's endpoint can have `credential_binding`"),
             _ => {}
         }
     }
@@ -188,9 +247,14 @@ fn read_credentials(profile: &Fields<'_>, bindings: &[Binding]) -> Vec<Credentia
     let mut seen_variables = HashSet::new();
     let mut credentials = Vec::new();
     for node in profile.list("credentials") {
-        let Some(credential) = credential::read(node, bindings) else { continue };
+        let Some(credential) = credential::read(node, bindings) else {
+            continue;
+        };
         if !seen_names.insert(credential.name.clone()) {
-            node.error(format!("the credential {} is repeated", quote(&credential.name)));
+            node.error(format!(
+                "the credential {} is repeated",
+                quote(&credential.name)
+            ));
         }
         for variable in &credential.variables {
             if !seen_variables.insert(variable.clone()) {
@@ -204,20 +268,37 @@ fn read_credentials(profile: &Fields<'_>, bindings: &[Binding]) -> Vec<Credentia
 
 /// Reads `discovery`. If it lists credentials, only those are looked for in the environment.
 fn restrict_discovery(node: Node<'_>, credentials: &mut [CredentialSpec]) {
-    let Some(listed) = node.fields("`discovery`", &["credentials"]).get("credentials") else { return };
+    let Some(listed) = node
+        .fields("`discovery`", &["credentials"])
+        .get("credentials")
+    else {
+        return;
+    };
     for credential in credentials.iter_mut() {
         credential.discoverable = false;
     }
     for name in listed.list().filter_map(Node::text_node) {
-        match credentials.iter_mut().find(|credential| credential.name == name.text) {
+        match credentials
+            .iter_mut()
+            .find(|credential| credential.name == name.text)
+        {
             Some(credential) => credential.discoverable = true,
-            None => name.node.error(format!("the profile has no credential {}", quote(name.text))),
+            None => name.node.error(format!(
+                "the profile has no credential {}",
+                quote(name.text)
+            )),
         }
     }
 }
 
 /// Reads `binaries`. Unlike in a policy, an item may be a bare path.
 fn read_binaries<'a>(profile: &Fields<'a>) -> Vec<TextNode<'a>> {
-    let read_item = |node: Node<'a>| if node.scalar().is_some() { node.text_node() } else { binaries::read_item(node) };
+    let read_item = |node: Node<'a>| {
+        if node.scalar().is_some() {
+            node.text_node()
+        } else {
+            binaries::read_item(node)
+        }
+    };
     profile.list("binaries").filter_map(read_item).collect()
 }

@@ -1,6 +1,7 @@
 //! This module reads an endpoint's `access`, `rules` and `deny_rules`.
 //!
-//! The keys that a rule may have depend on the endpoint's protocol. Rules on HTTP requests are read here, and rules on operations and calls in `body_rules`.
+//! The keys that a rule may have depend on the endpoint's protocol. Rules on HTTP requests are read
+//! here, and rules on operations and calls in `body_rules`.
 
 use weir_l7::graphql::OperationType;
 use weir_l7::mcp::TOOLS_CALL;
@@ -22,8 +23,19 @@ const TOOL_KEYS: [&str; 3] = ["tool", "params", "arguments"];
 /// A misspelt method is corrected to one of these.
 const COMMON_METHODS: [&str; 7] = ["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"];
 /// These methods get no warning either.
-const RARE_METHODS: [&str; 11] =
-    ["CONNECT", "TRACE", "QUERY", "PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT"];
+const RARE_METHODS: [&str; 11] = [
+    "CONNECT",
+    "TRACE",
+    "QUERY",
+    "PROPFIND",
+    "PROPPATCH",
+    "MKCOL",
+    "COPY",
+    "MOVE",
+    "LOCK",
+    "UNLOCK",
+    "REPORT",
+];
 
 /// The value of `access`, which stands for a fixed list of allow rules.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,8 +46,11 @@ pub(super) enum Preset {
 }
 
 /// Gives the keyword of each preset.
-pub(super) const PRESETS: [(&str, Preset); 3] =
-    [("read-only", Preset::ReadOnly), ("read-write", Preset::ReadWrite), ("full", Preset::Full)];
+pub(super) const PRESETS: [(&str, Preset); 3] = [
+    ("read-only", Preset::ReadOnly),
+    ("read-write", Preset::ReadWrite),
+    ("full", Preset::Full),
+];
 
 /// All the rules of one endpoint.
 pub(super) struct EndpointRules {
@@ -50,16 +65,25 @@ pub(super) fn read(endpoint: &Fields<'_>, context: RuleContext) -> EndpointRules
     if context.protocol.is_none()
         && let Some(node) = endpoint.non_empty("deny_rules")
     {
-        node.error_with_help("`deny_rules` need a protocol that is inspected", "add `protocol: rest`");
+        node.error_with_help(
+            "`deny_rules` need a protocol that is inspected",
+            "add `protocol: rest`",
+        );
     }
 
     let report = endpoint.node.report();
     let errors_before = report.error_count();
     let mut any_allow_has_content = false;
-    // This gets the node of each call rule: the allow rules, and then the deny rules. Each `resize` below appends `node` if it became such a rule.
+    // This gets the node of each call rule: the allow rules, and then the deny rules. Each `resize`
+    // below appends `node` if it became such a rule.
     let mut call_nodes = Vec::new();
     for item in endpoint.list("rules") {
-        let Some(node) = item.fields("an item of `rules`", keys::ALLOW).require("allow") else { continue };
+        let Some(node) = item
+            .fields("an item of `rules`", keys::ALLOW)
+            .require("allow")
+        else {
+            continue;
+        };
         any_allow_has_content |= match node.kind() {
             NodeKind::Map => node.raw_pairs().any(|(_, value)| !value.is_empty()),
             // Any other value is empty, or gets an error of its own from `read_rule`.
@@ -76,7 +100,10 @@ pub(super) fn read(endpoint: &Fields<'_>, context: RuleContext) -> EndpointRules
 
     let rules = EndpointRules { allow, deny };
     if let Some(list) = endpoint.non_empty("rules") {
-        if !any_allow_has_content && !context.allow_all_mcp_methods && report.error_count() == errors_before {
+        if !any_allow_has_content
+            && !context.allow_all_mcp_methods
+            && report.error_count() == errors_before
+        {
             list.error("every `allow` here is empty, so nothing is allowed");
         }
         reject_shadowing_rules(&rules, list, &call_nodes);
@@ -87,7 +114,10 @@ pub(super) fn read(endpoint: &Fields<'_>, context: RuleContext) -> EndpointRules
 /// Reports a broad rule that would make the narrower rules beside it meaningless.
 fn reject_shadowing_rules(rules: &EndpointRules, list: Node<'_>, call_nodes: &[Node<'_>]) {
     let EndpointRules { allow, deny } = rules;
-    let allows_text = allow.requests.iter().any(|rule| rule.method.as_deref() == Some(WEBSOCKET_TEXT));
+    let allows_text = allow
+        .requests
+        .iter()
+        .any(|rule| rule.method.as_deref() == Some(WEBSOCKET_TEXT));
     if allows_text && !allow.operations.is_empty() {
         list.error(
             "a WEBSOCKET_TEXT rule would allow every message, \
@@ -107,22 +137,26 @@ fn reject_shadowing_rules(rules: &EndpointRules, list: Node<'_>, call_nodes: &[N
     }
 }
 
-/// Returns the allow rules that `access` stands for, and checks that an inspected endpoint has either `access` or `rules`.
+/// Returns the allow rules that `access` stands for, and checks that an inspected endpoint has
+/// either `access` or `rules`.
 fn read_access(endpoint: &Fields<'_>, context: RuleContext) -> Rules {
     let has_rules = endpoint.non_empty("rules").is_some();
     let is_rpc = matches!(context.protocol, Some(Protocol::JsonRpc | Protocol::Mcp));
     match endpoint.text("access") {
-        Some(access) if is_rpc => {
-            access.node.error_with_help("`access` presets do not exist for this protocol", "use `rules`")
-        }
-        Some(access) if has_rules => {
-            access.node.error_with_help("an endpoint has `access` or `rules`, not both", "keep one")
-        }
+        Some(access) if is_rpc => access.node.error_with_help(
+            "`access` presets do not exist for this protocol",
+            "use `rules`",
+        ),
+        Some(access) if has_rules => access
+            .node
+            .error_with_help("an endpoint has `access` or `rules`, not both", "keep one"),
         Some(access) => return expand_preset(access, context.protocol),
         None if has_rules || context.protocol.is_none() || context.allow_all_mcp_methods => {}
         None if is_rpc => endpoint.report_missing(Message::new("this protocol needs `rules`")),
-        None => endpoint
-            .report_missing(Message::with_help("this protocol needs `access` or `rules`", "try `access: read-only`")),
+        None => endpoint.report_missing(Message::with_help(
+            "this protocol needs `access` or `rules`",
+            "try `access: read-only`",
+        )),
     }
     Rules::default()
 }
@@ -146,7 +180,12 @@ fn expand_preset(access: TextNode<'_>, protocol: Option<Protocol>) -> Rules {
             Preset::Full => &[None],
         };
         for &operation_type in operation_types {
-            rules.operations.push(OperationRule { line, operation_type, name: None, root_fields: None });
+            rules.operations.push(OperationRule {
+                line,
+                operation_type,
+                name: None,
+                root_fields: None,
+            });
         }
         return rules;
     }
@@ -159,14 +198,23 @@ fn expand_preset(access: TextNode<'_>, protocol: Option<Protocol>) -> Rules {
         (_, Preset::ReadWrite) => &["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH"],
     };
     for method in methods {
-        rules.requests.push(RequestRule { line, method: specific_method(method), path: None, query: Box::default() });
+        rules.requests.push(RequestRule {
+            line,
+            method: specific_method(method),
+            path: None,
+            query: Box::default(),
+        });
     }
     rules
 }
 
 /// Returns `None` for `*`, which matches every method.
 fn specific_method(method: &str) -> Option<Box<str>> {
-    if method == "*" { None } else { Some(method.into()) }
+    if method == "*" {
+        None
+    } else {
+        Some(method.into())
+    }
 }
 
 /// Reads one rule, as the kind that the protocol calls for, and adds it to `rules`.
@@ -175,7 +223,8 @@ fn read_rule(node: Node<'_>, effect: Effect, context: RuleContext, rules: &mut R
     if context.protocol != Some(Protocol::Mcp)
         && let Some(pair) = first_given(&fields, &TOOL_KEYS)
     {
-        pair.key.error(format!("`{}` needs `protocol: mcp`", pair.name));
+        pair.key
+            .error(format!("`{}` needs `protocol: mcp`", pair.name));
     }
     if context.protocol != Some(Protocol::Sql) {
         warn_if_given(&fields, &["command"]);
@@ -190,41 +239,64 @@ fn read_rule(node: Node<'_>, effect: Effect, context: RuleContext, rules: &mut R
                 );
             }
             warn_if_given(&fields, &OPERATION_KEYS);
-            rules.calls.extend(body_rules::read_call_rule(&fields, effect, context));
+            rules
+                .calls
+                .extend(body_rules::read_call_rule(&fields, effect, context));
         }
         Some(Protocol::GraphQl) => {
             warn_if_given(&fields, &REQUEST_KEYS);
-            rules.operations.push(body_rules::read_operation_rule(&fields, effect));
+            rules
+                .operations
+                .push(body_rules::read_operation_rule(&fields, effect));
         }
         Some(Protocol::WebSocket) if first_given(&fields, &OPERATION_KEYS).is_some() => {
             if let Some(pair) = first_given(&fields, &REQUEST_KEYS) {
-                pair.key
-                    .error_with_help(format!("a rule on operations cannot have `{}`", pair.name), "write two rules");
+                pair.key.error_with_help(
+                    format!("a rule on operations cannot have `{}`", pair.name),
+                    "write two rules",
+                );
             }
-            rules.operations.push(body_rules::read_operation_rule(&fields, effect));
+            rules
+                .operations
+                .push(body_rules::read_operation_rule(&fields, effect));
         }
         // SQL is not parsed, so a rule on commands compiles to nothing.
         Some(Protocol::Sql) if first_given(&fields, &REQUEST_KEYS).is_none() => {}
         _ => {
             warn_if_given(&fields, &OPERATION_KEYS);
-            rules.requests.extend(read_request_rule(&fields, effect, context));
+            rules
+                .requests
+                .extend(read_request_rule(&fields, effect, context));
         }
     }
 }
 
 /// Returns the first of the keys `names` that the rule has with a value that is not empty.
 fn first_given<'a>(fields: &Fields<'a>, names: &[&str]) -> Option<Pair<'a>> {
-    fields.pairs.iter().copied().find(|pair| names.contains(&pair.name) && !pair.value.is_empty())
+    fields
+        .pairs
+        .iter()
+        .copied()
+        .find(|pair| names.contains(&pair.name) && !pair.value.is_empty())
 }
 
 fn warn_if_given(fields: &Fields<'_>, ignored_names: &[&str]) {
     if let Some(pair) = first_given(fields, ignored_names) {
-        pair.key.warn(format!("`{}` means nothing for this protocol, and is ignored", pair.name));
+        pair.key.warn(format!(
+            "`{}` means nothing for this protocol, and is ignored",
+            pair.name
+        ));
     }
 }
 
-fn read_request_rule(fields: &Fields<'_>, effect: Effect, context: RuleContext) -> Option<RequestRule> {
-    let method = fields.text("method").map(|method| read_method(method, context));
+fn read_request_rule(
+    fields: &Fields<'_>,
+    effect: Effect,
+    context: RuleContext,
+) -> Option<RequestRule> {
+    let method = fields
+        .text("method")
+        .map(|method| read_method(method, context));
     let path = fields.text("path");
     let path_glob = match path {
         // `**` matches every reading of a path, so it does not require the path to be normalized.
@@ -241,7 +313,12 @@ fn read_request_rule(fields: &Fields<'_>, effect: Effect, context: RuleContext) 
         return None;
     }
     let method = method.as_deref().and_then(specific_method);
-    Some(RequestRule { line: fields.node.line(), method, path: path_glob, query })
+    Some(RequestRule {
+        line: fields.node.line(),
+        method,
+        path: path_glob,
+        query,
+    })
 }
 
 /// Returns the method in upper case, and warns if no request is likely to have it.
@@ -249,9 +326,14 @@ fn read_method(written: TextNode<'_>, context: RuleContext) -> String {
     let method = written.text.trim().to_ascii_uppercase();
     if method == WEBSOCKET_TEXT {
         if context.protocol != Some(Protocol::WebSocket) {
-            written.node.warn("this rule never applies: only `protocol: websocket` checks messages");
+            written
+                .node
+                .warn("this rule never applies: only `protocol: websocket` checks messages");
         }
-    } else if method != "*" && !COMMON_METHODS.contains(&&*method) && !RARE_METHODS.contains(&&*method) {
+    } else if method != "*"
+        && !COMMON_METHODS.contains(&&*method)
+        && !RARE_METHODS.contains(&&*method)
+    {
         written.node.warn_with_help(
             format!("{} is not a known HTTP method", quote(&method)),
             suggest(&method, COMMON_METHODS.into_iter()),

@@ -1,6 +1,7 @@
 //! This module bounds the work of compiling a policy.
 //!
-//! A small file can take a lot of work, because ports multiply rules and wildcards multiply comparisons.
+//! A small file can take a lot of work, because ports multiply rules and wildcards multiply
+//! comparisons.
 
 use weir_limits::{Settings, policy};
 
@@ -20,17 +21,30 @@ pub(super) struct BudgetExhausted;
 
 impl<'a> WorkBudget<'a> {
     pub(super) fn new(report: &'a Report<'a>, settings: &Settings) -> Self {
-        Self { report, max_steps: settings.get(policy::COMPILE_STEPS), steps: 0 }
+        Self {
+            report,
+            max_steps: settings.get(policy::COMPILE_STEPS),
+            steps: 0,
+        }
     }
 
-    /// Charges `steps` for work on `endpoint`, and reports an error there if that exceeds the limit.
-    pub(super) fn spend(&mut self, steps: usize, endpoint: &Endpoint) -> Result<(), BudgetExhausted> {
+    /// Charges `steps` for work on `endpoint`, and reports an error there if that exceeds the
+    /// limit.
+    pub(super) fn spend(
+        &mut self,
+        steps: usize,
+        endpoint: &Endpoint,
+    ) -> Result<(), BudgetExhausted> {
         self.steps = self.steps.saturating_add(steps as u64);
         if self.steps <= self.max_steps {
             return Ok(());
         }
         let message = Message::with_help(
-            limit_message("the policy takes too much work to index", policy::COMPILE_STEPS, self.max_steps),
+            limit_message(
+                "the policy takes too much work to index",
+                policy::COMPILE_STEPS,
+                self.max_steps,
+            ),
             "use fewer ports, or fewer hosts and paths that overlap",
         );
         self.report.error(endpoint.span.clone(), message);

@@ -1,4 +1,5 @@
-//! This module parses the `--allow` and `--allow-host-port` flags, which open a destination without a policy file.
+//! This module parses the `--allow` and `--allow-host-port` flags, which open a destination without
+//! a policy file.
 
 use std::str::FromStr;
 
@@ -21,18 +22,28 @@ pub struct AllowFlag {
 }
 
 impl AllowFlag {
-    /// Creates the flag `--allow-host-port`, which opens a tunnel to one port of this machine's loopback.
+    /// Creates the flag `--allow-host-port`, which opens a tunnel to one port of this machine's
+    /// loopback.
     pub fn host_port(port: u16) -> Option<Self> {
         let host = HostPattern::parse_endpoint("127.0.0.1").ok()?;
-        Some(Self { host, ports: vec![port], is_host_port: true })
+        Some(Self {
+            host,
+            ports: vec![port],
+            is_host_port: true,
+        })
     }
 
     /// Creates an `--allow` for exactly this destination.
     pub(crate) fn for_destination(destination: &Authority) -> Self {
-        Self { host: destination.host.clone().into(), ports: vec![destination.port], is_host_port: false }
+        Self {
+            host: destination.host.clone().into(),
+            ports: vec![destination.port],
+            is_host_port: false,
+        }
     }
 
-    /// Returns whether this is an `--allow-host-port` for the destination, as either 127.0.0.1 or `localhost`.
+    /// Returns whether this is an `--allow-host-port` for the destination, as either 127.0.0.1 or
+    /// `localhost`.
     pub(crate) fn is_host_port_for(&self, destination: &Authority) -> bool {
         self.is_host_port
             && self.ports == [destination.port]
@@ -69,9 +80,13 @@ impl FromStr for AllowFlag {
             return Err(AllowFlagError::Url);
         }
 
-        // With a letter for each `*`, a pattern parses as an ordinary authority. That also rejects an IPv6 address without brackets, since `::1:80` may or may not end in a port.
+        // With a letter for each `*`, a pattern parses as an ordinary authority. That also rejects
+        // an IPv6 address without brackets, since `::1:80` may or may not end in a port.
         let (host, ports) = match Authority::parse(&text.replace('*', "z"), None) {
-            Ok(authority) => (text.rsplit_once(':').map_or(text, |(host, _)| host), vec![authority.port]),
+            Ok(authority) => (
+                text.rsplit_once(':').map_or(text, |(host, _)| host),
+                vec![authority.port],
+            ),
             Err(HostError::MissingPort) => (text, DEFAULT_PORTS.into()),
             Err(error) => return Err(HostPatternError::from(error).into()),
         };
@@ -80,7 +95,11 @@ impl FromStr for AllowFlag {
         if host.exact().is_some_and(is_loopback) {
             return Err(AllowFlagError::Loopback);
         }
-        Ok(Self { host, ports, is_host_port: false })
+        Ok(Self {
+            host,
+            ports,
+            is_host_port: false,
+        })
     }
 }
 

@@ -1,4 +1,5 @@
-//! This module matches the process behind a connection against the `binaries` list of a policy entry.
+//! This module matches the process behind a connection against the `binaries` list of a policy
+//! entry.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -12,7 +13,8 @@ pub enum Caller<'a> {
     Unchecked,
     /// The process could not be identified, so only entries for every program (`/**`) apply.
     Unknown,
-    /// Lists the executable of the process, followed by those of its ancestors. An entry for any of them applies.
+    /// Lists the executable of the process, followed by those of its ancestors. An entry for any of
+    /// them applies.
     Programs(&'a [PathBuf]),
 }
 
@@ -30,7 +32,10 @@ impl Binaries {
     pub(crate) fn matches(&self, caller: Caller<'_>) -> bool {
         let is_listed = |program: &PathBuf| {
             self.paths.contains(program)
-                || self.globs.iter().any(|glob| glob.matches(program.as_os_str().as_encoded_bytes()))
+                || self
+                    .globs
+                    .iter()
+                    .any(|glob| glob.matches(program.as_os_str().as_encoded_bytes()))
         };
         match caller {
             Caller::Unchecked => true,

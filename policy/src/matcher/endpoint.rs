@@ -1,4 +1,6 @@
-//! A policy's `network_policies` is a map of *entries*, each with a list of programs and a list of *endpoints*. An endpoint is a destination with its rules and settings. This module defines its compiled form.
+//! A policy's `network_policies` is a map of *entries*, each with a list of programs and a list of
+//! *endpoints*. An endpoint is a destination with its rules and settings. This module defines its
+//! compiled form.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -18,7 +20,8 @@ use super::source::{PROVIDER_ENTRY_PREFIX, RuleSource};
 #[derive(Debug)]
 pub(crate) struct Endpoint {
     pub(crate) source: RuleSource,
-    /// Locates the endpoint in its file, for errors that are found after the YAML tree has been dropped.
+    /// Locates the endpoint in its file, for errors that are found after the YAML tree has been
+    /// dropped.
     pub(crate) span: Range<usize>,
     /// Gives the index of its entry's `binaries` list in the policy.
     pub(crate) binaries_id: usize,
@@ -29,11 +32,14 @@ pub(crate) struct Endpoint {
     pub(crate) skip_tls: bool,
     /// Holds the ranges in sorted order, without duplicates.
     pub(crate) allowed_ips: Arc<[IpNet]>,
-    /// Is set if an item of `allowed_ips` is malformed or always blocked. Every connection is then denied.
+    /// Is set if an item of `allowed_ips` is malformed or always blocked. Every connection is then
+    /// denied.
     pub(crate) has_invalid_ips: bool,
-    /// Is set if the AI agent in the sandbox proposed the endpoint. Its host may then not resolve to an internal address, even though it is named exactly.
+    /// Is set if the AI agent in the sandbox proposed the endpoint. Its host may then not resolve
+    /// to an internal address, even though it is named exactly.
     pub(crate) proposed: bool,
-    /// Is set if the endpoint says anything about how requests are handled. Overlapping endpoints that are equally specific must then have the same `handling`.
+    /// Is set if the endpoint says anything about how requests are handled. Overlapping endpoints
+    /// that are equally specific must then have the same `handling`.
     pub(crate) sets_handling: bool,
     pub(crate) handling: Handling,
     pub(crate) allow: Rules,
@@ -143,7 +149,8 @@ impl Endpoint {
         self.handling.max_body_bytes.is_some()
     }
 
-    /// Returns whether the endpoint comes from the profile of a credential provider, such as GitHub's, and not from the policy file.
+    /// Returns whether the endpoint comes from the profile of a credential provider, such as
+    /// GitHub's, and not from the policy file.
     pub(crate) fn is_from_profile(&self) -> bool {
         self.source.entry.starts_with(PROVIDER_ENTRY_PREFIX)
     }
@@ -158,27 +165,39 @@ impl Endpoint {
         self.path().chars().filter(|&c| c != '*').count()
     }
 
-    /// Returns a key that sorts first the endpoint that should handle a request: the most specific, then the policy's before a profile's, then by entry and line.
+    /// Returns a key that sorts first the endpoint that should handle a request: the most specific,
+    /// then the policy's before a profile's, then by entry and line.
     pub(crate) fn precedence(&self) -> impl Ord {
-        (Reverse(self.specificity()), self.is_from_profile(), &self.source)
+        (
+            Reverse(self.specificity()),
+            self.is_from_profile(),
+            &self.source,
+        )
     }
 
     /// Returns whether the endpoint can be selected to handle a request for `path`.
     pub(crate) fn selects(&self, path: &str) -> bool {
-        self.scope.as_ref().is_none_or(|scope| scope.selector.matches(path))
+        self.scope
+            .as_ref()
+            .is_none_or(|scope| scope.selector.matches(path))
     }
 
     /// Returns whether the endpoint's allow rules apply at `path`.
     pub(crate) fn may_allow(&self, path: &str) -> bool {
-        self.scope.as_ref().is_none_or(|scope| scope.selector.matches(path) && scope.narrow.matches(path))
+        self.scope
+            .as_ref()
+            .is_none_or(|scope| scope.selector.matches(path) && scope.narrow.matches(path))
     }
 
     /// Returns whether the endpoint's deny rules apply at `path`.
     pub(crate) fn may_deny(&self, path: &str) -> bool {
-        self.scope.as_ref().is_none_or(|scope| scope.selector.matches(path) || scope.wide.matches(path))
+        self.scope
+            .as_ref()
+            .is_none_or(|scope| scope.selector.matches(path) || scope.wide.matches(path))
     }
 
-    /// Returns whether the endpoint's allow rules apply under every reading of a path, that is, however a server may interpret it.
+    /// Returns whether the endpoint's allow rules apply under every reading of a path, that is,
+    /// however a server may interpret it.
     pub(crate) fn may_allow_all(&self, readings: &PathReadings<'_>) -> bool {
         readings.for_allow_rules().all(|path| self.may_allow(path))
     }
@@ -188,9 +207,14 @@ impl Endpoint {
         readings.all().any(|path| self.may_deny(path))
     }
 
-    /// Returns whether the endpoint can deny something that follows a request's head: a body, a WebSocket message or a push.
+    /// Returns whether the endpoint can deny something that follows a request's head: a body, a
+    /// WebSocket message or a push.
     pub(crate) fn can_deny_content(&self) -> bool {
-        let matches_text = |rule: &RequestRule| rule.method.as_deref().is_none_or(|method| method == WEBSOCKET_TEXT);
+        let matches_text = |rule: &RequestRule| {
+            rule.method
+                .as_deref()
+                .is_none_or(|method| method == WEBSOCKET_TEXT)
+        };
         self.git.is_some()
             || self.deny.has_body_rules()
             || (self.is_websocket() && self.deny.requests.iter().any(matches_text))
@@ -205,7 +229,8 @@ impl Endpoint {
             || self.body_settings.allow_uninspected_credentials
     }
 
-    /// Returns whether no rule would limit the use of a credential here, and the author has not accepted that with `allow_uninspected_credentials`.
+    /// Returns whether no rule would limit the use of a credential here, and the author has not
+    /// accepted that with `allow_uninspected_credentials`.
     pub(crate) fn is_unsafe_for_credentials(&self) -> bool {
         !self.is_inspected() && !self.body_settings.allow_uninspected_credentials
     }

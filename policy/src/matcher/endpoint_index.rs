@@ -29,7 +29,10 @@ pub(crate) struct HostEndpoints {
 impl EndpointIndex {
     /// Returns the endpoints of each host pattern that matches `host`.
     pub(crate) fn find(&self, host: &Host) -> impl Iterator<Item = &HostEndpoints> {
-        self.host_index.find(host).into_iter().map(|id| &self.hosts_by_id[id])
+        self.host_index
+            .find(host)
+            .into_iter()
+            .map(|id| &self.hosts_by_id[id])
     }
 
     /// Returns every endpoint once.
@@ -37,7 +40,10 @@ impl EndpointIndex {
         let mut endpoints = Vec::new();
         for (port, group) in self.hosts_by_id.iter().flat_map(|host| &host.groups) {
             // An endpoint is in one group for each of its ports.
-            let on_first_port = group.endpoints.iter().filter(|endpoint| endpoint.ports.first() == Some(port));
+            let on_first_port = group
+                .endpoints
+                .iter()
+                .filter(|endpoint| endpoint.ports.first() == Some(port));
             endpoints.extend(on_first_port.cloned());
         }
         endpoints
@@ -53,6 +59,9 @@ impl HostEndpoints {
     /// Returns the groups for `port`, one for each distinct `binaries` list.
     pub(crate) fn groups_on(&self, port: u16) -> impl Iterator<Item = &Arc<EndpointGroup>> {
         let start = self.groups.partition_point(|&(other, _)| other < port);
-        self.groups[start..].iter().take_while(move |&&(other, _)| other == port).map(|(_, group)| group)
+        self.groups[start..]
+            .iter()
+            .take_while(move |&&(other, _)| other == port)
+            .map(|(_, group)| group)
     }
 }

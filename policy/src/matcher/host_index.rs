@@ -1,4 +1,5 @@
-//! This module finds the host patterns that match a name, in about one hash lookup for each label of the name.
+//! This module finds the host patterns that match a name, in about one hash lookup for each label
+//! of the name.
 
 use std::collections::HashMap;
 
@@ -10,7 +11,8 @@ use super::host_pattern::{HostPattern, Label};
 /// This is the index of the trie's root in [`HostIndex::nodes`].
 const ROOT: usize = 0;
 
-/// A trie of endpoint host patterns, keyed by label from right to left. Each distinct pattern gets an id, counted from zero.
+/// A trie of endpoint host patterns, keyed by label from right to left. Each distinct pattern gets
+/// an id, counted from zero.
 #[derive(Debug)]
 pub(crate) struct HostIndex {
     nodes: Vec<TrieNode>,
@@ -20,7 +22,8 @@ pub(crate) struct HostIndex {
 #[derive(Debug)]
 struct TrieNode {
     label: Label,
-    /// Maps each child's label, as written, to its index. A real host has no wildcard, so a direct lookup can find only a literal child.
+    /// Maps each child's label, as written, to its index. A real host has no wildcard, so a direct
+    /// lookup can find only a literal child.
     children: HashMap<Box<str>, usize>,
     /// Lists the distinct shapes of the children of the form `prefix*suffix`, in sorted order.
     wildcard_shapes: Vec<WildcardShape>,
@@ -63,7 +66,10 @@ impl TrieNode {
             && !prefix.contains(METACHARACTERS)
             && !suffix.contains(METACHARACTERS)
         {
-            let shape = WildcardShape { prefix_len: prefix.len(), suffix_len: suffix.len() };
+            let shape = WildcardShape {
+                prefix_len: prefix.len(),
+                suffix_len: suffix.len(),
+            };
             if let Err(position) = self.wildcard_shapes.binary_search(&shape) {
                 self.wildcard_shapes.insert(position, shape);
             }
@@ -75,12 +81,16 @@ impl TrieNode {
 
 impl Default for HostIndex {
     fn default() -> Self {
-        Self { nodes: vec![TrieNode::new(Label::Many)], pattern_count: 0 }
+        Self {
+            nodes: vec![TrieNode::new(Label::Many)],
+            pattern_count: 0,
+        }
     }
 }
 
 impl HostIndex {
-    /// Adds a pattern, unless it is there already, and returns its id. Only its leftmost label may be `**`.
+    /// Adds a pattern, unless it is there already, and returns its id. Only its leftmost label may
+    /// be `**`.
     pub(crate) fn insert(&mut self, pattern: &HostPattern) -> usize {
         let mut node = ROOT;
         for (text, label) in pattern.labels() {
@@ -111,11 +121,16 @@ impl HostIndex {
             }
             std::mem::swap(&mut level, &mut next_level);
         }
-        pattern_ids.extend(level.into_iter().filter_map(|node| self.nodes[node].pattern_id));
+        pattern_ids.extend(
+            level
+                .into_iter()
+                .filter_map(|node| self.nodes[node].pattern_id),
+        );
         pattern_ids
     }
 
-    /// Finds the patterns that may match one of the same hosts as `pattern`, including `pattern` itself.
+    /// Finds the patterns that may match one of the same hosts as `pattern`, including `pattern`
+    /// itself.
     pub(crate) fn overlapping(&self, pattern: &HostPattern) -> Overlaps {
         let mut pattern_ids = Vec::new();
         let mut steps = 0;
@@ -129,7 +144,11 @@ impl HostIndex {
                     // `**` overlaps every descendant, so they are all visited at this level.
                     Label::Many => {
                         steps += children.len();
-                        pattern_ids.extend(children.clone().filter_map(|child| self.nodes[child].pattern_id));
+                        pattern_ids.extend(
+                            children
+                                .clone()
+                                .filter_map(|child| self.nodes[child].pattern_id),
+                        );
                         level.extend(children);
                         continue;
                     }
@@ -140,18 +159,24 @@ impl HostIndex {
                     Label::One(glob) => {
                         steps += 1 + children.len();
                         let overlaps = |label: &Label| matches!(label, Label::One(other) if glob.may_overlap(other));
-                        next_level.extend(children.filter(|&child| overlaps(&self.nodes[child].label)));
+                        next_level
+                            .extend(children.filter(|&child| overlaps(&self.nodes[child].label)));
                     }
                 }
                 pattern_ids.extend(self.double_star_child(index));
             }
             std::mem::swap(&mut level, &mut next_level);
         }
-        pattern_ids.extend(level.into_iter().filter_map(|node| self.nodes[node].pattern_id));
+        pattern_ids.extend(
+            level
+                .into_iter()
+                .filter_map(|node| self.nodes[node].pattern_id),
+        );
         Overlaps { pattern_ids, steps }
     }
 
-    /// Returns the id of the pattern that has `**` directly below `node`, and so matches any further labels.
+    /// Returns the id of the pattern that has `**` directly below `node`, and so matches any
+    /// further labels.
     fn double_star_child(&self, node: usize) -> Option<usize> {
         self.nodes[*self.nodes[node].children.get("**")?].pattern_id
     }
@@ -160,9 +185,18 @@ impl HostIndex {
     fn matching_children(&self, node: usize, label: &str, matches: &mut Vec<usize>) {
         let node = &self.nodes[node];
         matches.extend(node.children.get(label));
-        for &WildcardShape { prefix_len, suffix_len } in &node.wildcard_shapes {
+        for &WildcardShape {
+            prefix_len,
+            suffix_len,
+        } in &node.wildcard_shapes
+        {
             if prefix_len + suffix_len <= label.len() {
-                let key = [&label[..prefix_len], "*", &label[label.len() - suffix_len..]].concat();
+                let key = [
+                    &label[..prefix_len],
+                    "*",
+                    &label[label.len() - suffix_len..],
+                ]
+                .concat();
                 matches.extend(node.children.get(key.as_str()));
             }
         }

@@ -70,7 +70,8 @@ impl HostPattern {
         Ok(pattern)
     }
 
-    /// Parses an item of a middleware's `include` or `exclude`. There `**` may appear at any position, and no pattern is too wide.
+    /// Parses an item of a middleware's `include` or `exclude`. There `**` may appear at any
+    /// position, and no pattern is too wide.
     pub(crate) fn parse_selector(text: &str) -> Result<Self, HostPatternError> {
         match Host::parse(text) {
             Ok(host) => Ok(host.into()),
@@ -81,7 +82,8 @@ impl HostPattern {
     }
 
     fn parse_wildcard(text: &str) -> Result<Self, HostPatternError> {
-        // With a letter for each piece of glob syntax, the text must be a valid name. That also bounds the number of labels.
+        // With a letter for each piece of glob syntax, the text must be a valid name. That also
+        // bounds the number of labels.
         let is_syntax = |c| METACHARACTERS.contains(&c) || matches!(c, '!' | '^' | ',');
         match Host::parse(&text.replace(is_syntax, "z")) {
             Ok(_) | Err(HostError::Numeric) => {}
@@ -91,15 +93,28 @@ impl HostPattern {
         let text = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         let parse_label = |label| match label {
             "**" => Ok(Label::Many),
-            _ => Glob::new(label, Dialect::Narrow(b'.')).map(Label::One).map_err(|_| HostPatternError::Brackets),
+            _ => Glob::new(label, Dialect::Narrow(b'.'))
+                .map(Label::One)
+                .map_err(|_| HostPatternError::Brackets),
         };
-        let labels = text.rsplit('.').map(parse_label).collect::<Result<_, _>>()?;
-        Ok(Self { text: text.into(), labels, exact: None })
+        let labels = text
+            .rsplit('.')
+            .map(parse_label)
+            .collect::<Result<_, _>>()?;
+        Ok(Self {
+            text: text.into(),
+            labels,
+            exact: None,
+        })
     }
 
     /// Creates the pattern `**`, which an endpoint without a `host` has.
     pub(crate) fn any() -> Self {
-        Self { text: "**".into(), labels: [Label::Many].into(), exact: None }
+        Self {
+            text: "**".into(),
+            labels: [Label::Many].into(),
+            exact: None,
+        }
     }
 
     /// Returns whether this is the pattern `**`, which matches every host.
@@ -133,7 +148,8 @@ impl HostPattern {
             return exact == host;
         }
 
-        // Bit n is set if the pattern's first n labels match the host's labels so far. A name has at most 127 labels.
+        // Bit n is set if the pattern's first n labels match the host's labels so far. A name has
+        // at most 127 labels.
         let mut matched = 1u128;
         let has_bit = |bits: u128, index: usize| (bits >> index) & 1 == 1;
         for host_label in host.as_str().rsplit('.') {
@@ -153,7 +169,8 @@ impl HostPattern {
 
     /// Returns false only if no host can match both patterns.
     pub(crate) fn may_overlap(&self, other: &Self) -> bool {
-        // This is dynamic programming. `row[j]` says whether the labels of `self` so far and the first j labels of `other` can match the same name.
+        // This is dynamic programming. `row[j]` says whether the labels of `self` so far and the
+        // first j labels of `other` can match the same name.
         let mut row = vec![false; other.labels.len() + 1];
         row[0] = true;
         for label in &self.labels {
@@ -174,8 +191,16 @@ impl HostPattern {
 
 impl From<Host> for HostPattern {
     fn from(host: Host) -> Self {
-        let labels = host.as_str().rsplit('.').map(|label| Label::One(Glob::literal(label))).collect();
-        Self { text: host.as_str().into(), labels, exact: Some(host) }
+        let labels = host
+            .as_str()
+            .rsplit('.')
+            .map(|label| Label::One(Glob::literal(label)))
+            .collect();
+        Self {
+            text: host.as_str().into(),
+            labels,
+            exact: Some(host),
+        }
     }
 }
 
@@ -188,12 +213,17 @@ impl fmt::Display for HostPattern {
     }
 }
 
-/// Returns whether some host could match both `a` and `b`. Each is a host or an endpoint's pattern, and `a` may also be a middleware selector.
+/// Returns whether some host could match both `a` and `b`. Each is a host or an endpoint's pattern,
+/// and `a` may also be a middleware selector.
 ///
 /// For two patterns there can be false positives. Text that does not parse overlaps nothing.
 pub fn hosts_overlap(a: &str, b: &str) -> bool {
-    let Ok(a) = HostPattern::parse_selector(a).or_else(|_| HostPattern::parse_endpoint(a)) else { return false };
-    let Ok(b) = HostPattern::parse_endpoint(b) else { return false };
+    let Ok(a) = HostPattern::parse_selector(a).or_else(|_| HostPattern::parse_endpoint(a)) else {
+        return false;
+    };
+    let Ok(b) = HostPattern::parse_endpoint(b) else {
+        return false;
+    };
     if let Some(host) = a.exact() {
         return b.matches(host);
     }
@@ -205,7 +235,10 @@ pub fn hosts_overlap(a: &str, b: &str) -> bool {
         if label_a == "**" || label_b == "**" {
             return true;
         }
-        if label_a != label_b && !label_a.contains(METACHARACTERS) && !label_b.contains(METACHARACTERS) {
+        if label_a != label_b
+            && !label_a.contains(METACHARACTERS)
+            && !label_b.contains(METACHARACTERS)
+        {
             return false;
         }
     }

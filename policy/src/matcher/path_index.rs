@@ -1,6 +1,8 @@
 //! This module finds the few path patterns, among thousands, that could match a request's path.
 //!
-//! Patterns are keyed by a hash of the whole literal segments that they start with. Where many patterns share a key, as with `/**/item1` and `/**/item2`, a second index finds each by a rare n-gram of its literal text.
+//! Patterns are keyed by a hash of the whole literal segments that they start with. Where many
+//! patterns share a key, as with `/**/item1` and `/**/item2`, a second index finds each by a rare
+//! n-gram of its literal text.
 
 #[cfg(test)]
 mod tests;
@@ -22,14 +24,17 @@ const FNV_PRIME: u64 = 0x0100_0000_01b3;
 
 /// Maps path patterns to values of type `T`.
 ///
-/// Only hashes are stored. A collision merely adds a candidate, and the caller tests every candidate.
+/// Only hashes are stored. A collision merely adds a candidate, and the caller tests every
+/// candidate.
 #[derive(Debug)]
 pub(super) struct PathIndex<T> {
     /// Holds each pattern's key and value, sorted by key.
     entries: Box<[(u64, T)]>,
-    /// Holds, sorted by key, the patterns that are not in `entries` because too many share their key.
+    /// Holds, sorted by key, the patterns that are not in `entries` because too many share their
+    /// key.
     large_buckets: Box<[(u64, NgramIndex<T>)]>,
-    /// Gives the length of the longest hashed prefix. A lookup need not hash more of the path than this.
+    /// Gives the length of the longest hashed prefix. A lookup need not hash more of the path than
+    /// this.
     max_prefix_len: usize,
 }
 
@@ -48,7 +53,11 @@ impl<T: Copy + Ord> PathIndex<T> {
         for (glob, value) in patterns {
             let prefix = glob.map_or(&[][..], whole_segment_prefix);
             max_prefix_len = max_prefix_len.max(prefix.len());
-            keyed.push(KeyedPattern { key: fnv1a(FNV_OFFSET_BASIS, prefix), value, glob });
+            keyed.push(KeyedPattern {
+                key: fnv1a(FNV_OFFSET_BASIS, prefix),
+                value,
+                glob,
+            });
         }
         keyed.sort_unstable_by_key(|pattern| (pattern.key, pattern.value));
 
@@ -62,7 +71,10 @@ impl<T: Copy + Ord> PathIndex<T> {
             }
 
             let counts = NgramCounts::new(bucket);
-            let mut ngram_index = NgramIndex { values_by_ngram: HashMap::new(), ngram_lengths: Vec::new() };
+            let mut ngram_index = NgramIndex {
+                values_by_ngram: HashMap::new(),
+                ngram_lengths: Vec::new(),
+            };
             for pattern in bucket {
                 match pattern.glob.and_then(|glob| counts.rarest(glob)) {
                     Some(ngram) => ngram_index.insert(ngram, pattern.value),
@@ -71,7 +83,11 @@ impl<T: Copy + Ord> PathIndex<T> {
             }
             large_buckets.push((key, ngram_index));
         }
-        Self { entries: entries.into(), large_buckets: large_buckets.into(), max_prefix_len }
+        Self {
+            entries: entries.into(),
+            large_buckets: large_buckets.into(),
+            max_prefix_len,
+        }
     }
 
     /// Returns whether the index has no patterns.
@@ -82,17 +98,27 @@ impl<T: Copy + Ord> PathIndex<T> {
     /// Returns the values of all patterns that match `path`, and possibly of some that do not.
     pub(super) fn candidates(&self, path: &str) -> impl Iterator<Item = T> {
         let hashed_part = &path.as_bytes()[..path.len().min(self.max_prefix_len)];
-        let prefix_keys = hashed_part.split_inclusive(|&byte| byte == b'/').scan(FNV_OFFSET_BASIS, |hash, segment| {
-            *hash = fnv1a(*hash, segment);
-            Some(*hash)
-        });
-        std::iter::once(FNV_OFFSET_BASIS).chain(prefix_keys).flat_map(move |key| self.bucket_candidates(key, path))
+        let prefix_keys = hashed_part.split_inclusive(|&byte| byte == b'/').scan(
+            FNV_OFFSET_BASIS,
+            |hash, segment| {
+                *hash = fnv1a(*hash, segment);
+                Some(*hash)
+            },
+        );
+        std::iter::once(FNV_OFFSET_BASIS)
+            .chain(prefix_keys)
+            .flat_map(move |key| self.bucket_candidates(key, path))
     }
 
     fn bucket_candidates(&self, key: u64, path: &str) -> impl Iterator<Item = T> {
         let start = self.entries.partition_point(|&(other, _)| other < key);
-        let listed = self.entries[start..].iter().take_while(move |&&(other, _)| other == key);
-        let by_ngram = match self.large_buckets.binary_search_by_key(&key, |(other, _)| *other) {
+        let listed = self.entries[start..]
+            .iter()
+            .take_while(move |&&(other, _)| other == key);
+        let by_ngram = match self
+            .large_buckets
+            .binary_search_by_key(&key, |(other, _)| *other)
+        {
             Ok(position) => self.large_buckets[position].1.candidates(path.as_bytes()),
             Err(_) => Vec::new(),
         };
@@ -106,12 +132,17 @@ fn whole_segment_prefix(glob: &Glob) -> &[u8] {
     if glob.is_literal() {
         return prefix;
     }
-    let end = prefix.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+    let end = prefix
+        .iter()
+        .rposition(|&byte| byte == b'/')
+        .map_or(0, |slash| slash + 1);
     &prefix[..end]
 }
 
 fn fnv1a(hash: u64, bytes: &[u8]) -> u64 {
-    bytes.iter().fold(hash, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(FNV_PRIME))
+    bytes.iter().fold(hash, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(FNV_PRIME)
+    })
 }
 
 /// A short byte string, packed into an integer with its length in the top byte.
@@ -120,7 +151,9 @@ struct Ngram(u64);
 
 impl Ngram {
     fn new(bytes: &[u8]) -> Self {
-        let packed = bytes.iter().fold(0, |packed, &byte| (packed << 8) | u64::from(byte));
+        let packed = bytes
+            .iter()
+            .fold(0, |packed, &byte| (packed << 8) | u64::from(byte));
         Self(packed | ((bytes.len() as u64) << (8 * MAX_NGRAM_BYTES)))
     }
 
@@ -131,7 +164,10 @@ impl Ngram {
     /// Returns the n-grams that every match of `glob` contains.
     fn required_by(glob: &Glob) -> Vec<Self> {
         let substrings = glob.required_substrings();
-        substrings.iter().flat_map(|text| text.windows(text.len().min(MAX_NGRAM_BYTES)).map(Self::new)).collect()
+        substrings
+            .iter()
+            .flat_map(|text| text.windows(text.len().min(MAX_NGRAM_BYTES)).map(Self::new))
+            .collect()
     }
 }
 
@@ -151,33 +187,49 @@ impl<T: Copy + Ord> NgramIndex<T> {
         }
     }
 
-    /// Returns the values whose n-gram occurs in `path`. They are sorted, so a caller that wants the first match can skip the rest.
+    /// Returns the values whose n-gram occurs in `path`. They are sorted, so a caller that wants
+    /// the first match can skip the rest.
     fn candidates(&self, path: &[u8]) -> Vec<T> {
-        let path_ngrams = self.ngram_lengths.iter().flat_map(|&length| path.windows(length).map(Ngram::new));
-        let mut present: Vec<_> = path_ngrams.filter(|ngram| self.values_by_ngram.contains_key(ngram)).collect();
+        let path_ngrams = self
+            .ngram_lengths
+            .iter()
+            .flat_map(|&length| path.windows(length).map(Ngram::new));
+        let mut present: Vec<_> = path_ngrams
+            .filter(|ngram| self.values_by_ngram.contains_key(ngram))
+            .collect();
         present.sort_unstable();
         present.dedup();
 
-        let mut values: Vec<T> = present.iter().flat_map(|ngram| &self.values_by_ngram[ngram]).copied().collect();
+        let mut values: Vec<T> = present
+            .iter()
+            .flat_map(|ngram| &self.values_by_ngram[ngram])
+            .copied()
+            .collect();
         values.sort_unstable();
         values
     }
 }
 
-/// Estimates how often each n-gram occurs in a set of patterns. N-grams may share a counter, which bounds the memory.
+/// Estimates how often each n-gram occurs in a set of patterns. N-grams may share a counter, which
+/// bounds the memory.
 struct NgramCounts(Vec<u32>);
 
 impl NgramCounts {
     fn new<T>(patterns: &[KeyedPattern<'_, T>]) -> Self {
         let mut counts = Self(vec![0; COUNTERS_PER_PATTERN * patterns.len()]);
-        for ngram in patterns.iter().filter_map(|pattern| pattern.glob).flat_map(Ngram::required_by) {
+        for ngram in patterns
+            .iter()
+            .filter_map(|pattern| pattern.glob)
+            .flat_map(Ngram::required_by)
+        {
             let counter = counts.counter_index(ngram);
             counts.0[counter] += 1;
         }
         counts
     }
 
-    /// Returns the least common n-gram of `glob`, preferring a longer one, or `None` if it has no literal text.
+    /// Returns the least common n-gram of `glob`, preferring a longer one, or `None` if it has no
+    /// literal text.
     fn rarest(&self, glob: &Glob) -> Option<Ngram> {
         let ngrams = Ngram::required_by(glob).into_iter();
         ngrams.min_by_key(|&ngram| (self.0[self.counter_index(ngram)], std::cmp::Reverse(ngram)))

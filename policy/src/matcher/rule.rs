@@ -1,4 +1,5 @@
-//! This module defines the compiled rules for HTTP requests, GraphQL operations, JSON-RPC and MCP calls, and git pushes.
+//! This module defines the compiled rules for HTTP requests, GraphQL operations, JSON-RPC and MCP
+//! calls, and git pushes.
 
 use weir_l7::Target;
 use weir_l7::graphql::{Operation, OperationType};
@@ -9,7 +10,8 @@ use super::glob::{Dialect, Glob};
 /// A client's WebSocket text message is evaluated as a request with this method.
 pub const WEBSOCKET_TEXT: &str = "WEBSOCKET_TEXT";
 
-/// Says whether a rule allows or denies. Ambiguous input matches a deny rule and does not match an allow rule.
+/// Says whether a rule allows or denies. Ambiguous input matches a deny rule and does not match an
+/// allow rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effect {
     Allow,
@@ -51,7 +53,8 @@ impl Matcher {
         self.0.iter().any(|glob| glob.matches(text))
     }
 
-    /// Returns whether `text` could use `..` to move into or out of a directory that a wildcard pattern names.
+    /// Returns whether `text` could use `..` to move into or out of a directory that a wildcard
+    /// pattern names.
     fn is_path_traversal(&self, text: &str) -> bool {
         let names_directory = |glob: &Glob| !glob.is_literal() && glob.has_literal_byte(b'/');
         self.0.iter().any(names_directory) && text.split('/').any(|segment| segment == "..")
@@ -92,14 +95,24 @@ impl RequestRule {
                 || (method == "GET" && request.method.eq_ignore_ascii_case("HEAD"))
         };
         self.method.as_deref().is_none_or(method_matches)
-            && self.path.as_ref().is_none_or(|glob| glob.matches(request.path))
-            && self.query.iter().all(|parameter| parameter_matches(parameter, request.target, effect))
+            && self
+                .path
+                .as_ref()
+                .is_none_or(|glob| glob.matches(request.path))
+            && self
+                .query
+                .iter()
+                .all(|parameter| parameter_matches(parameter, request.target, effect))
     }
 }
 
-/// A parameter may be repeated. An allow rule needs at least one value and must match them all, while one is enough for a deny rule.
+/// A parameter may be repeated. An allow rule needs at least one value and must match them all,
+/// while one is enough for a deny rule.
 fn parameter_matches(parameter: &NamedMatcher, target: &Target, effect: Effect) -> bool {
-    let pairs = target.query_pairs().flatten().filter(|(name, _)| **name == *parameter.name);
+    let pairs = target
+        .query_pairs()
+        .flatten()
+        .filter(|(name, _)| **name == *parameter.name);
     let mut results = pairs.map(|(_, value)| parameter.matcher.matches(&value));
     match effect {
         Effect::Allow => results.next() == Some(true) && results.all(|matched| matched),
@@ -117,16 +130,24 @@ pub(crate) struct OperationRule {
 }
 
 impl OperationRule {
-    /// Returns whether the rule matches. An allow rule must match every root field, while one is enough for a deny rule.
+    /// Returns whether the rule matches. An allow rule must match every root field, while one is
+    /// enough for a deny rule.
     pub(crate) fn matches(&self, operation: &Operation, effect: Effect) -> bool {
         let fields = &operation.root_fields;
-        // A registered persisted query may list no fields. They are then unknown, so only a deny rule matches.
+        // A registered persisted query may list no fields. They are then unknown, so only a deny
+        // rule matches.
         let fields_match = |matcher: &Matcher| match effect {
-            Effect::Allow => !fields.is_empty() && fields.iter().all(|field| matcher.matches(field)),
+            Effect::Allow => {
+                !fields.is_empty() && fields.iter().all(|field| matcher.matches(field))
+            }
             Effect::Deny => fields.is_empty() || fields.iter().any(|field| matcher.matches(field)),
         };
-        self.operation_type.is_none_or(|operation_type| operation_type == operation.operation_type)
-            && self.name.as_ref().is_none_or(|glob| glob.matches(operation.name.as_deref().unwrap_or_default()))
+        self.operation_type
+            .is_none_or(|operation_type| operation_type == operation.operation_type)
+            && self
+                .name
+                .as_ref()
+                .is_none_or(|glob| glob.matches(operation.name.as_deref().unwrap_or_default()))
             && self.root_fields.as_ref().is_none_or(fields_match)
     }
 }
@@ -148,7 +169,8 @@ pub(crate) enum CallFacts<'a> {
     JsonRpc(&'a str),
     /// Stands for an MCP message that a client has sent.
     Mcp(&'a McpMessage<'a>),
-    /// Stands for a hypothetical call of this tool, with the arguments that are most likely to be allowed. It is used to filter `tools/list`.
+    /// Stands for a hypothetical call of this tool, with the arguments that are most likely to be
+    /// allowed. It is used to filter `tools/list`.
     ListedTool(&'a str),
 }
 
@@ -174,22 +196,35 @@ impl<'a> CallFacts<'a> {
 impl CallRule {
     /// Returns whether the method, the tool and every listed argument match.
     pub(crate) fn matches(&self, call: CallFacts<'_>, effect: Effect) -> bool {
-        call.method().is_some_and(|method| self.method.matches(method))
-            && self.tool.as_ref().is_none_or(|matcher| call.tool().is_some_and(|tool| matcher.matches(tool)))
-            && self.arguments.iter().all(|argument| argument_matches(argument, call, effect))
+        call.method()
+            .is_some_and(|method| self.method.matches(method))
+            && self
+                .tool
+                .as_ref()
+                .is_none_or(|matcher| call.tool().is_some_and(|tool| matcher.matches(tool)))
+            && self
+                .arguments
+                .iter()
+                .all(|argument| argument_matches(argument, call, effect))
     }
 
-    /// Returns whether the rule names a tool or an argument, and so matches only some `tools/call` requests.
+    /// Returns whether the rule names a tool or an argument, and so matches only some `tools/call`
+    /// requests.
     pub(crate) fn restricts_tools(&self) -> bool {
         self.tool.is_some() || !self.arguments.is_empty()
     }
 }
 
 fn argument_matches(argument: &NamedMatcher, call: CallFacts<'_>, effect: Effect) -> bool {
-    // A listed tool has no arguments yet, so they are assumed to satisfy an allow rule and to escape a deny rule.
-    let CallFacts::Mcp(message) = call else { return effect == Effect::Allow };
+    // A listed tool has no arguments yet, so they are assumed to satisfy an allow rule and to
+    // escape a deny rule.
+    let CallFacts::Mcp(message) = call else {
+        return effect == Effect::Allow;
+    };
     match message.argument(&argument.name) {
-        Some(value) if !argument.matcher.is_path_traversal(&value) => argument.matcher.matches(&value),
+        Some(value) if !argument.matcher.is_path_traversal(&value) => {
+            argument.matcher.matches(&value)
+        }
         // The argument is missing or ambiguous.
         _ => effect == Effect::Deny,
     }

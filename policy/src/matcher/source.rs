@@ -1,8 +1,10 @@
-//! Every decision names the rule that made it, for the audit log and for `weir policy explain`. This module defines that reference.
+//! Every decision names the rule that made it, for the audit log and for `weir policy explain`.
+//! This module defines that reference.
 
 use std::sync::Arc;
 
-/// The key of every entry that a provider's profile adds starts with this. A policy file may not use such keys.
+/// The key of every entry that a provider's profile adds starts with this. A policy file may not
+/// use such keys.
 pub const PROVIDER_ENTRY_PREFIX: &str = "_provider_";
 
 /// These names take the place of an entry's key when a command-line flag has made the decision.
@@ -23,7 +25,11 @@ pub struct RuleSource {
 impl RuleSource {
     /// Creates a source that is not in any file, such as a flag.
     pub fn named(name: &str) -> Self {
-        Self { entry: name.into(), line: None, has_preset: false }
+        Self {
+            entry: name.into(),
+            line: None,
+            has_preset: false,
+        }
     }
 
     /// Returns whether the source is the `--allow` flag.
@@ -33,6 +39,9 @@ impl RuleSource {
 
     /// Returns the source for another line of the same entry.
     pub(crate) fn at_line(&self, line: u32) -> Self {
-        Self { line: Some(line), ..self.clone() }
+        Self {
+            line: Some(line),
+            ..self.clone()
+        }
     }
 }

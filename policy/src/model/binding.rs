@@ -19,7 +19,11 @@ pub struct Binding {
 impl Binding {
     /// Creates the binding that covers the same requests as `endpoint`.
     pub(crate) fn for_endpoint(endpoint: &Endpoint) -> Self {
-        Self { host: endpoint.host.clone(), ports: endpoint.ports.clone(), scope: endpoint.scope.clone() }
+        Self {
+            host: endpoint.host.clone(),
+            ports: endpoint.ports.clone(),
+            scope: endpoint.scope.clone(),
+        }
     }
 
     /// Returns whether the binding covers this host and port, on at least one path.
@@ -37,17 +41,28 @@ impl Binding {
         self.scope.is_some()
     }
 
-    /// Returns whether the binding covers every reading of a path, that is, every way in which a server may interpret it.
+    /// Returns whether the binding covers every reading of a path, that is, every way in which a
+    /// server may interpret it.
     pub fn covers_path(&self, path: &PathReadings<'_>) -> bool {
-        self.scope.as_ref().is_none_or(|scope| path.all().all(|reading| scope.selector.matches(reading)))
+        self.scope
+            .as_ref()
+            .is_none_or(|scope| path.all().all(|reading| scope.selector.matches(reading)))
     }
 
     /// Returns a key that is greater for the more specific of two bindings that match a request.
     pub fn specificity(&self) -> impl Ord + Copy + use<> {
         let host = self.host.as_str();
         let path = self.scope.as_ref().map_or("", |scope| &scope.text);
-        let literal_bytes = host.bytes().chain(path.bytes()).filter(|&byte| byte != b'*').count();
-        (self.has_path(), literal_bytes, Reverse(host.matches('*').count()))
+        let literal_bytes = host
+            .bytes()
+            .chain(path.bytes())
+            .filter(|&byte| byte != b'*')
+            .count();
+        (
+            self.has_path(),
+            literal_bytes,
+            Reverse(host.matches('*').count()),
+        )
     }
 
     /// Returns false only if the binding shares no host and port with these.

@@ -1,4 +1,5 @@
-//! This module defines an entry of a policy's `network_middlewares`, from which the middleware crate builds its chain.
+//! This module defines an entry of a policy's `network_middlewares`, from which the middleware
+//! crate builds its chain.
 
 use std::sync::Arc;
 
@@ -27,7 +28,8 @@ pub struct MiddlewareConfig {
 }
 
 impl MiddlewareConfig {
-    /// Creates an entry outside any policy, for testing `middleware`. It has no configuration and selects no host.
+    /// Creates an entry outside any policy, for testing `middleware`. It has no configuration and
+    /// selects no host.
     pub fn standalone(middleware: &str) -> Self {
         Self {
             key: middleware.into(),
@@ -52,7 +54,11 @@ impl MiddlewareConfig {
         if let Some(host) = hosts.exact() {
             return self.selects(host);
         }
-        let excludes_all = |pattern: &HostPattern| pattern.is_any() || pattern.as_str() == hosts.as_str();
-        self.include.iter().any(|pattern| pattern.may_overlap(hosts)) && !self.exclude.iter().any(excludes_all)
+        let excludes_all =
+            |pattern: &HostPattern| pattern.is_any() || pattern.as_str() == hosts.as_str();
+        self.include
+            .iter()
+            .any(|pattern| pattern.may_overlap(hosts))
+            && !self.exclude.iter().any(excludes_all)
     }
 }

@@ -1,4 +1,5 @@
-//! This module defines a loaded policy and its accessors. `load::policy` parses one, and `eval::connection` makes its decisions.
+//! This module defines a loaded policy and its accessors. `load::policy` parses one, and
+//! `eval::connection` makes its decisions.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
@@ -67,11 +68,17 @@ impl Policy {
         self.allow_flags.push(flag);
     }
 
-    /// Makes each literal path in `binaries` also match the target of its symbolic link. `resolve` is called once for each path.
+    /// Makes each literal path in `binaries` also match the target of its symbolic link. `resolve`
+    /// is called once for each path.
     pub fn resolve_binaries(&mut self, resolve: impl Fn(&Path) -> Option<PathBuf>) {
         let mut cache = HashMap::new();
         for Binaries { paths, .. } in &mut self.binaries {
-            let resolve_cached = |path: &PathBuf| cache.entry(path.clone()).or_insert_with(|| resolve(path)).clone();
+            let resolve_cached = |path: &PathBuf| {
+                cache
+                    .entry(path.clone())
+                    .or_insert_with(|| resolve(path))
+                    .clone()
+            };
             let targets: Vec<_> = paths.iter().filter_map(resolve_cached).collect();
             paths.extend(targets);
         }
@@ -82,7 +89,8 @@ impl Policy {
         self.filesystem.as_ref()
     }
 
-    /// Returns the user id and the group id from the `process` section. Each is `None` unless it is given as a number.
+    /// Returns the user id and the group id from the `process` section. Each is `None` unless it is
+    /// given as a number.
     pub fn run_as(&self) -> (Option<u32>, Option<u32>) {
         (self.run_as_user, self.run_as_group)
     }
@@ -98,21 +106,30 @@ impl Policy {
         ports.into_iter().collect()
     }
 
-    /// Returns every `host:port` that is open to some program, in sorted order. An endpoint without a host appears as `**`.
+    /// Returns every `host:port` that is open to some program, in sorted order. An endpoint without
+    /// a host appears as `**`.
     pub fn destinations(&self) -> Vec<String> {
-        let destinations: BTreeSet<_> = self.hosts_and_ports().map(|(host, port)| format!("{host}:{port}")).collect();
+        let destinations: BTreeSet<_> = self
+            .hosts_and_ports()
+            .map(|(host, port)| format!("{host}:{port}"))
+            .collect();
         destinations.into_iter().collect()
     }
 
     fn hosts_and_ports(&self) -> impl Iterator<Item = (&HostPattern, u16)> {
         let hosts = self.index.hosts_by_id.iter();
-        let from_file = hosts.flat_map(|host| host.groups.iter().map(|&(port, _)| (host.pattern(), port)));
-        let from_flags = self.allow_flags.iter().flat_map(|flag| flag.ports.iter().map(|&port| (&flag.host, port)));
+        let from_file =
+            hosts.flat_map(|host| host.groups.iter().map(|&(port, _)| (host.pattern(), port)));
+        let from_flags = self
+            .allow_flags
+            .iter()
+            .flat_map(|flag| flag.ports.iter().map(|&port| (&flag.host, port)));
         from_file.chain(from_flags)
     }
 
     /// Returns whether any endpoint or flag matches `host`, on any port and for any program.
     pub fn lists_host(&self, host: &Host) -> bool {
-        self.index.find(host).next().is_some() || self.allow_flags.iter().any(|flag| flag.host.matches(host))
+        self.index.find(host).next().is_some()
+            || self.allow_flags.iter().any(|flag| flag.host.matches(host))
     }
 }

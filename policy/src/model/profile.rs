@@ -1,6 +1,8 @@
-//! A profile describes a service such as GitHub: its credentials, and the endpoints to which they may be sent.
+//! A profile describes a service such as GitHub: its credentials, and the endpoints to which they
+//! may be sent.
 //!
-//! The operator attaches a provider by naming a profile and supplying its secrets. `load::profile` parses the file.
+//! The operator attaches a provider by naming a profile and supplying its secrets. `load::profile`
+//! parses the file.
 
 use weir_l7::Url;
 
@@ -20,14 +22,16 @@ pub struct Profile {
     pub bindings: Vec<Binding>,
     /// Lists the names and values of variables that are set in the sandbox as they are.
     pub environment: Vec<(String, String)>,
-    /// Holds `base_url_vars`, the variables in which a user may name another server for the service.
+    /// Holds `base_url_vars`, the variables in which a user may name another server for the
+    /// service.
     pub base_url_variables: Vec<String>,
     /// Describes the coding agent that the profile sets up, if any.
     pub agent: Option<AgentSpec>,
     /// Lists what loaded, but probably does not do what its author meant.
     pub warnings: Vec<Diagnostic>,
     pub(crate) file_name: String,
-    /// Holds the file's text, from which the endpoints are compiled again for each policy that they are added to.
+    /// Holds the file's text, from which the endpoints are compiled again for each policy that they
+    /// are added to.
     pub(crate) text: String,
     /// Is set once a base URL has replaced the profile's endpoints.
     pub(crate) base_url: Option<Binding>,
@@ -38,11 +42,13 @@ pub struct Profile {
 pub struct AgentSpec {
     /// Gives the name of the command that starts the agent.
     pub command: String,
-    /// Lists the path and the text of each file to create in the sandbox. A path starts with `~/` or `/etc/`.
+    /// Lists the path and the text of each file to create in the sandbox. A path starts with `~/`
+    /// or `/etc/`.
     pub files: Vec<(String, String)>,
     /// Holds a message that the user is shown on the first run.
     pub notice: Option<String>,
-    /// Lists what the agent tries to reach but works without. Each item is a host, optionally followed by a path prefix.
+    /// Lists what the agent tries to reach but works without. Each item is a host, optionally
+    /// followed by a path prefix.
     pub expected_denials: Vec<String>,
 }
 
@@ -65,7 +71,8 @@ pub struct CredentialSpec {
     pub token_grant: Option<TokenGrant>,
 }
 
-/// Says where in a request a credential belongs. It combines `auth_style` with the key that goes with each style.
+/// Says where in a request a credential belongs. It combines `auth_style` with the key that goes
+/// with each style.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AuthStyle {
     /// The profile does not restrict the position.
@@ -126,27 +133,47 @@ pub struct TokenAudience {
 }
 
 impl Profile {
-    /// Replaces the profile's endpoints with a base URL, unless that URL's host and port are already among them.
+    /// Replaces the profile's endpoints with a base URL, unless that URL's host and port are
+    /// already among them.
     ///
-    /// The rules of the first endpoint then apply at and below the URL, and nothing else is opened or bound. This returns `None` if the URL has a query, or a path that would be read as a pattern.
+    /// The rules of the first endpoint then apply at and below the URL, and nothing else is opened
+    /// or bound. This returns `None` if the URL has a query, or a path that would be read as a
+    /// pattern.
     pub fn apply_base_url(&mut self, url: &Url) -> Option<()> {
         let root = url.target.path().trim_end_matches('/');
         if url.target.query().is_some() || root.contains(METACHARACTERS) {
             return None;
         }
-        if self.bindings.iter().any(|binding| binding.matches_authority(&url.authority)) {
+        if self
+            .bindings
+            .iter()
+            .any(|binding| binding.matches_authority(&url.authority))
+        {
             return Some(());
         }
 
         // The agent may still try the original hosts, and works without them.
         if let Some(agent) = &mut self.agent {
-            let hosts = self.bindings.iter().filter_map(|binding| binding.host.exact());
-            agent.expected_denials.extend(hosts.map(ToString::to_string));
+            let hosts = self
+                .bindings
+                .iter()
+                .filter_map(|binding| binding.host.exact());
+            agent
+                .expected_denials
+                .extend(hosts.map(ToString::to_string));
         }
 
         // The path is kept because one gateway may serve many customers, and tell them apart by it.
-        let scope = if root.is_empty() { None } else { Some(Box::new(subtree_scope(root))) };
-        let binding = Binding { host: url.authority.host.clone().into(), ports: vec![url.authority.port], scope };
+        let scope = if root.is_empty() {
+            None
+        } else {
+            Some(Box::new(subtree_scope(root)))
+        };
+        let binding = Binding {
+            host: url.authority.host.clone().into(),
+            ports: vec![url.authority.port],
+            scope,
+        };
         self.bindings = vec![binding.clone()];
         self.base_url = Some(binding);
         Some(())

@@ -1,4 +1,5 @@
-//! A diagnostic is an error or a warning about one position in a file, shown with an excerpt of that line.
+//! A diagnostic is an error or a warning about one position in a file, shown with an excerpt of
+//! that line.
 //!
 //! The file may be hostile, so all of its text is escaped and the excerpt has a bounded length.
 
@@ -13,7 +14,8 @@ const BYTES_BEFORE: usize = 60;
 const BYTES_AFTER: usize = 80;
 const LINE_BREAKS: [char; 2] = ['\n', '\r'];
 
-/// An error or a warning about one position in a file. Its `Display` is safe to print on a terminal.
+/// An error or a warning about one position in a file. Its `Display` is safe to print on a
+/// terminal.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Diagnostic(Box<DiagnosticInner>);
 
@@ -40,7 +42,8 @@ impl Diagnostic {
         let line = 1 + head.matches(LINE_BREAKS).count() - head.matches("\r\n").count();
         let column = 1 + line_before.chars().count();
 
-        let shown_start = line_before.floor_char_boundary(line_before.len().saturating_sub(BYTES_BEFORE));
+        let shown_start =
+            line_before.floor_char_boundary(line_before.len().saturating_sub(BYTES_BEFORE));
         let mut excerpt = String::from(if shown_start > 0 { "..." } else { "" });
         excerpt += &escape(&line_before[shown_start..]);
         let underline_start = excerpt.chars().count();
@@ -79,7 +82,8 @@ impl Diagnostic {
         self
     }
 
-    /// Replaces the help line if the excerpt has characters that come from pasting out of a web page or a word processor.
+    /// Replaces the help line if the excerpt has characters that come from pasting out of a web
+    /// page or a word processor.
     ///
     /// Those are more likely to be the cause than whatever the parser reported.
     #[must_use]
@@ -120,7 +124,16 @@ impl Diagnostic {
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let DiagnosticInner { file, line, column, is_warning, message, excerpt, underline, help } = &*self.0;
+        let DiagnosticInner {
+            file,
+            line,
+            column,
+            is_warning,
+            message,
+            excerpt,
+            underline,
+            help,
+        } = &*self.0;
         let severity = if *is_warning { "warning" } else { "error" };
         write!(f, "{file}:{line}:{column}: {severity}: {message}")?;
 
@@ -144,8 +157,7 @@ fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
         // These are the zero-width characters and the bidirectional controls.
-        let is_invisible =
-            matches!(c, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}');
+        let is_invisible = matches!(c, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}');
         if c.is_control() || is_invisible || (c.is_whitespace() && c != ' ') {
             escaped.extend(c.escape_default());
         } else {

@@ -6,7 +6,8 @@ use encoding_rs::UTF_8;
 
 use super::diagnostic::Diagnostic;
 
-/// Decodes `bytes` as UTF-8, or as UTF-16 if they start with its byte-order mark. The mark is removed.
+/// Decodes `bytes` as UTF-8, or as UTF-16 if they start with its byte-order mark. The mark is
+/// removed.
 ///
 /// `file` is only the name that a diagnostic shows.
 pub fn decode_text<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Diagnostic> {
@@ -21,5 +22,8 @@ pub fn decode_text<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Diag
         "the file looks like UTF-16, but is damaged here"
     };
     let offset = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(text.len());
-    Err(Diagnostic::at(file, &text[..offset], offset..offset, message).with_help("save the file as UTF-8"))
+    Err(
+        Diagnostic::at(file, &text[..offset], offset..offset, message)
+            .with_help("save the file as UTF-8"),
+    )
 }

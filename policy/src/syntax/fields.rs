@@ -15,19 +15,22 @@ pub(crate) struct Pair<'a> {
     pub(crate) value: Node<'a>,
 }
 
-/// A map with a fixed set of keys, such as an endpoint. It holds only the known keys, and each of them once.
+/// A map with a fixed set of keys, such as an endpoint. It holds only the known keys, and each of
+/// them once.
 pub(crate) struct Fields<'a> {
     /// Holds the map itself, for errors about it as a whole.
     pub(crate) node: Node<'a>,
     /// Names the map in messages, such as `an endpoint`.
     description: &'static str,
-    /// Is set if a misspelt key or a wrong type has been reported. A missing key is then probably the same mistake.
+    /// Is set if a misspelt key or a wrong type has been reported. A missing key is then probably
+    /// the same mistake.
     has_errors: bool,
     pub(crate) pairs: Vec<Pair<'a>>,
 }
 
 impl<'a> Node<'a> {
-    /// Reads a map whose keys the author chooses, such as `network_policies`. Null counts as an empty map.
+    /// Reads a map whose keys the author chooses, such as `network_policies`. Null counts as an
+    /// empty map.
     pub(crate) fn map(self) -> Vec<Pair<'a>> {
         let mut line_by_name = HashMap::new();
         let mut pairs = Vec::new();
@@ -40,7 +43,8 @@ impl<'a> Node<'a> {
         pairs
     }
 
-    /// Reads a map that may have only the `known` keys. `description` names the map in messages, with its article.
+    /// Reads a map that may have only the `known` keys. `description` names the map in messages,
+    /// with its article.
     pub(crate) fn fields(self, description: &'static str, known: &[impl AsRef<str>]) -> Fields<'a> {
         let errors_before = self.report().error_count();
         let mut pairs: Vec<Pair<'a>> = Vec::new();
@@ -59,7 +63,12 @@ impl<'a> Node<'a> {
                 pairs.push(pair);
             }
         }
-        Fields { node: self, description, has_errors: self.report().error_count() > errors_before, pairs }
+        Fields {
+            node: self,
+            description,
+            has_errors: self.report().error_count() > errors_before,
+            pairs,
+        }
     }
 
     /// Returns the pairs whose keys are ordinary strings, and reports the others.
@@ -93,10 +102,14 @@ impl Pair<'_> {
 impl<'a> Fields<'a> {
     /// Returns the value of the key `name`, if the map has that key.
     pub(crate) fn get(&self, name: &str) -> Option<Node<'a>> {
-        self.pairs.iter().find(|pair| pair.name == name).map(|pair| pair.value)
+        self.pairs
+            .iter()
+            .find(|pair| pair.name == name)
+            .map(|pair| pair.value)
     }
 
-    /// Returns the value of `name` unless it is null or empty, which means the same as omitting the key.
+    /// Returns the value of `name` unless it is null or empty, which means the same as omitting the
+    /// key.
     pub(crate) fn non_empty(&self, name: &str) -> Option<Node<'a>> {
         self.get(name).filter(|node| !node.is_empty())
     }
@@ -110,7 +123,8 @@ impl<'a> Fields<'a> {
         value
     }
 
-    /// Reports that something is missing from the map, unless an earlier error probably explains why.
+    /// Reports that something is missing from the map, unless an earlier error probably explains
+    /// why.
     pub(crate) fn report_missing(&self, message: Message) {
         if !self.has_errors {
             self.node.report().error(self.node.span(), message);
@@ -119,7 +133,9 @@ impl<'a> Fields<'a> {
 
     /// Reads the string under `name`. An empty string counts as omitted.
     pub(crate) fn text(&self, name: &str) -> Option<TextNode<'a>> {
-        self.get(name)?.text_node().filter(|value| !value.text.is_empty())
+        self.get(name)?
+            .text_node()
+            .filter(|value| !value.text.is_empty())
     }
 
     /// Reads the string under `name` as [`Self::text`] does, and converts it to an owned type.

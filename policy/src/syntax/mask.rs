@@ -1,4 +1,5 @@
-//! This module redacts API keys from error messages that quote a file, in case someone has pasted one into it.
+//! This module redacts API keys from error messages that quote a file, in case someone has pasted
+//! one into it.
 
 /// A run of letters and digits must be this long to be taken for a key.
 const MIN_KEY_CHARS: usize = 16;

@@ -19,18 +19,28 @@ pub(crate) struct Message {
 impl Message {
     /// Creates a message without a help line.
     pub(crate) fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), help: None }
+        Self {
+            text: text.into(),
+            help: None,
+        }
     }
 
     /// Creates a message with a line that says how to fix the problem.
     pub(crate) fn with_help(text: impl Into<String>, help: impl Into<String>) -> Self {
-        Self { text: text.into(), help: Some(help.into()) }
+        Self {
+            text: text.into(),
+            help: Some(help.into()),
+        }
     }
 }
 
 /// Appends the id and the `value` of an exceeded limit to the description of a `problem`.
 pub(crate) fn limit_message(problem: &str, limit: Limit, value: u64) -> String {
-    format!("{problem}: the limit {} is {}", limit.id(), limit.quantity(value))
+    format!(
+        "{problem}: the limit {} is {}",
+        limit.id(),
+        limit.quantity(value)
+    )
 }
 
 /// Puts text from the file in backquotes, cut to a readable length and with API keys masked.
@@ -40,14 +50,20 @@ pub(crate) fn quote(text: &str) -> String {
     format!("`{start}{ellipsis}`")
 }
 
-/// Suggests the `known` word that `written` is probably a misspelling of. If none is close, it lists them all.
+/// Suggests the `known` word that `written` is probably a misspelling of. If none is close, it
+/// lists them all.
 pub(crate) fn suggest<'a>(written: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let written = truncate(written).to_ascii_lowercase();
     let distance_to = |word: &str| strsim::osa_distance(&word.to_ascii_lowercase(), &written);
     match known.clone().map(|word| (distance_to(word), word)).min() {
         // Up to a third of the letters may be wrong.
-        Some((distance, word)) if distance <= word.len().div_ceil(3) => format!("did you mean `{word}`?"),
-        _ => format!("expected one of {}", known.map(quote).collect::<Vec<_>>().join(", ")),
+        Some((distance, word)) if distance <= word.len().div_ceil(3) => {
+            format!("did you mean `{word}`?")
+        }
+        _ => format!(
+            "expected one of {}",
+            known.map(quote).collect::<Vec<_>>().join(", ")
+        ),
     }
 }
 

@@ -1,6 +1,7 @@
 //! This module reads YAML nodes as text, numbers, booleans and lists.
 //!
-//! A method that finds the wrong type adds an error to the file's report and returns nothing, so the loader can continue and find further errors.
+//! A method that finds the wrong type adds an error to the file's report and returns nothing, so
+//! the loader can continue and find further errors.
 
 use std::ops::Range;
 use std::str::FromStr;
@@ -48,19 +49,24 @@ impl<'a> Node<'a> {
         self.yaml.span()
     }
 
-    /// Returns the value of a scalar, even a null one. Unlike [`Self::text`], it reports no error for other nodes.
+    /// Returns the value of a scalar, even a null one. Unlike [`Self::text`], it reports no error
+    /// for other nodes.
     pub(crate) fn scalar(self) -> Option<&'a str> {
         self.yaml.scalar()
     }
 
     /// Returns the items of a list, or the keys and values of a map in alternation.
     pub(crate) fn children(self) -> impl Iterator<Item = Self> {
-        self.yaml.children().map(move |child| Self::new(child, self.report))
+        self.yaml
+            .children()
+            .map(move |child| Self::new(child, self.report))
     }
 
     /// Returns each key of a map with its value, without checking them.
     pub(crate) fn raw_pairs(self) -> impl Iterator<Item = (Self, Self)> {
-        self.yaml.pairs().map(move |(key, value)| (Self::new(key, self.report), Self::new(value, self.report)))
+        self.yaml
+            .pairs()
+            .map(move |(key, value)| (Self::new(key, self.report), Self::new(value, self.report)))
     }
 
     /// Returns whether the value is null or omitted.
@@ -83,7 +89,8 @@ impl<'a> Node<'a> {
 
     /// Reports an error at this node, with a line that says how to fix it.
     pub(crate) fn error_with_help(self, text: impl Into<String>, help: impl Into<String>) {
-        self.report.error(self.span(), Message::with_help(text, help));
+        self.report
+            .error(self.span(), Message::with_help(text, help));
     }
 
     /// Reports a warning at this node.
@@ -93,7 +100,8 @@ impl<'a> Node<'a> {
 
     /// Reports a warning at this node, with a line that says how to fix it.
     pub(crate) fn warn_with_help(self, text: impl Into<String>, help: impl Into<String>) {
-        self.report.warn(self.span(), Message::with_help(text, help));
+        self.report
+            .warn(self.span(), Message::with_help(text, help));
     }
 
     /// Reports that the node is not of the `expected` type, which is a phrase such as `a list`.
@@ -118,10 +126,14 @@ impl<'a> Node<'a> {
 
     /// Reads a string as [`Self::text`] does, and keeps the node with it.
     pub(crate) fn text_node(self) -> Option<TextNode<'a>> {
-        Some(TextNode { text: self.text()?, node: self })
+        Some(TextNode {
+            text: self.text()?,
+            node: self,
+        })
     }
 
-    /// Reads a whole number, quoted or not, that fits in `T`. `expected` describes it in the error message.
+    /// Reads a whole number, quoted or not, that fits in `T`. `expected` describes it in the error
+    /// message.
     pub(crate) fn number<T: FromStr>(self, expected: &str) -> Option<T> {
         let number = self.scalar().and_then(parse_whole_number);
         if number.is_none() {
@@ -132,7 +144,9 @@ impl<'a> Node<'a> {
 
     /// Reads `true` or `false`, quoted or not and in any letter case.
     pub(crate) fn boolean(self) -> Option<bool> {
-        let value = self.scalar().and_then(|text| lookup_keyword(text, &[("true", true), ("false", false)]));
+        let value = self
+            .scalar()
+            .and_then(|text| lookup_keyword(text, &[("true", true), ("false", false)]));
         if value.is_none() {
             self.type_error("`true` or `false`");
         }
@@ -144,7 +158,9 @@ impl<'a> Node<'a> {
         if self.kind() != NodeKind::List && !self.is_null() {
             self.type_error("a list");
         }
-        self.yaml.items().map(move |item| Self::new(item, self.report))
+        self.yaml
+            .items()
+            .map(move |item| Self::new(item, self.report))
     }
 }
 
@@ -159,7 +175,9 @@ fn parse_whole_number<T: FromStr>(text: &str) -> Option<T> {
 
 /// Returns the value that `keywords` gives to `text`, ignoring letter case and surrounding spaces.
 pub(crate) fn lookup_keyword<T: Copy>(text: &str, keywords: &[(&str, T)]) -> Option<T> {
-    let found = keywords.iter().find(|(keyword, _)| keyword.eq_ignore_ascii_case(text.trim()));
+    let found = keywords
+        .iter()
+        .find(|(keyword, _)| keyword.eq_ignore_ascii_case(text.trim()));
     found.map(|&(_, value)| value)
 }
 

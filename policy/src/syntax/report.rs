@@ -1,4 +1,5 @@
-//! A report collects the errors and warnings of one file, so that loading can continue after the first error.
+//! A report collects the errors and warnings of one file, so that loading can continue after the
+//! first error.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -12,7 +13,8 @@ use super::message::{Message, limit_message};
 pub(crate) struct Report<'a> {
     file: &'a str,
     pub(crate) text: &'a str,
-    /// Is set for a provider profile, in which unknown keys are only warnings and a few more keys are known.
+    /// Is set for a provider profile, in which unknown keys are only warnings and a few more keys
+    /// are known.
     pub(crate) is_profile: bool,
     /// Holds the value of `policy.diagnostics`, which applies to errors and warnings separately.
     max_messages: usize,
@@ -48,20 +50,28 @@ impl<'a> Report<'a> {
 
     /// Creates an empty report on a provider profile.
     pub(crate) fn for_profile(file: &'a str, text: &'a str, settings: &Settings) -> Self {
-        Self { is_profile: true, ..Self::new(file, text, settings) }
+        Self {
+            is_profile: true,
+            ..Self::new(file, text, settings)
+        }
     }
 
     /// Adds an error about the bytes `span` of the text.
     pub(crate) fn error(&self, span: Range<usize>, message: Message) {
-        self.errors.borrow_mut().push(LocatedMessage { span, message }, self.max_messages);
+        self.errors
+            .borrow_mut()
+            .push(LocatedMessage { span, message }, self.max_messages);
     }
 
     /// Adds a warning about the bytes `span` of the text.
     pub(crate) fn warn(&self, span: Range<usize>, message: Message) {
-        self.warnings.borrow_mut().push(LocatedMessage { span, message }, self.max_messages);
+        self.warnings
+            .borrow_mut()
+            .push(LocatedMessage { span, message }, self.max_messages);
     }
 
-    /// Counts the errors so far. A reader compares two counts to suppress an error that only follows from an earlier one.
+    /// Counts the errors so far. A reader compares two counts to suppress an error that only
+    /// follows from an earlier one.
     pub(crate) fn error_count(&self) -> usize {
         let errors = self.errors.borrow();
         errors.kept.len() + errors.dropped
@@ -72,7 +82,10 @@ impl<'a> Report<'a> {
         if self.error_count() > 0 {
             return Err(self.to_diagnostics(self.errors.take()).collect());
         }
-        Ok(self.to_diagnostics(self.warnings.take()).map(Diagnostic::into_warning).collect())
+        Ok(self
+            .to_diagnostics(self.warnings.take())
+            .map(Diagnostic::into_warning)
+            .collect())
     }
 
     fn to_diagnostics(&self, list: MessageList) -> impl Iterator<Item = Diagnostic> {
@@ -82,8 +95,15 @@ impl<'a> Report<'a> {
         kept.dedup();
         if dropped > 0 {
             let problem = format!("{dropped} more are not shown");
-            let message = Message::new(limit_message(&problem, policy::DIAGNOSTICS, self.max_messages as u64));
-            kept.push(LocatedMessage { span: self.text.len()..self.text.len(), message });
+            let message = Message::new(limit_message(
+                &problem,
+                policy::DIAGNOSTICS,
+                self.max_messages as u64,
+            ));
+            kept.push(LocatedMessage {
+                span: self.text.len()..self.text.len(),
+                message,
+            });
         }
 
         kept.into_iter().map(|LocatedMessage { span, message }| {

@@ -1,6 +1,7 @@
 //! This module generates the JSON Schema of a policy, for editors.
 //!
-//! The schema describes only keys and types. Rules about which keys go together are checked when the policy is loaded.
+//! The schema describes only keys and types. Rules about which keys go together are checked when
+//! the policy is loaded.
 
 use serde_json::{Map, Value, json};
 use weir_limits::{Limit, SetBy, Unit};
@@ -18,7 +19,9 @@ pub fn policy_schema() -> Value {
 /// Returns the JSON Schema of a `limits` section, with the limits that any of `setters` may set.
 pub fn limits_schema(setters: &[SetBy]) -> Value {
     let limits = Limit::all().filter(|limit| setters.contains(&limit.row().set_by));
-    let properties: Map<_, _> = limits.map(|limit| (limit.id().to_owned(), limit_schema(limit))).collect();
+    let properties: Map<_, _> = limits
+        .map(|limit| (limit.id().to_owned(), limit_schema(limit)))
+        .collect();
     json!({ "type": "object", "additionalProperties": false, "properties": properties })
 }
 
@@ -49,7 +52,11 @@ fn object_schema(keys: &[Key]) -> Value {
         schema["description"] = key.description.into();
         properties.insert(key.name.to_owned(), schema);
     }
-    let required: Vec<_> = keys.iter().filter(|key| key.is_required).map(|key| key.name).collect();
+    let required: Vec<_> = keys
+        .iter()
+        .filter(|key| key.is_required)
+        .map(|key| key.name)
+        .collect();
     json!({ "type": "object", "additionalProperties": false, "properties": properties, "required": required })
 }
 
@@ -57,7 +64,9 @@ fn value_schema(value_type: &ValueType) -> Value {
     match value_type {
         ValueType::Text => json!({ "type": "string" }),
         ValueType::Boolean => json!({ "type": "boolean" }),
-        ValueType::Number { min, max } => json!({ "type": "integer", "minimum": min, "maximum": max }),
+        ValueType::Number { min, max } => {
+            json!({ "type": "integer", "minimum": min, "maximum": max })
+        }
         ValueType::Size => json!({ "type": ["integer", "string"], "minimum": 0 }),
         ValueType::Keyword(keywords) => json!({ "enum": keywords }),
         ValueType::Matcher => {
@@ -66,7 +75,9 @@ fn value_schema(value_type: &ValueType) -> Value {
         }
         ValueType::List(item) => json!({ "type": ["array", "null"], "items": value_schema(item) }),
         ValueType::Object(keys) => object_schema(keys),
-        ValueType::Map(value) => json!({ "type": ["object", "null"], "additionalProperties": value_schema(value) }),
+        ValueType::Map(value) => {
+            json!({ "type": ["object", "null"], "additionalProperties": value_schema(value) })
+        }
         ValueType::Limits => limits_schema(&[SetBy::Policy]),
         ValueType::UserOrGroup => {
             json!({ "type": ["integer", "string"], "minimum": 1, "pattern": "^(sandbox|[1-9][0-9]*)$" })

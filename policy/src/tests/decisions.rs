@@ -35,23 +35,41 @@ network_policies:
     .unwrap();
     // This pretends that `/usr/bin/python3` is a symbolic link to `/usr/bin/python3.13`.
     policy.resolve_binaries(|path| Some(path.with_extension("13")));
-    let connect =
-        |to, caller| policy.evaluate_connection(&url(to).authority, caller).map(|grant| grant.source().clone());
+    let connect = |to, caller| {
+        policy
+            .evaluate_connection(&url(to).authority, caller)
+            .map(|grant| grant.source().clone())
+    };
     let reason = |to, caller| connect(to, caller).unwrap_err().reason;
     let curl_under_python = [CURL.into(), "/usr/bin/python3.13".into()];
     let curl = [CURL.into()];
 
-    assert_eq!(connect("/", Caller::Programs(&curl_under_python)), Ok(RuleSource::named("b").at_line(4)));
+    assert_eq!(
+        connect("/", Caller::Programs(&curl_under_python)),
+        Ok(RuleSource::named("b").at_line(4))
+    );
     assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "/"), OK);
-    assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "http://a.test"), Deny(BinaryNotListed));
+    assert_eq!(
+        verdict_for(&policy, "/opt/x/bin/y", "GET", "http://a.test"),
+        Deny(BinaryNotListed)
+    );
     assert_eq!(reason("/", Caller::Programs(&curl)), BinaryNotListed);
-    assert_eq!(reason("https://b.test", Caller::Programs(&curl)), BinaryNotListed);
+    assert_eq!(
+        reason("https://b.test", Caller::Programs(&curl)),
+        BinaryNotListed
+    );
     assert_eq!(reason("/", Caller::Unknown), CallerUnknown);
     assert_eq!(reason("https://a.test:1", Caller::Unchecked), PortNotListed);
     assert_eq!(reason("https://d.test", Caller::Unchecked), HostNotListed);
-    assert!(connect("https://c.test", Caller::Unknown).is_ok() && connect("https://b.test", Caller::Unchecked).is_ok());
+    assert!(
+        connect("https://c.test", Caller::Unknown).is_ok()
+            && connect("https://b.test", Caller::Unchecked).is_ok()
+    );
     assert_eq!(policy.ports(), [80, 443]);
-    assert_eq!(policy.destinations(), ["a.test:443", "a.test:80", "b.test:443", "c.test:443"]);
+    assert_eq!(
+        policy.destinations(),
+        ["a.test:443", "a.test:80", "b.test:443", "c.test:443"]
+    );
 }
 
 #[test]
@@ -64,21 +82,57 @@ fn a_grant_gives_the_connection_mode_and_the_allowed_addresses() {
         "port: 8443, allowed_ips: [10.1.2.3/16, '::ffff:192.0.2.1']",
     ]))
     .unwrap();
-    let mode_and_exactness = |to| (grant(&policy, to).connection_mode(), grant(&policy, to).is_named_exactly());
-    assert_eq!(mode_and_exactness("https://skip.test"), (ConnectionMode::Tunnel, true));
-    assert_eq!(mode_and_exactness("https://tcp.test"), (ConnectionMode::Tunnel, true));
-    assert_eq!(mode_and_exactness("https://x.wild.test"), (ConnectionMode::Sniff, false));
+    let mode_and_exactness = |to| {
+        (
+            grant(&policy, to).connection_mode(),
+            grant(&policy, to).is_named_exactly(),
+        )
+    };
+    assert_eq!(
+        mode_and_exactness("https://skip.test"),
+        (ConnectionMode::Tunnel, true)
+    );
+    assert_eq!(
+        mode_and_exactness("https://tcp.test"),
+        (ConnectionMode::Tunnel, true)
+    );
+    assert_eq!(
+        mode_and_exactness("https://x.wild.test"),
+        (ConnectionMode::Sniff, false)
+    );
     assert_eq!(mode_and_exactness("/"), (ConnectionMode::Inspect, true));
-    assert_eq!(mode_and_exactness("https://[2001:db8::1]:8443"), (ConnectionMode::Sniff, false));
-    let ranges = ["10.1.0.0/16", "192.0.2.1/32"].map(|range| range.parse::<ipnet::IpNet>().unwrap());
-    assert_eq!(grant(&policy, "https://any.test:8443").allowed_ips(), ranges);
+    assert_eq!(
+        mode_and_exactness("https://[2001:db8::1]:8443"),
+        (ConnectionMode::Sniff, false)
+    );
+    let ranges =
+        ["10.1.0.0/16", "192.0.2.1/32"].map(|range| range.parse::<ipnet::IpNet>().unwrap());
+    assert_eq!(
+        grant(&policy, "https://any.test:8443").allowed_ips(),
+        ranges
+    );
 }
 
 #[test]
 fn invalid_allowed_ips_deny_every_connection() {
-    for entry in ["10.0.0", "127.0.0.1", "0.0.0.0/0", "169.254.169.254", "::1", "::ffff:127.0.0.1", "fe80::/64"] {
-        let policy = parse(&policy_with_endpoint(&format!("allowed_ips: [10.1.0.0/16, '{entry}']"))).unwrap();
-        assert_eq!(verdict(&policy, "GET", "/"), Deny(InvalidAllowedIps), "{entry}");
+    for entry in [
+        "10.0.0",
+        "127.0.0.1",
+        "0.0.0.0/0",
+        "169.254.169.254",
+        "::1",
+        "::ffff:127.0.0.1",
+        "fe80::/64",
+    ] {
+        let policy = parse(&policy_with_endpoint(&format!(
+            "allowed_ips: [10.1.0.0/16, '{entry}']"
+        )))
+        .unwrap();
+        assert_eq!(
+            verdict(&policy, "GET", "/"),
+            Deny(InvalidAllowedIps),
+            "{entry}"
+        );
     }
 }
 
@@ -86,12 +140,21 @@ fn invalid_allowed_ips_deny_every_connection() {
 fn each_access_preset_allows_its_methods() {
     let allowed = |preset| {
         let policy = rest_policy(&format!("access: {preset}"));
-        let methods = ["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE", "PURGE"];
-        methods.into_iter().filter(|method| verdict(&policy, method, "/x") == OK).collect::<Vec<_>>().join(" ")
+        let methods = [
+            "GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE", "PURGE",
+        ];
+        methods
+            .into_iter()
+            .filter(|method| verdict(&policy, method, "/x") == OK)
+            .collect::<Vec<_>>()
+            .join(" ")
     };
     assert_eq!(allowed("read-only"), "GET HEAD OPTIONS");
     assert_eq!(allowed("read-write"), "GET HEAD OPTIONS POST PUT PATCH");
-    assert_eq!(allowed("full"), "GET HEAD OPTIONS POST PUT PATCH DELETE PURGE");
+    assert_eq!(
+        allowed("full"),
+        "GET HEAD OPTIONS POST PUT PATCH DELETE PURGE"
+    );
     assert_eq!(allowed("readonly"), "");
 }
 
@@ -103,7 +166,12 @@ fn a_get_rule_covers_head_but_not_the_reverse() {
     );
     assert_verdicts(
         &policy,
-        &[("HEAD", "/a/b", OK), ("get", "/a/b", OK), ("GET", "/h", Deny(NoRule)), ("HEAD", "/a/no", Deny(DenyRule))],
+        &[
+            ("HEAD", "/a/b", OK),
+            ("get", "/a/b", OK),
+            ("GET", "/h", Deny(NoRule)),
+            ("HEAD", "/a/no", Deny(DenyRule)),
+        ],
     );
 }
 
@@ -121,15 +189,20 @@ fn every_value_must_satisfy_an_allow_and_one_is_enough_for_a_deny() {
             ("GET", "/s?q=a+1.2", Deny(NoRule)),
             ("GET", "/s?Q=b", Deny(NoRule)),
             ("GET", "/s?q=b&force=n&force=y.es", Deny(DenyRule)),
-            ("GET", "/s?q=b&force=y%", Deny(InvalidTarget(TargetError::Query))),
+            (
+                "GET",
+                "/s?q=b&force=y%",
+                Deny(InvalidTarget(TargetError::Query)),
+            ),
         ],
     );
 }
 
 #[test]
 fn a_deny_rule_matches_whatever_it_leaves_out() {
-    let policy =
-        rest_policy("access: full, deny_rules: [{ method: DELETE }, { path: /admin/** }, { path: /r/*/keys }]");
+    let policy = rest_policy(
+        "access: full, deny_rules: [{ method: DELETE }, { path: /admin/** }, { path: /r/*/keys }]",
+    );
     assert_verdicts(
         &policy,
         &[
@@ -144,26 +217,67 @@ fn a_deny_rule_matches_whatever_it_leaves_out() {
 
 #[test]
 fn a_malformed_pattern_fails_closed() {
-    assert_eq!(verdict(&rest_policy("rules: [{ allow: { method: GET, path: '/[a' } }]"), "GET", "/[a"), Deny(NoRule));
-    assert_eq!(verdict(&rest_policy("access: full, deny_rules: [{ path: '/{a' }]"), "GET", "/b"), Deny(DenyRule));
+    assert_eq!(
+        verdict(
+            &rest_policy("rules: [{ allow: { method: GET, path: '/[a' } }]"),
+            "GET",
+            "/[a"
+        ),
+        Deny(NoRule)
+    );
+    assert_eq!(
+        verdict(
+            &rest_policy("access: full, deny_rules: [{ path: '/{a' }]"),
+            "GET",
+            "/b"
+        ),
+        Deny(DenyRule)
+    );
 }
 
 #[test]
 fn dot_segments_are_resolved_only_where_a_path_rule_applies() {
     let unusual_target = "/@a%2fb//c/./%7e;x?k=%zz";
-    for policy in [rest_policy("access: read-only"), parse(&policy_with_endpoint("")).unwrap()] {
-        let Decision { verdict, rewritten_target: rewritten, .. } = decide(&policy, "GET", unusual_target);
+    for policy in [
+        rest_policy("access: read-only"),
+        parse(&policy_with_endpoint("")).unwrap(),
+    ] {
+        let Decision {
+            verdict,
+            rewritten_target: rewritten,
+            ..
+        } = decide(&policy, "GET", unusual_target);
         assert_eq!((verdict, rewritten), (OK, None));
     }
     let rules = "rules: [{ allow: { method: GET, path: '/**' } }]";
     let reason = DenyReason::InvalidTarget(TargetError::EncodedSlash);
-    assert_eq!(verdict(&rest_policy(rules), "GET", unusual_target), Deny(reason));
+    assert_eq!(
+        verdict(&rest_policy(rules), "GET", unusual_target),
+        Deny(reason)
+    );
     assert!(reason.to_string().contains("allow_encoded_slash"));
-    assert_eq!(decide(&rest_policy(rules), "GET", "/plain?k=%7e").rewritten_target, None);
+    assert_eq!(
+        decide(&rest_policy(rules), "GET", "/plain?k=%7e").rewritten_target,
+        None
+    );
 
-    let policy = rest_policy(&format!("{rules}, allow_encoded_slash: true, deny_rules: [{{ path: /s/key }}]"));
-    assert_eq!(decide(&policy, "GET", unusual_target).rewritten_target.unwrap().as_str(), "/@a%2fb//c/%7e;x?k=%zz");
-    assert_verdicts(&policy, &[("GET", "/s%2Fkey", Deny(DenyRule)), ("GET", "/s/%2fkey", Deny(DenyRule))]);
+    let policy = rest_policy(&format!(
+        "{rules}, allow_encoded_slash: true, deny_rules: [{{ path: /s/key }}]"
+    ));
+    assert_eq!(
+        decide(&policy, "GET", unusual_target)
+            .rewritten_target
+            .unwrap()
+            .as_str(),
+        "/@a%2fb//c/%7e;x?k=%zz"
+    );
+    assert_verdicts(
+        &policy,
+        &[
+            ("GET", "/s%2Fkey", Deny(DenyRule)),
+            ("GET", "/s/%2fkey", Deny(DenyRule)),
+        ],
+    );
 }
 
 #[test]
@@ -174,8 +288,18 @@ fn a_path_is_forwarded_unchanged_if_every_reading_is_allowed() {
          { allow: { method: GET, path: '{/a+b,/a%2Bb}' } }, { allow: { method: GET, path: /c+d } }], \
          deny_rules: [{ path: /files/secret }]",
     );
-    for path in ["/files/report%3Bv2.txt", "/files/a;year=1", "/files/https://x.test/y", "/files/a%5Cb", "/a%2Bb"] {
-        let Decision { verdict, rewritten_target: rewritten, .. } = decide(&policy, "GET", path);
+    for path in [
+        "/files/report%3Bv2.txt",
+        "/files/a;year=1",
+        "/files/https://x.test/y",
+        "/files/a%5Cb",
+        "/a%2Bb",
+    ] {
+        let Decision {
+            verdict,
+            rewritten_target: rewritten,
+            ..
+        } = decide(&policy, "GET", path);
         assert_eq!((verdict, rewritten), (OK, None), "{path}");
     }
     assert_verdicts(
@@ -201,7 +325,8 @@ fn a_path_is_forwarded_unchanged_if_every_reading_is_allowed() {
 #[test]
 fn a_path_whose_readings_select_different_endpoints_is_denied() {
     let broad = "host: a.test, port: 443, protocol: rest, allow_encoded_slash: true, access: full";
-    let specific = "host: a.test, port: 443, path: /mcp, protocol: mcp, rules: [{ allow: { method: ping } }]";
+    let specific =
+        "host: a.test, port: 443, path: /mcp, protocol: mcp, rules: [{ allow: { method: ping } }]";
     let ambiguous = Deny(InvalidTarget(TargetError::AmbiguousEndpoint));
     assert_verdicts(
         &parse(&policy_with_endpoints(&[broad, specific])).unwrap(),
@@ -217,9 +342,18 @@ fn a_path_whose_readings_select_different_endpoints_is_denied() {
 
 #[test]
 fn rules_are_enforced_unless_the_endpoint_says_otherwise() {
-    let policy =
-        parse(&policy_with_endpoint("protocol: rest, access: read-only, deny_rules: [{ path: /no }]")).unwrap();
-    assert_verdicts(&policy, &[("GET", "/", OK), ("DELETE", "/", Deny(NoRule)), ("GET", "/no", Deny(DenyRule))]);
+    let policy = parse(&policy_with_endpoint(
+        "protocol: rest, access: read-only, deny_rules: [{ path: /no }]",
+    ))
+    .unwrap();
+    assert_verdicts(
+        &policy,
+        &[
+            ("GET", "/", OK),
+            ("DELETE", "/", Deny(NoRule)),
+            ("GET", "/no", Deny(DenyRule)),
+        ],
+    );
 }
 
 #[test]
@@ -249,11 +383,20 @@ fn allows_add_up_any_deny_wins_and_a_sibling_without_rules_grants_nothing() {
          deny_rules: [{ path: /no }]",
     ]))
     .unwrap();
-    for (method, path, expected, line) in
-        [("GET", "/", OK, 7), ("PUT", "/p", OK, 9), ("GET", "/no", Deny(DenyRule), 10), ("POST", "/", Deny(NoRule), 7)]
-    {
-        let Decision { verdict, source, .. } = decide(&policy, method, &format!("https://api.a.test{path}"));
-        assert_eq!((verdict, source.line), (expected, Some(line)), "{method} {path}");
+    for (method, path, expected, line) in [
+        ("GET", "/", OK, 7),
+        ("PUT", "/p", OK, 9),
+        ("GET", "/no", Deny(DenyRule), 10),
+        ("POST", "/", Deny(NoRule), 7),
+    ] {
+        let Decision {
+            verdict, source, ..
+        } = decide(&policy, method, &format!("https://api.a.test{path}"));
+        assert_eq!(
+            (verdict, source.line),
+            (expected, Some(line)),
+            "{method} {path}"
+        );
     }
 }
 
@@ -271,13 +414,24 @@ fn the_most_specific_path_picks_the_enforcement() {
             ("GET", "/v2", Deny(NoEndpointPath)),
         ],
     );
-    assert_eq!(verdict(&parse(&policy_with_endpoints(&[broad])).unwrap(), "GET", "/v2"), Audit(NoEndpointPath));
+    assert_eq!(
+        verdict(
+            &parse(&policy_with_endpoints(&[broad])).unwrap(),
+            "GET",
+            "/v2"
+        ),
+        Audit(NoEndpointPath)
+    );
 }
 
 #[test]
 fn a_websocket_endpoint_takes_only_upgrades_even_in_audit_mode() {
     let sockets = parse(&policy_with_endpoint("protocol: websocket, access: full")).unwrap();
-    let upgrade = |policy: &Policy| grant(policy, "/").evaluate_request("GET", &url("/").target, UPGRADE).verdict;
+    let upgrade = |policy: &Policy| {
+        grant(policy, "/")
+            .evaluate_request("GET", &url("/").target, UPGRADE)
+            .verdict
+    };
     assert_eq!(verdict(&sockets, "GET", "/"), Deny(UpgradeRequired));
     assert_eq!(upgrade(&sockets), OK);
     assert_eq!(upgrade(&rest_policy("access: read-only")), OK);
@@ -297,27 +451,50 @@ fn the_allow_flag_opens_a_host_to_every_program_and_method() {
             ("GET", "https://[2001:db8::1]:22", OK),
         ],
     );
-    let grant = policy.evaluate_connection(&url("/").authority, Caller::Unknown).unwrap();
+    let grant = policy
+        .evaluate_connection(&url("/").authority, Caller::Unknown)
+        .unwrap();
     assert_eq!(
-        (grant.connection_mode(), grant.is_named_exactly(), grant.matches_policy_file()),
+        (
+            grant.connection_mode(),
+            grant.is_named_exactly(),
+            grant.matches_policy_file()
+        ),
         (ConnectionMode::Sniff, true, false)
     );
     assert_eq!(grant.source(), &RuleSource::named("--allow"));
     assert!(policy.lists_host(&Host::parse("y.b.test").unwrap()));
-    for flag in ["https://a.test", "a.test/x", "a.test:0", "*", "*.com", "", "::1:80"] {
+    for flag in [
+        "https://a.test",
+        "a.test/x",
+        "a.test:0",
+        "*",
+        "*.com",
+        "",
+        "::1:80",
+    ] {
         assert!(flag.parse::<AllowFlag>().is_err(), "{flag}");
     }
 }
 
 #[test]
 fn deny_rules_override_the_allow_flag_for_every_program() {
-    let text =
-        policy_with_endpoint("protocol: rest, enforcement: enforce, access: read-only, deny_rules: [{ path: /no/** }]");
+    let text = policy_with_endpoint(
+        "protocol: rest, enforcement: enforce, access: read-only, deny_rules: [{ path: /no/** }]",
+    );
     let policy = with_allow_flag(parse(&text.replace("\"/**\"", CURL)).unwrap(), "a.test");
     for program in [CURL, "/bin/other"] {
-        for (path, expected) in [("/yes", OK), ("/@a%2Fb", OK), ("/no/x", Deny(DenyRule)), ("/no%2Fx", Deny(DenyRule))]
-        {
-            assert_eq!(verdict_for(&policy, program, "POST", path), expected, "{program} {path}");
+        for (path, expected) in [
+            ("/yes", OK),
+            ("/@a%2Fb", OK),
+            ("/no/x", Deny(DenyRule)),
+            ("/no%2Fx", Deny(DenyRule)),
+        ] {
+            assert_eq!(
+                verdict_for(&policy, program, "POST", path),
+                expected,
+                "{program} {path}"
+            );
         }
     }
     assert_eq!(&*decide(&policy, "GET", "/").source.entry, "e");

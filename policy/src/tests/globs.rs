@@ -5,7 +5,8 @@ use crate::matcher::glob::{Dialect, Glob};
 use crate::matcher::host_pattern::HostPattern;
 use weir_l7::Host;
 
-/// Checks a table whose rows hold a pattern, texts that it matches, and texts that it does not match.
+/// Checks a table whose rows hold a pattern, texts that it matches, and texts that it does not
+/// match.
 #[track_caller]
 fn assert_matches_table(dialect: Dialect, table: &[(&str, &[&str], &[&str])]) {
     for (pattern, matched, unmatched) in table {
@@ -43,7 +44,11 @@ fn wildcards_in_allow_paths_stop_at_a_slash() {
 fn wildcards_in_allow_names_stop_at_a_dot() {
     assert_matches_table(
         Dialect::Narrow(b'.'),
-        &[("*", &["", "a/b"], &["a.b"]), ("v1.*", &["v1.2"], &["v1.2.3"]), ("**", &["", "a.b/c"], &[])],
+        &[
+            ("*", &["", "a/b"], &["a.b"]),
+            ("v1.*", &["v1.2"], &["v1.2.3"]),
+            ("**", &["", "a.b/c"], &[]),
+        ],
     );
 }
 
@@ -54,16 +59,29 @@ fn wildcards_in_deny_rules_cross_separators() {
         &[
             ("/a/*", &["/a/", "/a/b/c"], &["/a"]),
             ("/a/**", &["/a", "/a/", "/a/b/c"], &["/ab"]),
-            ("/r/*/keys/**", &["/r/a/b/keys", "/r/a/keys/1"], &["/r/a/keysmith"]),
+            (
+                "/r/*/keys/**",
+                &["/r/a/b/keys", "/r/a/keys/1"],
+                &["/r/a/keysmith"],
+            ),
             ("/{a/**,b}", &["/a", "/a/x", "/b"], &["/b/x"]),
         ],
     );
-    assert_matches_table(Dialect::Wide(b'.'), &[("*", &["a.b"], &[]), ("v1.*", &["v1.2.3"], &["v2.1"])]);
+    assert_matches_table(
+        Dialect::Wide(b'.'),
+        &[("*", &["a.b"], &[]), ("v1.*", &["v1.2.3"], &["v2.1"])],
+    );
 }
 
 #[test]
 fn endpoint_paths_select_in_a_dialect_of_their_own() {
-    assert_matches_table(Dialect::Selector, &[("/a/*", &["/a/b/c"], &["/a"]), ("/{a,b}", &["/{a,b}"], &["/a"])]);
+    assert_matches_table(
+        Dialect::Selector,
+        &[
+            ("/a/*", &["/a/b/c"], &["/a"]),
+            ("/{a,b}", &["/{a,b}"], &["/a"]),
+        ],
+    );
     let tree = Glob::subtree("/a");
     assert!(tree.matches("/a") && tree.matches("/a/b/c") && !tree.matches("/ab"));
 }
@@ -71,24 +89,53 @@ fn endpoint_paths_select_in_a_dialect_of_their_own() {
 #[test]
 fn host_patterns_match_whole_labels() {
     let table: [(&str, &[&str], &[&str]); 5] = [
-        ("*.x.com", &["a.x.com", "A.X.com"], &["x.com", "a.b.x.com", "ax.com"]),
+        (
+            "*.x.com",
+            &["a.x.com", "A.X.com"],
+            &["x.com", "a.b.x.com", "ax.com"],
+        ),
         ("**.X.com", &["a.x.com", "a.b.x.com"], &["x.com"]),
-        ("*-api.x.com", &["eu-api.x.com"], &["api.x.com", "a.b-api.x.com"]),
+        (
+            "*-api.x.com",
+            &["eu-api.x.com"],
+            &["api.x.com", "a.b-api.x.com"],
+        ),
         ("a.*.x.com", &["a.b.x.com"], &["a.x.com"]),
         ("a.example.*", &["a.example.org"], &["a.example.co.uk"]),
     ];
     for (pattern, matched, unmatched) in table {
-        let policy = parse(&policy_with_endpoints(&[&format!("host: \"{pattern}\", port: 443")])).unwrap();
-        matched.iter().for_each(|host| assert!(policy.lists_host(&Host::parse(host).unwrap()), "{pattern} {host}"));
-        unmatched.iter().for_each(|host| assert!(!policy.lists_host(&Host::parse(host).unwrap()), "{pattern} {host}"));
+        let policy = parse(&policy_with_endpoints(&[&format!(
+            "host: \"{pattern}\", port: 443"
+        )]))
+        .unwrap();
+        matched.iter().for_each(|host| {
+            assert!(
+                policy.lists_host(&Host::parse(host).unwrap()),
+                "{pattern} {host}"
+            )
+        });
+        unmatched.iter().for_each(|host| {
+            assert!(
+                !policy.lists_host(&Host::parse(host).unwrap()),
+                "{pattern} {host}"
+            )
+        });
     }
 }
 
 #[test]
 fn middleware_selectors_take_a_double_star_anywhere() {
-    let matches = |pattern, host| HostPattern::parse_selector(pattern).unwrap().matches(&Host::parse(host).unwrap());
+    let matches = |pattern, host| {
+        HostPattern::parse_selector(pattern)
+            .unwrap()
+            .matches(&Host::parse(host).unwrap())
+    };
     assert!(matches("**", "a") && matches("*.com", "a.com") && matches("a.**.com", "a.b.c.com"));
-    assert!(matches("a?.[b-c].com", "a1.b.com") && !matches("a.**.com", "a.com") && !matches("*.com", "a.b.com"));
+    assert!(
+        matches("a?.[b-c].com", "a1.b.com")
+            && !matches("a.**.com", "a.com")
+            && !matches("*.com", "a.b.com")
+    );
     let longest = vec!["a"; 127].join(".");
     assert!(matches(&longest.replace('a', "*"), &longest));
 }
@@ -102,21 +149,50 @@ fn a_pathological_pattern_does_not_backtrack() {
 
 #[test]
 fn random_patterns_agree_with_globset() {
-    let pieces =
-        ["a", "b", "/", "/", "*", "?", "**", "/**/", "[ab]", "[!a]", "[+-a]", "[]-a]", "{a,b/}", "{a*,{b,/**}}", "\\*"];
+    let pieces = [
+        "a",
+        "b",
+        "/",
+        "/",
+        "*",
+        "?",
+        "**",
+        "/**/",
+        "[ab]",
+        "[!a]",
+        "[+-a]",
+        "[]-a]",
+        "{a,b/}",
+        "{a*,{b,/**}}",
+        "\\*",
+    ];
     let mut random = Random(1);
     for _ in 0..1500 {
         let pattern = format!("/{}", random.join(&pieces, 0, 6, ""));
-        let other = Glob::new(&format!("/{}", random.join(&pieces, 0, 3, "")), Dialect::Narrow(b'/')).unwrap();
-        let oracle = globset::GlobBuilder::new(&pattern).literal_separator(true).build().unwrap().compile_matcher();
-        let [narrow, wide] =
-            [Dialect::Narrow, Dialect::Wide].map(|dialect| Glob::new(&pattern, dialect(b'/')).unwrap());
+        let other = Glob::new(
+            &format!("/{}", random.join(&pieces, 0, 3, "")),
+            Dialect::Narrow(b'/'),
+        )
+        .unwrap();
+        let oracle = globset::GlobBuilder::new(&pattern)
+            .literal_separator(true)
+            .build()
+            .unwrap()
+            .compile_matcher();
+        let [narrow, wide] = [Dialect::Narrow, Dialect::Wide]
+            .map(|dialect| Glob::new(&pattern, dialect(b'/')).unwrap());
         for _ in 0..60 {
             let text = format!("/{}", random.join(&["a", "a", "b", "/", "*"], 0, 6, ""));
             let matched = narrow.matches(&text);
             assert_eq!(matched, oracle.is_match(&text), "{pattern} on {text}");
-            assert!(!matched || wide.matches(&text), "the wide {pattern} misses {text}");
-            assert!(!(matched && other.matches(&text)) || narrow.may_overlap(&other), "{pattern} overlaps on {text}");
+            assert!(
+                !matched || wide.matches(&text),
+                "the wide {pattern} misses {text}"
+            );
+            assert!(
+                !(matched && other.matches(&text)) || narrow.may_overlap(&other),
+                "{pattern} overlaps on {text}"
+            );
         }
     }
 }
@@ -126,14 +202,27 @@ fn arbitrary_patterns_compile_or_fail_without_a_panic() {
     let mut random = Random(2);
     let mut compiled = 0;
     for _ in 0..20_000 {
-        let pattern = random.join(&["*", "**", "/", "{", "}", ",", "[", "]", "-", "!", "\\", "é", "a"], 1, 8, "");
+        let pattern = random.join(
+            &[
+                "*", "**", "/", "{", "}", ",", "[", "]", "-", "!", "\\", "é", "a",
+            ],
+            1,
+            8,
+            "",
+        );
         if let [Ok(narrow), Ok(wide)] =
             [Dialect::Narrow, Dialect::Wide].map(|dialect| Glob::new(&pattern, dialect(b'/')))
         {
             let text = random.join(&["/", "a", ",", "é"], 0, 4, "");
-            assert!(!narrow.matches(&text) || wide.matches(&text), "the wide {pattern} misses {text}");
+            assert!(
+                !narrow.matches(&text) || wide.matches(&text),
+                "the wide {pattern} misses {text}"
+            );
             compiled += 1;
         }
     }
-    assert!(compiled > 5000, "too few of the patterns were well-formed to test anything");
+    assert!(
+        compiled > 5000,
+        "too few of the patterns were well-formed to test anything"
+    );
 }

@@ -15,7 +15,10 @@ fn random_host(random: &mut Random) -> String {
 fn random_host_pattern(random: &mut Random) -> String {
     match random.pick(&["", "", "*", "**", "a*", "*b", "a*b", "?*", "a"]) {
         "" => random_host(random),
-        first => format!("{first}.{}.test", random.join(&["a", "b", "ab", "*"], 1, 2, ".")),
+        first => format!(
+            "{first}.{}.test",
+            random.join(&["a", "b", "ab", "*"], 1, 2, ".")
+        ),
     }
 }
 
@@ -32,7 +35,9 @@ fn the_host_index_finds_what_a_scan_finds() {
             }
         }
         let scan = |test: &dyn Fn(&HostPattern) -> bool| {
-            (0..patterns.len()).filter(|&n| test(&patterns[n])).collect::<Vec<_>>()
+            (0..patterns.len())
+                .filter(|&n| test(&patterns[n]))
+                .collect::<Vec<_>>()
         };
         let sorted = |mut found: Vec<usize>| {
             found.sort_unstable();
@@ -40,13 +45,26 @@ fn the_host_index_finds_what_a_scan_finds() {
         };
         for pattern in &patterns {
             let overlapping = scan(&|other| pattern.may_overlap(other));
-            assert_eq!(sorted(index.overlapping(pattern).pattern_ids), overlapping, "seed {seed}: {pattern}");
+            assert_eq!(
+                sorted(index.overlapping(pattern).pattern_ids),
+                overlapping,
+                "seed {seed}: {pattern}"
+            );
         }
         for _ in 0..40 {
             let host = Host::parse(&random_host(&mut random)).unwrap();
             let found = sorted(index.find(&host));
-            assert_eq!(found, scan(&|pattern| pattern.matches(&host)), "seed {seed}: {host}");
-            assert!(found.windows(2).all(|pair| patterns[pair[0]].may_overlap(&patterns[pair[1]])), "seed {seed}");
+            assert_eq!(
+                found,
+                scan(&|pattern| pattern.matches(&host)),
+                "seed {seed}: {host}"
+            );
+            assert!(
+                found
+                    .windows(2)
+                    .all(|pair| patterns[pair[0]].may_overlap(&patterns[pair[1]])),
+                "seed {seed}"
+            );
         }
     }
 }
@@ -66,15 +84,33 @@ struct ModelEntry {
 }
 
 /// Evaluates a request without any index, as the reference for the real policy.
-fn linear_verdict(entries: &[ModelEntry], program: &str, host: &str, port: u16, method: &str, path: &str) -> Verdict {
+fn linear_verdict(
+    entries: &[ModelEntry],
+    program: &str,
+    host: &str,
+    port: u16,
+    method: &str,
+    path: &str,
+) -> Verdict {
     let host = Host::parse(host).unwrap();
     let mut entries: Vec<_> = entries.iter().collect();
     type Keep<'a> = &'a dyn Fn(&ModelEntry) -> bool;
     let filters: [(Keep<'_>, DenyReason); 3] = [
-        (&|entry| HostPattern::parse_endpoint(&entry.host).unwrap().matches(&host), DenyReason::HostNotListed),
+        (
+            &|entry| {
+                HostPattern::parse_endpoint(&entry.host)
+                    .unwrap()
+                    .matches(&host)
+            },
+            DenyReason::HostNotListed,
+        ),
         (&|entry| entry.port == port, DenyReason::PortNotListed),
         (
-            &|entry| Glob::new(entry.program, Dialect::Narrow(b'/')).unwrap().matches(program),
+            &|entry| {
+                Glob::new(entry.program, Dialect::Narrow(b'/'))
+                    .unwrap()
+                    .matches(program)
+            },
             DenyReason::BinaryNotListed,
         ),
     ];
@@ -85,11 +121,20 @@ fn linear_verdict(entries: &[ModelEntry], program: &str, host: &str, port: u16, 
         }
     }
     let matches = |rule: &ModelRule, dialect| {
-        (rule.method == "*" || rule.method == method) && Glob::new(&rule.path, dialect).unwrap().matches(path)
+        (rule.method == "*" || rule.method == method)
+            && Glob::new(&rule.path, dialect).unwrap().matches(path)
     };
-    if entries.iter().flat_map(|entry| &entry.deny).any(|rule| matches(rule, Dialect::Wide(b'/'))) {
+    if entries
+        .iter()
+        .flat_map(|entry| &entry.deny)
+        .any(|rule| matches(rule, Dialect::Wide(b'/')))
+    {
         Verdict::Deny(DenyReason::DenyRule)
-    } else if entries.iter().flat_map(|entry| &entry.allow).any(|rule| matches(rule, Dialect::Narrow(b'/'))) {
+    } else if entries
+        .iter()
+        .flat_map(|entry| &entry.allow)
+        .any(|rule| matches(rule, Dialect::Narrow(b'/')))
+    {
         Verdict::Allow
     } else {
         Verdict::Deny(DenyReason::NoRule)
@@ -103,7 +148,10 @@ fn a_policy_decides_as_a_linear_matcher_does() {
         let mut random = Random(seed);
         let rule = |random: &mut Random| ModelRule {
             method: random.pick(&["GET", "POST", "*"]),
-            path: format!("/{}", random.join(&["x", "y", "xy", "x", "*", "**", "x*", "{x,y}"], 0, 3, "/")),
+            path: format!(
+                "/{}",
+                random.join(&["x", "y", "xy", "x", "*", "**", "x*", "{x,y}"], 0, 3, "/")
+            ),
         };
         let mut entry = |_| ModelEntry {
             host: random_host_pattern(&mut random),
@@ -114,13 +162,34 @@ fn a_policy_decides_as_a_linear_matcher_does() {
         };
         let entries: Vec<_> = (0..30).map(&mut entry).collect();
         let mut text = "version: 1\nnetwork_policies:\n".to_owned();
-        for (n, ModelEntry { host, port, program, allow, deny }) in entries.iter().enumerate() {
-            let to_yaml = |ModelRule { method, path }: &ModelRule| format!("{{ method: '{method}', path: '{path}' }}");
-            let allow: Vec<_> = allow.iter().map(|rule| format!("{{ allow: {} }}", to_yaml(rule))).collect();
+        for (
+            n,
+            ModelEntry {
+                host,
+                port,
+                program,
+                allow,
+                deny,
+            },
+        ) in entries.iter().enumerate()
+        {
+            let to_yaml = |ModelRule { method, path }: &ModelRule| {
+                format!("{{ method: '{method}', path: '{path}' }}")
+            };
+            let allow: Vec<_> = allow
+                .iter()
+                .map(|rule| format!("{{ allow: {} }}", to_yaml(rule)))
+                .collect();
             let deny: Vec<_> = deny.iter().map(to_yaml).collect();
             text += &format!("  e{n}:\n    binaries: [{{ path: '{program}' }}]\n    endpoints:\n");
-            text += &format!("      - {{ host: '{host}', port: {port}, protocol: rest, enforcement: enforce, ");
-            text += &format!("rules: [{}], deny_rules: [{}] }}\n", allow.join(", "), deny.join(", "));
+            text += &format!(
+                "      - {{ host: '{host}', port: {port}, protocol: rest, enforcement: enforce, "
+            );
+            text += &format!(
+                "rules: [{}], deny_rules: [{}] }}\n",
+                allow.join(", "),
+                deny.join(", ")
+            );
         }
         let policy = parse(&text).unwrap();
         for _ in 0..100 {
@@ -131,7 +200,11 @@ fn a_policy_decides_as_a_linear_matcher_does() {
             let path = format!("/{}", random.join(&["x", "y", "xy"], 0, 4, "/"));
             let to = format!("https://{host}:{port}{path}");
             let expected = linear_verdict(&entries, program, &host, port, method, &path);
-            assert_eq!(verdict_for(&policy, program, method, &to), expected, "seed {seed}: {program} {method} {to}");
+            assert_eq!(
+                verdict_for(&policy, program, method, &to),
+                expected,
+                "seed {seed}: {program} {method} {to}"
+            );
             if !seen.contains(&expected) {
                 seen.push(expected);
             }

@@ -3,29 +3,42 @@
 use weir_l7::websocket::TextMessage;
 use weir_limits::Limits;
 
-use super::{CURL, UPGRADE, grant, parse, policy_with_endpoint, policy_with_endpoints, rest_policy, url};
-use crate::DenyReason::{BinaryMessage, DenyRule, InvalidContent, NoOperationRule, NoRule, UnregisteredQuery};
+use super::{
+    CURL, UPGRADE, grant, parse, policy_with_endpoint, policy_with_endpoints, rest_policy, url,
+};
+use crate::DenyReason::{
+    BinaryMessage, DenyRule, InvalidContent, NoOperationRule, NoRule, UnregisteredQuery,
+};
 use crate::Verdict::{Allow, Audit, Deny};
 use crate::{MessageRules, Policy, Verdict};
 
 const ALLOW_UPGRADE: &str = "{ allow: { method: GET, path: '/**' } }";
 
 fn websocket_policy(fields: &str) -> Policy {
-    parse(&policy_with_endpoint(&format!("protocol: websocket, enforcement: enforce, {fields}"))).unwrap()
+    parse(&policy_with_endpoint(&format!(
+        "protocol: websocket, enforcement: enforce, {fields}"
+    )))
+    .unwrap()
 }
 
 /// Asserts that an upgrade to `to` is allowed, and returns the rules for its messages.
 fn message_rules(policy: &Policy, to: &str) -> Option<MessageRules> {
     let grant = grant(policy, to);
     let target = url(to).target;
-    assert_eq!(grant.evaluate_request("GET", &target, UPGRADE).verdict, Allow, "the upgrade to {to}");
+    assert_eq!(
+        grant.evaluate_request("GET", &target, UPGRADE).verdict,
+        Allow,
+        "the upgrade to {to}"
+    );
     grant.message_rules(&target)
 }
 
 fn text_verdict(policy: &Policy, to: &str, message: &str) -> Verdict {
     let limits = Limits::default();
     let text = TextMessage::new(message.into(), &limits).unwrap();
-    let (verdict, _) = message_rules(policy, to).unwrap().evaluate_text(&text, &limits);
+    let (verdict, _) = message_rules(policy, to)
+        .unwrap()
+        .evaluate_text(&text, &limits);
     verdict
 }
 
@@ -36,21 +49,39 @@ fn subscribe(document: &str) -> String {
 
 #[test]
 fn text_is_evaluated_with_the_path_and_query_of_the_upgrade() {
-    for (access, expected) in [("read-only", Deny(NoRule)), ("read-write", Allow), ("full", Allow)] {
-        assert_eq!(text_verdict(&websocket_policy(&format!("access: {access}")), "/", "hi"), expected);
+    for (access, expected) in [
+        ("read-only", Deny(NoRule)),
+        ("read-write", Allow),
+        ("full", Allow),
+    ] {
+        assert_eq!(
+            text_verdict(&websocket_policy(&format!("access: {access}")), "/", "hi"),
+            expected
+        );
     }
     let policy = websocket_policy(&format!(
         "rules: [{ALLOW_UPGRADE}, {{ allow: {{ method: WEBSOCKET_TEXT, path: '/chat/**', \
          query: {{ room: a }} }} }}], \
          deny_rules: [{{ method: WEBSOCKET_TEXT, path: /chat/admin }}]"
     ));
-    for (to, expected) in
-        [("/chat/x?room=a", Allow), ("/chat/x?room=b", Deny(NoRule)), ("/chat/x/../%61dmin?room=a", Deny(DenyRule))]
-    {
+    for (to, expected) in [
+        ("/chat/x?room=a", Allow),
+        ("/chat/x?room=b", Deny(NoRule)),
+        ("/chat/x/../%61dmin?room=a", Deny(DenyRule)),
+    ] {
         assert_eq!(text_verdict(&policy, to, "hi"), expected, "{to}");
     }
-    assert!(policy.warnings().is_empty() && message_rules(&policy, "/").unwrap().evaluate_binary().is_none());
-    let audited = parse(&policy_with_endpoint("protocol: websocket, enforcement: audit, access: read-only")).unwrap();
+    assert!(
+        policy.warnings().is_empty()
+            && message_rules(&policy, "/")
+                .unwrap()
+                .evaluate_binary()
+                .is_none()
+    );
+    let audited = parse(&policy_with_endpoint(
+        "protocol: websocket, enforcement: audit, access: read-only",
+    ))
+    .unwrap();
     assert_eq!(text_verdict(&audited, "/", "hi"), Audit(NoRule));
     assert!(message_rules(&rest_policy("access: read-only"), "/").is_none());
 }
@@ -63,15 +94,34 @@ fn operation_rules_apply_to_each_graphql_message() {
     ));
     for (message, expected) in [
         (subscribe("subscription { onPush }"), Allow),
-        (subscribe("subscription { onPush }").replace("subscribe", "start"), Allow),
+        (
+            subscribe("subscription { onPush }").replace("subscribe", "start"),
+            Allow,
+        ),
         (subscribe("mutation { onPush }"), Deny(NoOperationRule)),
-        (subscribe("subscription { onPush: onSecret }"), Deny(DenyRule)),
-        (r#"{"id":"1","type":"subscribe","payload":{"id":"stored"}}"#.into(), Deny(UnregisteredQuery)),
+        (
+            subscribe("subscription { onPush: onSecret }"),
+            Deny(DenyRule),
+        ),
+        (
+            r#"{"id":"1","type":"subscribe","payload":{"id":"stored"}}"#.into(),
+            Deny(UnregisteredQuery),
+        ),
     ] {
         assert_eq!(text_verdict(&policy, "/", &message), expected, "{message}");
     }
-    for kind in ["connection_init", "connection_terminate", "ping", "pong", "complete", "stop"] {
-        assert_eq!(text_verdict(&policy, "/", &format!(r#"{{"type":"{kind}"}}"#)), Allow);
+    for kind in [
+        "connection_init",
+        "connection_terminate",
+        "ping",
+        "pong",
+        "complete",
+        "stop",
+    ] {
+        assert_eq!(
+            text_verdict(&policy, "/", &format!(r#"{{"type":"{kind}"}}"#)),
+            Allow
+        );
     }
     for unreadable in [
         "hi",
@@ -81,10 +131,19 @@ fn operation_rules_apply_to_each_graphql_message() {
         r#"{"type":"subscribe","id":"1","payload":[]}"#,
         &subscribe("subscription { onPush }").replace(r#""1""#, "1"),
     ] {
-        assert!(matches!(text_verdict(&policy, "/", unreadable), Deny(InvalidContent(_))), "{unreadable}");
+        assert!(
+            matches!(
+                text_verdict(&policy, "/", unreadable),
+                Deny(InvalidContent(_))
+            ),
+            "{unreadable}"
+        );
     }
     assert!(policy.warnings().is_empty());
-    let (binary_verdict, _) = message_rules(&policy, "/").unwrap().evaluate_binary().unwrap();
+    let (binary_verdict, _) = message_rules(&policy, "/")
+        .unwrap()
+        .evaluate_binary()
+        .unwrap();
     assert_eq!(binary_verdict, Deny(BinaryMessage));
 }
 
@@ -96,22 +155,40 @@ fn text_rules_and_operation_rules_both_apply() {
     let ping = r#"{"type":"ping"}"#.to_owned();
     let queries = format!("rules: [{ALLOW_UPGRADE}, {{ allow: {{ operation_type: query }} }}]");
     for (fields, expected) in [
-        (format!("access: read-write, {no_mutations}"), [Allow, Deny(DenyRule), Allow]),
-        (format!("access: read-only, {no_mutations}"), [Deny(NoRule), Deny(DenyRule), Deny(NoRule)]),
-        (format!("{queries}, deny_rules: [{{ method: WEBSOCKET_TEXT }}]"), [Deny(DenyRule); 3]),
-        (queries.replace("GET", "'*'"), [Allow, Deny(NoOperationRule), Allow]),
+        (
+            format!("access: read-write, {no_mutations}"),
+            [Allow, Deny(DenyRule), Allow],
+        ),
+        (
+            format!("access: read-only, {no_mutations}"),
+            [Deny(NoRule), Deny(DenyRule), Deny(NoRule)],
+        ),
+        (
+            format!("{queries}, deny_rules: [{{ method: WEBSOCKET_TEXT }}]"),
+            [Deny(DenyRule); 3],
+        ),
+        (
+            queries.replace("GET", "'*'"),
+            [Allow, Deny(NoOperationRule), Allow],
+        ),
     ] {
-        let verdicts = [&query, &mutation, &ping].map(|message| text_verdict(&websocket_policy(&fields), "/", message));
+        let verdicts = [&query, &mutation, &ping]
+            .map(|message| text_verdict(&websocket_policy(&fields), "/", message));
         assert_eq!(verdicts, expected, "{fields}");
     }
-    // A REST endpoint that allows every method does not open the socket beside it to every operation.
+    // A REST endpoint that allows every method does not open the socket beside it to every
+    // operation.
     let common = "host: a.test, port: 443, enforcement: enforce";
     let both = [
         format!("{common}, protocol: rest, access: full"),
         format!("{common}, protocol: websocket, path: /ws, {queries}"),
     ];
     assert_eq!(
-        text_verdict(&parse(&policy_with_endpoints(&[&both[0], &both[1]])).unwrap(), "/ws", &mutation),
+        text_verdict(
+            &parse(&policy_with_endpoints(&[&both[0], &both[1]])).unwrap(),
+            "/ws",
+            &mutation
+        ),
         Deny(NoOperationRule)
     );
 }
@@ -120,18 +197,32 @@ fn text_rules_and_operation_rules_both_apply() {
 fn the_allow_flag_allows_every_message_that_no_deny_rule_matches() {
     for program in [CURL, "/bin/other"] {
         let with_allow_flag = |denied: &str| {
-            let fields =
-                format!("protocol: websocket, enforcement: enforce, access: read-only, deny_rules: [{denied}]");
-            let mut policy = parse(&policy_with_endpoint(&fields).replace("\"/**\"", program)).unwrap();
+            let fields = format!(
+                "protocol: websocket, enforcement: enforce, access: read-only, deny_rules: [{denied}]"
+            );
+            let mut policy =
+                parse(&policy_with_endpoint(&fields).replace("\"/**\"", program)).unwrap();
             policy.add_allow_flag("a.test".parse().unwrap());
             policy
         };
         let policy = with_allow_flag("{ method: WEBSOCKET_TEXT, path: '/no/**' }");
-        for (to, expected) in [("/yes", Allow), ("/no/x", Deny(DenyRule)), ("/no%2Fx", Deny(DenyRule))] {
+        for (to, expected) in [
+            ("/yes", Allow),
+            ("/no/x", Deny(DenyRule)),
+            ("/no%2Fx", Deny(DenyRule)),
+        ] {
             assert_eq!(text_verdict(&policy, to, "hi"), expected, "{program} {to}");
         }
         let policy = with_allow_flag("{ operation_type: mutation }");
-        assert_eq!(text_verdict(&policy, "/", &subscribe("{ a }")), Allow, "{program}");
-        assert_eq!(text_verdict(&policy, "/", &subscribe("mutation { a }")), Deny(DenyRule), "{program}");
+        assert_eq!(
+            text_verdict(&policy, "/", &subscribe("{ a }")),
+            Allow,
+            "{program}"
+        );
+        assert_eq!(
+            text_verdict(&policy, "/", &subscribe("mutation { a }")),
+            Deny(DenyRule),
+            "{program}"
+        );
     }
 }

@@ -1,6 +1,7 @@
 //! This module implements the `run_bash` call, which runs each script in a new shell.
 //!
-//! It is part of the agent, the process inside a long-lived sandbox that serves calls from the host. A call's [`Terms`] are its timeouts and size limits.
+//! It is part of the agent, the process inside a long-lived sandbox that serves calls from the
+//! host. A call's [`Terms`] are its timeouts and size limits.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -16,13 +17,16 @@ use weir_proto::control::{Bash, Ending, Terms, reply};
 use crate::launcher::{Launcher, ProcessGroup, shell_status};
 use crate::pipe::OutputCapture;
 
-/// The longest script that is passed as an argument. This is half of what the kernel allows for one argument.
+/// The longest script that is passed as an argument. This is half of what the kernel allows for one
+/// argument.
 const MAX_ARGUMENT_BYTES: usize = 64 << 10;
-/// This command reads a longer script from standard input. A syntax error in such a script has no line number.
+/// This command reads a longer script from standard input. A syntax error in such a script has no
+/// line number.
 const STDIN_LOADER: &str =
     r#"IFS= read -rd '' BASH_EXECUTION_STRING; exec </dev/null; eval -- "$BASH_EXECUTION_STRING""#;
 
-/// Runs `script`, and returns when the shell exits. A server that the script left in the background keeps running.
+/// Runs `script`, and returns when the shell exits. A server that the script left in the background
+/// keeps running.
 ///
 /// When `stop` completes, the shell is interrupted, and then killed after the grace period.
 pub(super) async fn run(
@@ -35,7 +39,10 @@ pub(super) async fn run(
     let (stderr, stderr_writer) = OutputCapture::new()?;
     stdout.start(terms.output_bytes);
     stderr.start(terms.output_bytes);
-    let mut child = shell_command(launcher, script)?.stdout(stdout_writer).stderr(stderr_writer).spawn()?;
+    let mut child = shell_command(launcher, script)?
+        .stdout(stdout_writer)
+        .stderr(stderr_writer)
+        .spawn()?;
     let group = ProcessGroup::of_child(&child);
 
     let ending = tokio::select! {

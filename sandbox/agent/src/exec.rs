@@ -1,6 +1,8 @@
-//! This module implements the `exec` call, which runs a command and relays its standard streams. The command gets a pseudo-terminal if the caller has a terminal.
+//! This module implements the `exec` call, which runs a command and relays its standard streams.
+//! The command gets a pseudo-terminal if the caller has a terminal.
 //!
-//! It is part of the agent, the process inside a long-lived sandbox that serves calls from the host. A call's [`Terms`] are its timeouts and size limits.
+//! It is part of the agent, the process inside a long-lived sandbox that serves calls from the
+//! host. A call's [`Terms`] are its timeouts and size limits.
 
 use std::ffi::OsStr;
 use std::io;
@@ -31,7 +33,8 @@ struct ChildStreams {
     errors: Option<Pipe>,
 }
 
-/// Runs the command and relays its streams over `stream`, until the command exits or the caller disconnects.
+/// Runs the command and relays its streams over `stream`, until the command exits or the caller
+/// disconnects.
 pub(super) async fn run(
     launcher: &Launcher,
     exec: Exec,
@@ -39,13 +42,21 @@ pub(super) async fn run(
     stream: impl AsyncRead + AsyncWrite,
 ) -> io::Result<()> {
     let (mut reader, mut writer) = tokio::io::split(stream);
-    let (mut child, ChildStreams { input, output, errors }) = match start(launcher, &exec) {
+    let (
+        mut child,
+        ChildStreams {
+            input,
+            output,
+            errors,
+        },
+    ) = match start(launcher, &exec) {
         Ok(started) => started,
         Err(error) => return send(&mut writer, output::Kind::NotStarted(errno_of(&error))).await,
     };
     let group = ProcessGroup::of_child(&child);
 
-    // The caller sends one chunk of input, and waits for its acknowledgement before sending the next.
+    // The caller sends one chunk of input, and waits for its acknowledgement before sending the
+    // next.
     let (input_sender, input_receiver) = mpsc::channel(1);
     let (ack_sender, mut ack_receiver) = mpsc::channel(1);
     let send_output = async {
@@ -69,7 +80,10 @@ pub(super) async fn run(
     [output].into_iter().chain(errors).for_each(Pipe::discard);
     if !has_finished {
         group.signal(Signal::HUP);
-        if timeout(Duration::from_millis(terms.grace_ms), child.wait()).await.is_err() {
+        if timeout(Duration::from_millis(terms.grace_ms), child.wait())
+            .await
+            .is_err()
+        {
             group.signal(Signal::KILL);
         }
     }
@@ -88,7 +102,8 @@ async fn receive_messages(
         match kind {
             input::Kind::Data(chunk) => {
                 if let Some(sender) = &input_sender {
-                    // This fails only if the caller did not wait for its acknowledgement, or the input is closed.
+                    // This fails only if the caller did not wait for its acknowledgement, or the
+                    // input is closed.
                     let _ = sender.try_send(chunk);
                 }
             }
@@ -103,7 +118,8 @@ async fn receive_messages(
     }
 }
 
-/// Writes each chunk to the command and acknowledges it. This never returns, since the command outlives its input.
+/// Writes each chunk to the command and acknowledges it. This never returns, since the command
+/// outlives its input.
 async fn write_input(input: Pipe, mut chunks: mpsc::Receiver<Bytes>, acks: mpsc::Sender<()>) {
     while let Some(chunk) = chunks.recv().await
         && input.write_all(&chunk).await.is_ok()
@@ -135,10 +151,14 @@ async fn send_exit(
 fn start(launcher: &Launcher, exec: &Exec) -> io::Result<(Child, ChildStreams)> {
     let mut words = exec.command.iter().map(|word| OsStr::from_bytes(word));
     let mut command = launcher.command(words.next().ok_or(io::ErrorKind::InvalidInput)?);
-    command.args(words).current_dir(launcher.home.join(OsStr::from_bytes(&exec.directory)));
+    command
+        .args(words)
+        .current_dir(launcher.home.join(OsStr::from_bytes(&exec.directory)));
     for variable in &exec.variables {
         // Each variable has the form `NAME=VALUE`.
-        let mut parts = variable.splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+        let mut parts = variable
+            .splitn(2, |byte| *byte == b'=')
+            .map(OsStr::from_bytes);
         if let (Some(name), Some(value)) = (parts.next(), parts.next()) {
             command.env(name, value);
         }
@@ -155,7 +175,11 @@ fn attach_pipes(command: &mut Command) -> io::Result<ChildStreams> {
     let (output, stdout) = io::pipe()?;
     let (errors, stderr) = io::pipe()?;
     command.stdin(stdin).stdout(stdout).stderr(stderr);
-    Ok(ChildStreams { input: Pipe::new(input)?, output: Pipe::new(output)?, errors: Some(Pipe::new(errors)?) })
+    Ok(ChildStreams {
+        input: Pipe::new(input)?,
+        output: Pipe::new(output)?,
+        errors: Some(Pipe::new(errors)?),
+    })
 }
 
 fn attach_terminal(command: &mut Command, window: Window) -> io::Result<ChildStreams> {
@@ -165,15 +189,31 @@ fn attach_terminal(command: &mut Command, window: Window) -> io::Result<ChildStr
     resize(&master, window);
 
     let terminal = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
-    command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
+    command
+        .stdin(terminal.try_clone()?)
+        .stdout(terminal.try_clone()?)
+        .stderr(terminal);
     weir_sys::command::set_controlling_terminal(command.as_std_mut());
-    Ok(ChildStreams { input: Pipe::new(master.try_clone()?)?, output: Pipe::new(master)?, errors: None })
+    Ok(ChildStreams {
+        input: Pipe::new(master.try_clone()?)?,
+        output: Pipe::new(master)?,
+        errors: None,
+    })
 }
 
 fn resize(terminal: &OwnedFd, window: Window) {
-    let [ws_row, ws_col] = [window.rows, window.columns].map(|count| count.try_into().unwrap_or(u16::MAX));
+    let [ws_row, ws_col] =
+        [window.rows, window.columns].map(|count| count.try_into().unwrap_or(u16::MAX));
     // This fails for a pipe, which has no size.
-    let _ = termios::tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 });
+    let _ = termios::tcsetwinsize(
+        terminal,
+        Winsize {
+            ws_row,
+            ws_col,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
+    );
 }
 
 async fn send(writer: &mut (impl AsyncWrite + Unpin), kind: output::Kind) -> io::Result<()> {

@@ -1,4 +1,6 @@
-//! This module starts and signals the programs that the agent runs, and converts their results for its replies. The agent is the process inside a long-lived sandbox that serves calls from the host.
+//! This module starts and signals the programs that the agent runs, and converts their results for
+//! its replies. The agent is the process inside a long-lived sandbox that serves calls from the
+//! host.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -17,20 +19,28 @@ const UNKNOWN_STATUS: u32 = 255;
 pub(crate) struct Launcher {
     pub(crate) env: Vec<(OsString, OsString)>,
     pub(crate) home: PathBuf,
-    /// The limit on each program's private memory. It does not apply to the agent itself, which may have to transfer a larger file.
+    /// The limit on each program's private memory. It does not apply to the agent itself, which may
+    /// have to transfer a larger file.
     pub(crate) memory_limit: Option<u64>,
 }
 
 impl Launcher {
-    /// Returns a command for `program`. The program leads its own session, so that a signal can reach everything that it starts and nothing else.
+    /// Returns a command for `program`. The program leads its own session, so that a signal can
+    /// reach everything that it starts and nothing else.
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        // Without this, Debian's pip refuses to install even into the home, which is the only writable place here.
+        // Without this, Debian's pip refuses to install even into the home, which is the only
+        // writable place here.
         command.env_clear().env("PIP_BREAK_SYSTEM_PACKAGES", "1");
         // Over HTTP/2, some versions of git hang now and then at the end of a large push.
-        command.env("GIT_CONFIG_COUNT", "1").env("GIT_CONFIG_KEY_0", "http.version");
+        command
+            .env("GIT_CONFIG_COUNT", "1")
+            .env("GIT_CONFIG_KEY_0", "http.version");
         command.env("GIT_CONFIG_VALUE_0", "HTTP/1.1");
-        command.envs(self.env.iter().cloned()).current_dir(&self.home).kill_on_drop(true);
+        command
+            .envs(self.env.iter().cloned())
+            .current_dir(&self.home)
+            .kill_on_drop(true);
 
         weir_sys::command::start_new_session(command.as_std_mut());
         if let Some(bytes) = self.memory_limit {
@@ -61,7 +71,9 @@ impl ProcessGroup {
 
 /// Converts an exit status to the number that a shell would report.
 pub(crate) fn shell_status(status: ExitStatus) -> u32 {
-    let code = status.code().or(status.signal().map(|signal| SIGNAL_STATUS_BASE + signal));
+    let code = status
+        .code()
+        .or(status.signal().map(|signal| SIGNAL_STATUS_BASE + signal));
     code.map_or(UNKNOWN_STATUS, i32::unsigned_abs)
 }
 

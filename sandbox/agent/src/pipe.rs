@@ -1,4 +1,5 @@
-//! This module reads and writes a child program's standard streams without blocking. It is for the agent, the process that runs programs inside a long-lived sandbox on the host's behalf.
+//! This module reads and writes a child program's standard streams without blocking. It is for the
+//! agent, the process that runs programs inside a long-lived sandbox on the host's behalf.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -34,11 +35,16 @@ impl Pipe {
     pub(super) async fn next_chunk(&self) -> Option<Vec<u8>> {
         tokio::task::coop::consume_budget().await;
         // A terminal reports its end as an error.
-        let chunk = self.0.async_io(Interest::READABLE, |_| Ok(self.read()?)).await.ok()?;
+        let chunk = self
+            .0
+            .async_io(Interest::READABLE, |_| Ok(self.read()?))
+            .await
+            .ok()?;
         if chunk.is_empty() { None } else { Some(chunk) }
     }
 
-    /// Returns the chunks that can be read without waiting. The iterator ends even if some program keeps writing.
+    /// Returns the chunks that can be read without waiting. The iterator ends even if some program
+    /// keeps writing.
     pub(super) fn drain(&self) -> impl Iterator<Item = Vec<u8>> {
         let mut total_bytes = 0;
         std::iter::from_fn(move || {
@@ -72,7 +78,8 @@ impl Pipe {
         Ok(())
     }
 
-    /// Reads and discards the rest in the background, so that a program that is still running neither blocks nor gets SIGPIPE.
+    /// Reads and discards the rest in the background, so that a program that is still running
+    /// neither blocks nor gets SIGPIPE.
     pub(super) fn discard(self) {
         tokio::spawn(async move { while self.next_chunk().await.is_some() {} });
     }
@@ -80,7 +87,8 @@ impl Pipe {
 
 /// Captures the beginning of what a program writes during a call.
 ///
-/// A background task reads the pipe for as long as anything can write to it, and discards what arrives between calls.
+/// A background task reads the pipe for as long as anything can write to it, and discards what
+/// arrives between calls.
 #[derive(Clone)]
 pub(super) struct OutputCapture {
     pipe: Arc<Pipe>,
@@ -98,7 +106,10 @@ impl OutputCapture {
     /// Returns the capture, and the end of its pipe to give to a program.
     pub(super) fn new() -> io::Result<(Self, io::PipeWriter)> {
         let (reader, writer) = io::pipe()?;
-        let capture = Self { pipe: Arc::new(Pipe::new(reader)?), captured: Arc::default() };
+        let capture = Self {
+            pipe: Arc::new(Pipe::new(reader)?),
+            captured: Arc::default(),
+        };
         let background = capture.clone();
         tokio::spawn(async move {
             while let Some(chunk) = background.pipe.next_chunk().await {
@@ -110,7 +121,10 @@ impl OutputCapture {
 
     /// Starts capturing, and keeps the first `max_bytes` of what is read from now on.
     pub(super) fn start(&self, max_bytes: u64) {
-        *lock(&self.captured) = CapturedOutput { max_bytes, ..CapturedOutput::default() };
+        *lock(&self.captured) = CapturedOutput {
+            max_bytes,
+            ..CapturedOutput::default()
+        };
     }
 
     /// Stops capturing, and returns what was written since [`OutputCapture::start`].
@@ -119,14 +133,20 @@ impl OutputCapture {
         for chunk in self.pipe.drain() {
             captured.add(&chunk);
         }
-        let CapturedOutput { head, total_bytes, .. } = std::mem::take(&mut *captured);
-        Text { head: head.into(), bytes: total_bytes }
+        let CapturedOutput {
+            head, total_bytes, ..
+        } = std::mem::take(&mut *captured);
+        Text {
+            head: head.into(),
+            bytes: total_bytes,
+        }
     }
 }
 
 impl CapturedOutput {
     fn add(&mut self, chunk: &[u8]) {
-        let remaining = usize::try_from(self.max_bytes.saturating_sub(self.total_bytes)).unwrap_or(usize::MAX);
+        let remaining =
+            usize::try_from(self.max_bytes.saturating_sub(self.total_bytes)).unwrap_or(usize::MAX);
         self.head.extend(&chunk[..chunk.len().min(remaining)]);
         self.total_bytes += chunk.len() as u64;
     }

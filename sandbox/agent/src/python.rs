@@ -1,6 +1,8 @@
-//! This module implements `run_python`. One interpreter serves every call, and keeps its variables between them.
+//! This module implements `run_python`. One interpreter serves every call, and keeps its variables
+//! between them.
 //!
-//! It is part of the agent, the process inside a long-lived sandbox that serves calls from the host. A call's [`Terms`] are its timeouts and size limits.
+//! It is part of the agent, the process inside a long-lived sandbox that serves calls from the
+//! host. A call's [`Terms`] are its timeouts and size limits.
 //!
 //! The interpreter runs `driver.py`, which describes the protocol between the two.
 
@@ -22,7 +24,8 @@ use crate::pipe::OutputCapture;
 
 const DRIVER: &str = include_str!("driver.py");
 
-/// The sandbox's Python interpreter, which is restarted when it dies. Calls run one at a time, in the order of arrival.
+/// The sandbox's Python interpreter, which is restarted when it dies. Calls run one at a time, in
+/// the order of arrival.
 pub(super) struct PythonSession(Mutex<SessionState>);
 
 struct SessionState {
@@ -59,11 +62,21 @@ struct DriverReply {
 impl PythonSession {
     /// Starts the interpreter. If that fails, the first call tries again and reports the error.
     pub(super) fn start(launcher: &Launcher) -> Self {
-        Self(Mutex::new(SessionState { interpreter: Interpreter::start(launcher).ok(), has_run_code: false }))
+        Self(Mutex::new(SessionState {
+            interpreter: Interpreter::start(launcher).ok(),
+            has_run_code: false,
+        }))
     }
 
-    /// Runs `code`. When `stop` completes, the code is interrupted, and the interpreter is killed if the code has not stopped within the grace period.
-    pub(super) async fn run(&self, launcher: &Launcher, code: &str, terms: &Terms, stop: impl Future) -> Python {
+    /// Runs `code`. When `stop` completes, the code is interrupted, and the interpreter is killed
+    /// if the code has not stopped within the grace period.
+    pub(super) async fn run(
+        &self,
+        launcher: &Launcher,
+        code: &str,
+        terms: &Terms,
+        stop: impl Future,
+    ) -> Python {
         let mut stop = pin!(stop);
         let mut state = tokio::select! {
             biased;
@@ -73,20 +86,32 @@ impl PythonSession {
 
         loop {
             let is_new = state.interpreter.is_none();
-            let mut interpreter = match state.interpreter.take().map_or_else(|| Interpreter::start(launcher), Ok) {
+            let mut interpreter = match state
+                .interpreter
+                .take()
+                .map_or_else(|| Interpreter::start(launcher), Ok)
+            {
                 Ok(interpreter) => interpreter,
                 Err(error) => return start_failure(&error),
             };
-            // The caller is told when variables that it may expect are gone: this interpreter has replaced another, or the sandbox itself was started anew (`cold`).
+            // The caller is told when variables that it may expect are gone: this interpreter has
+            // replaced another, or the sandbox itself was started anew (`cold`).
             let restarted = !interpreter.has_run_code && (state.has_run_code || terms.cold);
-            let Attempt { result, was_already_dead } = interpreter.run(code, terms, stop.as_mut()).await;
+            let Attempt {
+                result,
+                was_already_dead,
+            } = interpreter.run(code, terms, stop.as_mut()).await;
             state.has_run_code |= interpreter.has_run_code;
             if matches!(result.ending(), Ending::Finished | Ending::Interrupted) {
                 state.interpreter = Some(interpreter);
             }
-            // If the interpreter had died since the last call, none of the code ran, so a new interpreter can run it.
+            // If the interpreter had died since the last call, none of the code ran, so a new
+            // interpreter can run it.
             if is_new || !was_already_dead {
-                return Python { restarted, ..result };
+                return Python {
+                    restarted,
+                    ..result
+                };
             }
         }
     }
@@ -99,8 +124,15 @@ impl PythonSession {
 
 fn start_failure(error: &io::Error) -> Python {
     let message = format!("weir: cannot start python3 in the sandbox: {error}\n");
-    let stderr = Text { bytes: message.len() as u64, head: message.into() };
-    Python { stderr: Some(stderr), ending: Ending::Died.into(), ..Python::default() }
+    let stderr = Text {
+        bytes: message.len() as u64,
+        head: message.into(),
+    };
+    Python {
+        stderr: Some(stderr),
+        ending: Ending::Died.into(),
+        ..Python::default()
+    }
 }
 
 impl Interpreter {
@@ -111,10 +143,21 @@ impl Interpreter {
         let (stderr, stderr_writer) = OutputCapture::new()?;
 
         let mut python = launcher.command("python3");
-        python.args(["-u", "-c", DRIVER]).stdin(OwnedFd::from(theirs)).stdout(stdout_writer).stderr(stderr_writer);
+        python
+            .args(["-u", "-c", DRIVER])
+            .stdin(OwnedFd::from(theirs))
+            .stdout(stdout_writer)
+            .stderr(stderr_writer);
         let child = python.spawn()?;
         let driver = BufReader::new(UnixStream::from_std(ours)?);
-        Ok(Self { group: ProcessGroup::of_child(&child), child, driver, stdout, stderr, has_run_code: false })
+        Ok(Self {
+            group: ProcessGroup::of_child(&child),
+            child,
+            driver,
+            stdout,
+            stderr,
+            has_run_code: false,
+        })
     }
 
     async fn run(&mut self, code: &str, terms: &Terms, stop: Pin<&mut impl Future>) -> Attempt {
@@ -146,20 +189,41 @@ impl Interpreter {
         self.has_run_code |= started.is_closed();
 
         let (ending, DriverReply { value, traceback }) = match outcome {
-            Ok(reply) => (if interrupted { Ending::Interrupted } else { Ending::Finished }, reply),
+            Ok(reply) => (
+                if interrupted {
+                    Ending::Interrupted
+                } else {
+                    Ending::Finished
+                },
+                reply,
+            ),
             Err(ending) => {
                 group.signal(Signal::KILL);
-                (if interrupted { Ending::Killed } else { ending }, DriverReply::default())
+                (
+                    if interrupted { Ending::Killed } else { ending },
+                    DriverReply::default(),
+                )
             }
         };
         let stdout = Some(self.stdout.take());
         let stderr = Some(self.stderr.take());
-        let result = Python { stdout, stderr, value, traceback, ending: ending.into(), restarted: false };
-        Attempt { result, was_already_dead: ending == Ending::Died && !started.is_closed() }
+        let result = Python {
+            stdout,
+            stderr,
+            value,
+            traceback,
+            ending: ending.into(),
+            restarted: false,
+        };
+        Attempt {
+            result,
+            was_already_dead: ending == Ending::Died && !started.is_closed(),
+        }
     }
 }
 
-/// Sends the code to the driver, closes `started` once the code can be interrupted, and reads the reply.
+/// Sends the code to the driver, closes `started` once the code can be interrupted, and reads the
+/// reply.
 async fn exchange(
     driver: &mut BufReader<UnixStream>,
     code: &str,
@@ -167,7 +231,9 @@ async fn exchange(
     started: &Semaphore,
 ) -> io::Result<DriverReply> {
     let sizes = [code.len() as u64, terms.output_bytes].map(u64::to_be_bytes);
-    driver.write_all(&[sizes.as_flattened(), code.as_bytes()].concat()).await?;
+    driver
+        .write_all(&[sizes.as_flattened(), code.as_bytes()].concat())
+        .await?;
     driver.read_u8().await?;
     started.close();
 
@@ -176,10 +242,22 @@ async fn exchange(
     Ok(DriverReply { value, traceback })
 }
 
-/// Reads one text: its full length, which is negative if there is no text, and then as many bytes as the call's limit allows.
+/// Reads one text: its full length, which is negative if there is no text, and then as many bytes
+/// as the call's limit allows.
 async fn read_text(driver: &mut BufReader<UnixStream>, terms: &Terms) -> io::Result<Option<Text>> {
-    let Ok(bytes) = u64::try_from(driver.read_i64().await?) else { return Ok(None) };
-    let mut head = vec![0; bytes.min(terms.output_bytes).try_into().map_err(io::Error::other)?];
+    let Ok(bytes) = u64::try_from(driver.read_i64().await?) else {
+        return Ok(None);
+    };
+    let mut head = vec![
+        0;
+        bytes
+            .min(terms.output_bytes)
+            .try_into()
+            .map_err(io::Error::other)?
+    ];
     driver.read_exact(&mut head).await?;
-    Ok(Some(Text { head: head.into(), bytes }))
+    Ok(Some(Text {
+        head: head.into(),
+        bytes,
+    }))
 }

@@ -1,6 +1,8 @@
-//! A supervisor's exclusive claim on one long-lived sandbox, held from before the sandbox starts until it has exited.
+//! A supervisor's exclusive claim on one long-lived sandbox, held from before the sandbox starts
+//! until it has exited.
 //!
-//! Each sandbox has a directory with a lock file and a record, which stores its spec. The claim is a lock on that file. A sandbox is removed by first deleting its record.
+//! Each sandbox has a directory with a lock file and a record, which stores its spec. The claim is
+//! a lock on that file. A sandbox is removed by first deleting its record.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -20,10 +22,12 @@ use crate::socket::ControlListener;
 use crate::spec::SandboxSpec;
 use crate::wire;
 
-/// The exit status of a supervisor that finds its sandbox claimed by another supervisor (`EX_TEMPFAIL`).
+/// The exit status of a supervisor that finds its sandbox claimed by another supervisor
+/// (`EX_TEMPFAIL`).
 pub const EXIT_ALREADY_CLAIMED: u8 = 75;
 
-/// A long-lived sandbox whose lock this process holds, which makes this process its only supervisor.
+/// A long-lived sandbox whose lock this process holds, which makes this process its only
+/// supervisor.
 pub struct ClaimedSandbox {
     dir: SandboxDir,
     spec: SandboxSpec,
@@ -32,7 +36,8 @@ pub struct ClaimedSandbox {
 }
 
 impl ClaimedSandbox {
-    /// Locks the sandbox `id` and reads its spec, or returns `None` if another supervisor holds the lock.
+    /// Locks the sandbox `id` and reads its spec, or returns `None` if another supervisor holds the
+    /// lock.
     ///
     /// `is_new` tells that the sandbox has never run before.
     pub fn claim(state_dir: &Path, id: &str, is_new: bool) -> Result<Option<Self>, SandboxError> {
@@ -51,11 +56,17 @@ impl ClaimedSandbox {
             Err(errno) => return Err(SandboxError::State(errno.into())),
         }
 
-        // The record is read under the lock, so a concurrent removal either sees this supervisor or has already deleted the record.
+        // The record is read under the lock, so a concurrent removal either sees this supervisor or
+        // has already deleted the record.
         let spec = dir.read_record()?.spec;
         // A supervisor that died while the sandbox was suspended has left its marker behind.
         let _ = fs::remove_file(dir.suspended_marker());
-        Ok(Some(Self { dir, spec, is_new, _lock: lock }))
+        Ok(Some(Self {
+            dir,
+            spec,
+            is_new,
+            _lock: lock,
+        }))
     }
 
     /// Returns the sandbox's id.
@@ -68,12 +79,14 @@ impl ClaimedSandbox {
         &self.spec
     }
 
-    /// Returns the directory in which the backend may keep files. They are deleted with the sandbox.
+    /// Returns the directory in which the backend may keep files. They are deleted with the
+    /// sandbox.
     pub fn directory(&self) -> &Path {
         &self.dir.path
     }
 
-    /// Returns the path for a memory snapshot. The sandbox counts as suspended while that file exists and no supervisor runs.
+    /// Returns the path for a memory snapshot. The sandbox counts as suspended while that file
+    /// exists and no supervisor runs.
     pub fn snapshot_path(&self) -> PathBuf {
         self.dir.snapshot_path()
     }
@@ -89,14 +102,17 @@ impl ClaimedSandbox {
         self.dir.home_dir()
     }
 
-    /// Returns the path at which to leave a symbolic link to the sandbox's cgroup, so that the cgroup can be removed after a crash.
+    /// Returns the path at which to leave a symbolic link to the sandbox's cgroup, so that the
+    /// cgroup can be removed after a crash.
     pub fn cgroup_link(&self) -> PathBuf {
         self.dir.cgroup_link()
     }
 
-    /// Tells the client that started this process that the sandbox is ready, and then serves the control socket.
+    /// Tells the client that started this process that the sandbox is ready, and then serves the
+    /// control socket.
     ///
-    /// It returns when the sandbox exits or is suspended to disk, or on SIGTERM. `started_cold` tells that the sandbox started without its memory, and `warnings` are passed to that client.
+    /// It returns when the sandbox exits or is suspended to disk, or on SIGTERM. `started_cold`
+    /// tells that the sandbox started without its memory, and `warnings` are passed to that client.
     pub async fn serve(
         &self,
         instance: &impl SandboxInstance,
@@ -106,10 +122,14 @@ impl ClaimedSandbox {
     ) -> io::Result<()> {
         let mut sigterm = signal(SignalKind::terminate())?;
         let listener = ControlListener::bind(&self.dir.path)?;
-        self.announce_ready(&Ready { cold: started_cold, warnings })?;
+        self.announce_ready(&Ready {
+            cold: started_cold,
+            warnings,
+        })?;
         tracing::debug!(id = self.id(), started_cold, "serving the control socket");
 
-        // A sandbox that has run before, and starts without its memory, has lost its Python variables.
+        // A sandbox that has run before, and starts without its memory, has lost its Python
+        // variables.
         let lost_variables = started_cold && !self.is_new;
         let server = ControlServer::new(instance, &self.dir, lost_variables, limits);
         tokio::select! {
@@ -119,7 +139,8 @@ impl ClaimedSandbox {
         Ok(())
     }
 
-    /// Writes `ready` to standard output, and then redirects standard output and standard error to the log file. That closes the pipes that the client is reading to their end.
+    /// Writes `ready` to standard output, and then redirects standard output and standard error to
+    /// the log file. That closes the pipes that the client is reading to their end.
     fn announce_ready(&self, ready: &Ready) -> io::Result<()> {
         let log = recreate_file(&self.dir.log_path())?;
         let mut stdout = File::from(rustix::stdio::stdout().try_clone_to_owned()?);

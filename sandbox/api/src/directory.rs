@@ -60,13 +60,18 @@ pub(crate) struct SandboxDir {
 }
 
 impl SandboxDir {
-    /// Returns the location for `id` without touching the disk. An id that is not safe as a file name is unknown.
+    /// Returns the location for `id` without touching the disk. An id that is not safe as a file
+    /// name is unknown.
     pub(crate) fn locate(state_dir: &Path, id: &str) -> Result<Self, SandboxError> {
-        let is_valid = (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        let is_valid = (1..=MAX_ID_BYTES).contains(&id.len())
+            && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
         if !is_valid {
             return Err(SandboxError::Unknown(id.into()));
         }
-        Ok(Self { id: id.into(), path: state_dir.join(SANDBOXES_DIRECTORY).join(id) })
+        Ok(Self {
+            id: id.into(),
+            path: state_dir.join(SANDBOXES_DIRECTORY).join(id),
+        })
     }
 
     /// Returns the directories of all the sandboxes in `state_dir`.
@@ -76,24 +81,45 @@ impl SandboxDir {
             entries => entries?.collect::<io::Result<Vec<_>>>()?,
         };
         // An entry whose name is not a valid id is not a sandbox.
-        let ids = entries.iter().filter_map(|entry| entry.file_name().into_string().ok());
-        Ok(ids.filter_map(|id| Self::locate(state_dir, &id).ok()).collect())
+        let ids = entries
+            .iter()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        Ok(ids
+            .filter_map(|id| Self::locate(state_dir, &id).ok())
+            .collect())
     }
 
-    /// Creates the directory of a new sandbox, with a random id. It survives a power failure only after [`SandboxDir::sync`].
+    /// Creates the directory of a new sandbox, with a random id. It survives a power failure only
+    /// after [`SandboxDir::sync`].
     pub(crate) fn create(state_dir: &Path, spec: SandboxSpec) -> Result<Self, SandboxError> {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let created_ms = since_epoch.as_millis().try_into().unwrap_or(0);
-        let record = SandboxRecord { format: RECORD_FORMAT, created_ms, spec };
-        let json = serde_json::to_vec_pretty(&record).map_err(|error| SandboxError::NotCreated(error.to_string()))?;
+        let record = SandboxRecord {
+            format: RECORD_FORMAT,
+            created_ms,
+            spec,
+        };
+        let json = serde_json::to_vec_pretty(&record)
+            .map_err(|error| SandboxError::NotCreated(error.to_string()))?;
         if json.len() as u64 > MAX_SMALL_FRAME_BYTES {
-            return Err(SandboxError::Exceeded { limit: FRAME_BYTES, figure: MAX_SMALL_FRAME_BYTES });
+            return Err(SandboxError::Exceeded {
+                limit: FRAME_BYTES,
+                figure: MAX_SMALL_FRAME_BYTES,
+            });
         }
 
-        let dir = Self::locate(state_dir, &format!("{:012x}", fastrand::u64(..1 << NEW_ID_BITS)))?;
+        let dir = Self::locate(
+            state_dir,
+            &format!("{:012x}", fastrand::u64(..1 << NEW_ID_BITS)),
+        )?;
         let parent = state_dir.join(SANDBOXES_DIRECTORY);
-        private_directory().recursive(true).create(parent).map_err(SandboxError::State)?;
-        private_directory().create(&dir.path).map_err(SandboxError::State)?;
+        private_directory()
+            .recursive(true)
+            .create(parent)
+            .map_err(SandboxError::State)?;
+        private_directory()
+            .create(&dir.path)
+            .map_err(SandboxError::State)?;
 
         if let Err(error) = dir.populate(record.spec.backend, json) {
             let _ = fs::remove_dir_all(&dir.path);
@@ -112,10 +138,14 @@ impl SandboxDir {
 
     /// Syncs the record and the three directories above it, up to the state directory.
     pub(crate) fn sync(&self) -> io::Result<()> {
-        self.record_path().ancestors().take(4).try_for_each(|path| File::open(path)?.sync_all())
+        self.record_path()
+            .ancestors()
+            .take(4)
+            .try_for_each(|path| File::open(path)?.sync_all())
     }
 
-    /// Reads the sandbox's record. A missing record is [`SandboxError::Unknown`], and a damaged one is [`SandboxError::Unreachable`].
+    /// Reads the sandbox's record. A missing record is [`SandboxError::Unknown`], and a damaged one
+    /// is [`SandboxError::Unreachable`].
     pub(crate) fn read_record(&self) -> Result<SandboxRecord, SandboxError> {
         /// The part of a record that every format has.
         #[derive(Deserialize)]
@@ -124,7 +154,8 @@ impl SandboxDir {
         }
 
         let path = self.record_path();
-        let unreadable = |cause: &dyn Display| self.unreachable(format_args!("{}: {cause}", path.display()));
+        let unreadable =
+            |cause: &dyn Display| self.unreachable(format_args!("{}: {cause}", path.display()));
         let json = match weir_files::read(&path, MAX_SMALL_FRAME_BYTES) {
             Ok(json) => json,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -133,14 +164,18 @@ impl SandboxDir {
             Err(error) => return Err(unreadable(&error)),
         };
 
-        let FormatOnly { format } = serde_json::from_slice(&json).map_err(|error| unreadable(&error))?;
+        let FormatOnly { format } =
+            serde_json::from_slice(&json).map_err(|error| unreadable(&error))?;
         if format != RECORD_FORMAT {
-            return Err(unreadable(&format_args!("this weir does not know format {format}; upgrade it")));
+            return Err(unreadable(&format_args!(
+                "this weir does not know format {format}; upgrade it"
+            )));
         }
         serde_json::from_slice(&json).map_err(|error| unreadable(&error))
     }
 
-    /// Fails as [`SandboxDir::read_record`] does if the sandbox has been removed or its record is damaged.
+    /// Fails as [`SandboxDir::read_record`] does if the sandbox has been removed or its record is
+    /// damaged.
     pub(crate) fn check_record(&self) -> Result<(), SandboxError> {
         self.read_record()?;
         Ok(())
@@ -164,7 +199,8 @@ impl SandboxDir {
         Ok(conflict.map(|lock| LockHolder { pid: lock.pid }))
     }
 
-    /// Returns whether the sandbox is suspended. A marker that a dead supervisor left behind does not count.
+    /// Returns whether the sandbox is suspended. A marker that a dead supervisor left behind does
+    /// not count.
     pub(crate) fn is_suspended(&self) -> bool {
         match self.lock_holder() {
             Ok(Some(_)) => self.suspended_marker().exists(),
@@ -172,14 +208,26 @@ impl SandboxDir {
         }
     }
 
-    /// Describes the sandbox for a listing, or returns `None` if its directory has just been removed.
+    /// Describes the sandbox for a listing, or returns `None` if its directory has just been
+    /// removed.
     pub(crate) fn summary(self) -> Option<SandboxSummary> {
         let supervisor = self.lock_holder().ok().flatten();
-        let pid = supervisor.and_then(|holder| holder.pid).map(|pid| pid.as_raw_nonzero().get().unsigned_abs());
-        let Ok(SandboxRecord { created_ms, spec, .. }) = self.read_record() else {
+        let pid = supervisor
+            .and_then(|holder| holder.pid)
+            .map(|pid| pid.as_raw_nonzero().get().unsigned_abs());
+        let Ok(SandboxRecord {
+            created_ms, spec, ..
+        }) = self.read_record()
+        else {
             let created = self.path.metadata().ok()?.modified().ok()?;
             let spec = SandboxSpec::default();
-            return Some(SandboxSummary { id: self.id, state: SandboxState::Broken, created, spec, pid });
+            return Some(SandboxSummary {
+                id: self.id,
+                state: SandboxState::Broken,
+                created,
+                spec,
+                pid,
+            });
         };
 
         let state = if self.is_suspended() {
@@ -190,15 +238,25 @@ impl SandboxDir {
             SandboxState::Stopped
         };
         let created = SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms);
-        Some(SandboxSummary { id: self.id, state, created, spec, pid })
+        Some(SandboxSummary {
+            id: self.id,
+            state,
+            created,
+            spec,
+            pid,
+        })
     }
 
     /// Returns a [`SandboxError::Unreachable`] for this sandbox.
     pub(crate) fn unreachable(&self, cause: impl Display) -> SandboxError {
-        SandboxError::Unreachable { id: self.id.clone(), cause: cause.to_string() }
+        SandboxError::Unreachable {
+            id: self.id.clone(),
+            cause: cause.to_string(),
+        }
     }
 
-    /// Like [`SandboxDir::unreachable`], but returns the record's error instead if the record is gone or damaged.
+    /// Like [`SandboxDir::unreachable`], but returns the record's error instead if the record is
+    /// gone or damaged.
     pub(crate) fn unreachable_unless_gone(&self, cause: impl Display) -> SandboxError {
         match self.check_record() {
             Ok(()) => self.unreachable(cause),
@@ -235,7 +293,8 @@ impl SandboxDir {
     }
 }
 
-/// Replaces `path` with a new, empty file. The old file is never opened, because opening a FIFO would block.
+/// Replaces `path` with a new, empty file. The old file is never opened, because opening a FIFO
+/// would block.
 pub(crate) fn recreate_file(path: &Path) -> io::Result<File> {
     let _ = fs::remove_file(path);
     File::create_new(path)

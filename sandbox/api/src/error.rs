@@ -7,7 +7,8 @@ use weir_limits::backend::OPERATION_TIMEOUT;
 
 /// The reason that a call on a sandbox returned no result.
 ///
-/// Only [`SandboxError::Unknown`] means that the sandbox is gone. After any other error, its files still exist.
+/// Only [`SandboxError::Unknown`] means that the sandbox is gone. After any other error, its files
+/// still exist.
 #[derive(Debug, thiserror::Error)]
 pub enum SandboxError {
     /// No sandbox has this id. Ids are not reused, so retrying cannot help.
@@ -18,7 +19,8 @@ pub enum SandboxError {
     Unreachable {
         /// The sandbox's id.
         id: String,
-        /// The cause, in text that comes from weir or the operating system, and never from the sandbox.
+        /// The cause, in text that comes from weir or the operating system, and never from the
+        /// sandbox.
         cause: String,
     },
     /// The sandbox with this id is suspended, and the call did not run.
@@ -51,7 +53,8 @@ pub enum SandboxError {
         /// The value of `backend.operation_timeout` in that sandbox.
         limit_ms: u64,
     },
-    /// The operation failed inside the sandbox, for example because a file is missing or the disk is full.
+    /// The operation failed inside the sandbox, for example because a file is missing or the disk
+    /// is full.
     #[error(transparent)]
     Failed(io::Error),
     /// The sandbox sent a reply that the agent, weir's own process inside it, would never send.

@@ -1,6 +1,7 @@
 //! The five operations on a running sandbox, and their result types.
 //!
-//! Everything in a result comes from the sandbox. Its size is bounded, but its content is untrusted.
+//! Everything in a result comes from the sandbox. Its size is bounded, but its content is
+//! untrusted.
 
 use std::time::Duration;
 
@@ -11,7 +12,8 @@ use crate::error::SandboxError;
 /// The persistent home directory inside a long-lived sandbox. Relative paths start here.
 pub const HOME: &str = "/home/user";
 
-/// A client's handle to one running sandbox. Calls may overlap, and dropping a call interrupts what it started.
+/// A client's handle to one running sandbox. Calls may overlap, and dropping a call interrupts what
+/// it started.
 ///
 /// The set of operations is deliberately small, because every backend has to support all of them.
 #[async_trait]
@@ -22,15 +24,30 @@ pub trait Sandbox: Send + Sync {
     /// Runs `code` in the sandbox's one Python interpreter, after any earlier call has finished.
     ///
     /// A `timeout` above `backend.operation_timeout` is rejected.
-    async fn run_python(&self, code: &str, timeout: Option<Duration>) -> Result<PythonResult, SandboxError>;
+    async fn run_python(
+        &self,
+        code: &str,
+        timeout: Option<Duration>,
+    ) -> Result<PythonResult, SandboxError>;
 
     /// Runs `script` in a new shell, in the home directory and with no standard input.
-    async fn run_bash(&self, script: &str, timeout: Option<Duration>) -> Result<BashResult, SandboxError>;
+    async fn run_bash(
+        &self,
+        script: &str,
+        timeout: Option<Duration>,
+    ) -> Result<BashResult, SandboxError>;
 
-    /// Reads up to `max_bytes` bytes of a file from `offset`, and never more than `backend.file_bytes`.
-    async fn read_file(&self, path: &str, offset: u64, max_bytes: u64) -> Result<FileContent, SandboxError>;
+    /// Reads up to `max_bytes` bytes of a file from `offset`, and never more than
+    /// `backend.file_bytes`.
+    async fn read_file(
+        &self,
+        path: &str,
+        offset: u64,
+        max_bytes: u64,
+    ) -> Result<FileContent, SandboxError>;
 
-    /// Replaces a file atomically, creating its parent directories. Once this returns, the write survives a crash.
+    /// Replaces a file atomically, creating its parent directories. Once this returns, the write
+    /// survives a crash.
     async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), SandboxError>;
 
     /// Lists one directory, sorted by name.
@@ -48,7 +65,10 @@ pub struct CapturedText {
 
 impl From<&str> for CapturedText {
     fn from(text: &str) -> Self {
-        Self { text: text.into(), cut: 0 }
+        Self {
+            text: text.into(),
+            cut: 0,
+        }
     }
 }
 
@@ -83,12 +103,14 @@ pub struct PythonResult {
     pub ending: Ending,
     /// Whether the code ran in a new interpreter, without the variables of earlier calls.
     pub restarted: bool,
-    /// Whether the sandbox was suspended while the code ran. If so, an interruption was not a timeout.
+    /// Whether the sandbox was suspended while the code ran. If so, an interruption was not a
+    /// timeout.
     pub suspended: bool,
 }
 
 impl PythonResult {
-    /// Returns the sentences that tell a user or a model about an interruption or about lost variables.
+    /// Returns the sentences that tell a user or a model about an interruption or about lost
+    /// variables.
     pub fn notices(&self) -> impl Iterator<Item = &'static str> {
         const RESTARTED: &str = "this ran in a new interpreter: the variables of \
                                  earlier calls are gone";
@@ -103,13 +125,17 @@ impl PythonResult {
                 "the sandbox was suspended, and the code ignored the interrupt and \
                  was killed; the variables are gone",
             ),
-            Ending::Interrupted => Some("the code timed out and was interrupted; the variables are kept"),
+            Ending::Interrupted => {
+                Some("the code timed out and was interrupted; the variables are kept")
+            }
             Ending::Killed => Some(
                 "the code timed out, ignored the interrupt and was killed; the \
                  variables are gone",
             ),
             Ending::Died => Some("the interpreter died; the variables are gone"),
-            Ending::NotStarted => Some("the code timed out waiting for an earlier call, and did not run"),
+            Ending::NotStarted => {
+                Some("the code timed out waiting for an earlier call, and did not run")
+            }
         };
         restart_notice.into_iter().chain(ending_notice)
     }
@@ -126,7 +152,8 @@ pub struct BashResult {
     pub status: u8,
     /// How the call ended.
     pub ending: Ending,
-    /// Whether the sandbox was suspended while the script ran. If so, an interruption was not a timeout.
+    /// Whether the sandbox was suspended while the script ran. If so, an interruption was not a
+    /// timeout.
     pub suspended: bool,
 }
 

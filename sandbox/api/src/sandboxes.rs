@@ -12,7 +12,8 @@ use crate::spec::SandboxSpec;
 
 /// Manages one owner's long-lived sandboxes.
 ///
-/// The [`Sandbox`] values that it returns are only connections: dropping one does not affect the sandbox.
+/// The [`Sandbox`] values that it returns are only connections: dropping one does not affect the
+/// sandbox.
 #[async_trait]
 pub trait Sandboxes: Send + Sync {
     /// Creates a sandbox and leaves it running.
@@ -24,20 +25,29 @@ pub trait Sandboxes: Send + Sync {
     /// Connects to a sandbox that is already running. It never starts or resumes one.
     async fn attach(&self, id: &str) -> Result<Arc<dyn Sandbox>, SandboxError>;
 
-    /// Stops everything in a sandbox and keeps its memory. A sandbox that is not running is left as it is.
+    /// Stops everything in a sandbox and keeps its memory. A sandbox that is not running is left as
+    /// it is.
     ///
-    /// Running code is interrupted, and its call still returns a result. A call that had not begun fails with [`SandboxError::Suspended`].
+    /// Running code is interrupted, and its call still returns a result. A call that had not begun
+    /// fails with [`SandboxError::Suspended`].
     async fn suspend(&self, id: &str) -> Result<(), SandboxError>;
 
-    /// Ends a sandbox and deletes its files. If the call is interrupted, calling it again finishes the job.
+    /// Ends a sandbox and deletes its files. If the call is interrupted, calling it again finishes
+    /// the job.
     async fn kill(&self, id: &str) -> Result<(), SandboxError>;
 
     /// Lists every sandbox, oldest first, without starting or resuming any.
     async fn list(&self) -> Result<Vec<SandboxSummary>, SandboxError>;
 
-    /// Returns the specification that a sandbox was created from, without starting or resuming the sandbox.
+    /// Returns the specification that a sandbox was created from, without starting or resuming the
+    /// sandbox.
     async fn spec(&self, id: &str) -> Result<SandboxSpec, SandboxError> {
-        match self.list().await?.into_iter().find(|summary| summary.id == id) {
+        match self
+            .list()
+            .await?
+            .into_iter()
+            .find(|summary| summary.id == id)
+        {
             Some(summary) => Ok(summary.spec),
             None => Err(SandboxError::Unknown(id.into())),
         }
@@ -72,7 +82,8 @@ pub struct SandboxSummary {
     pub state: SandboxState,
     /// When the sandbox was created.
     pub created: SystemTime,
-    /// The specification that the sandbox was created from, or the default one if the sandbox is broken.
+    /// The specification that the sandbox was created from, or the default one if the sandbox is
+    /// broken.
     pub spec: SandboxSpec,
     /// The process id of the sandbox's supervisor, if one is running.
     pub pid: Option<u32>,
@@ -87,7 +98,8 @@ pub enum SandboxState {
     Suspended,
     /// The sandbox has only its files, as after a crash or a reboot.
     Stopped,
-    /// The sandbox is half created or half removed, or its record cannot be read. It can only be removed.
+    /// The sandbox is half created or half removed, or its record cannot be read. It can only be
+    /// removed.
     Broken,
 }
 

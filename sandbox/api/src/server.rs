@@ -1,6 +1,8 @@
-//! The supervisor's end of the control socket. It accepts connections, dispatches their commands, and suspends and resumes the sandbox.
+//! The supervisor's end of the control socket. It accepts connections, dispatches their commands,
+//! and suspends and resumes the sandbox.
 //!
-//! Each command gets an *answer* (`proto/control.proto`). A command that runs code or touches files is passed by `relay` to the agent, weir's process inside the sandbox.
+//! Each command gets an *answer* (`proto/control.proto`). A command that runs code or touches files
+//! is passed by `relay` to the agent, weir's process inside the sandbox.
 
 mod activity;
 mod answers;
@@ -28,7 +30,8 @@ use crate::instance::{SandboxInstance, Suspension};
 use crate::socket::{ControlListener, RETRY_INTERVAL};
 use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
 
-/// Serves the control socket of one sandbox. All of its connections run concurrently within one task.
+/// Serves the control socket of one sandbox. All of its connections run concurrently within one
+/// task.
 pub(crate) struct ControlServer<'a, I> {
     instance: &'a I,
     dir: &'a SandboxDir,
@@ -42,14 +45,29 @@ pub(crate) struct ControlServer<'a, I> {
 }
 
 impl<'a, I: SandboxInstance> ControlServer<'a, I> {
-    /// Creates a server. `lost_variables` tells that the sandbox has run before and was started without its memory, so that its Python variables are gone.
-    pub(crate) fn new(instance: &'a I, dir: &'a SandboxDir, lost_variables: bool, limits: &'a Limits) -> Self {
+    /// Creates a server. `lost_variables` tells that the sandbox has run before and was started
+    /// without its memory, so that its Python variables are gone.
+    pub(crate) fn new(
+        instance: &'a I,
+        dir: &'a SandboxDir,
+        lost_variables: bool,
+        limits: &'a Limits,
+    ) -> Self {
         let activity = Rc::new(Activity::new());
         let relay = AgentRelay::new(instance, Rc::clone(&activity), lost_variables, limits);
-        Self { instance, dir, limits, activity, relay, transition: Mutex::new(()), shutdown: Notify::new() }
+        Self {
+            instance,
+            dir,
+            limits,
+            activity,
+            relay,
+            transition: Mutex::new(()),
+            shutdown: Notify::new(),
+        }
     }
 
-    /// Serves connections until the sandbox exits or is suspended to disk. The sandbox is suspended after `idle_timeout` without a call.
+    /// Serves connections until the sandbox exits or is suspended to disk. The sandbox is suspended
+    /// after `idle_timeout` without a call.
     pub(crate) async fn run(&self, listener: &ControlListener, idle_timeout: Option<Duration>) {
         tokio::select! {
             () = self.accept_connections(listener) => {}
@@ -77,9 +95,15 @@ impl<'a, I: SandboxInstance> ControlServer<'a, I> {
         }
     }
 
-    /// Returns when the sandbox exits by itself. An exit during a suspension does not count, because suspending a VM ends it.
+    /// Returns when the sandbox exits by itself. An exit during a suspension does not count,
+    /// because suspending a VM ends it.
     async fn wait_for_exit(&self) {
-        let should_be_alive = |phase: &Phase| matches!(phase, Phase::Running | Phase::Suspended(Suspension::InMemory));
+        let should_be_alive = |phase: &Phase| {
+            matches!(
+                phase,
+                Phase::Running | Phase::Suspended(Suspension::InMemory)
+            )
+        };
         loop {
             self.activity.wait_for_phase(should_be_alive).await;
             tokio::select! {
@@ -90,9 +114,12 @@ impl<'a, I: SandboxInstance> ControlServer<'a, I> {
         }
     }
 
-    /// Suspends the sandbox whenever it has been idle for `idle_timeout`. It returns only after a suspension to disk.
+    /// Suspends the sandbox whenever it has been idle for `idle_timeout`. It returns only after a
+    /// suspension to disk.
     async fn suspend_when_idle(&self, idle_timeout: Option<Duration>) {
-        while let Some(deadline) = idle_timeout.and_then(|timeout| self.activity.last_used().checked_add(timeout)) {
+        while let Some(deadline) =
+            idle_timeout.and_then(|timeout| self.activity.last_used().checked_add(timeout))
+        {
             if deadline > Instant::now() {
                 sleep_until(deadline).await;
                 continue;
@@ -100,13 +127,16 @@ impl<'a, I: SandboxInstance> ControlServer<'a, I> {
             if self.activity.is_idle() && self.suspend().await == Ok(Suspension::OnDisk) {
                 return;
             }
-            self.activity.wait_for_phase(|phase| *phase == Phase::Running).await;
+            self.activity
+                .wait_for_phase(|phase| *phase == Phase::Running)
+                .await;
             self.activity.mark_used();
         }
         std::future::pending().await
     }
 
-    /// Serves one connection's commands in order. A connection that got no permit is told which limit it exceeded.
+    /// Serves one connection's commands in order. A connection that got no permit is told which
+    /// limit it exceeded.
     async fn serve_connection(&self, stream: UnixStream, permit: Result<Permit, Exceeded>) {
         let mut client = BufReader::new(stream);
         let _permit = match permit {
@@ -143,7 +173,8 @@ impl<'a, I: SandboxInstance> ControlServer<'a, I> {
         }
     }
 
-    /// Handles the `Attach` command, a connection's handshake, which returns the sandbox's limits and may resume the sandbox.
+    /// Handles the `Attach` command, a connection's handshake, which returns the sandbox's limits
+    /// and may resume the sandbox.
     async fn attach(&self, resume: bool) -> CommandResult<Attached> {
         // This waits for a suspension in progress, so that the answer reflects its outcome.
         let _transition = self.transition.lock().await;
@@ -157,13 +188,17 @@ impl<'a, I: SandboxInstance> ControlServer<'a, I> {
                 self.activity.set_phase(Phase::Running);
                 tracing::debug!("resumed the sandbox");
             }
-            // The sandbox is on disk. This process is about to exit, and the client will then start a new supervisor.
+            // The sandbox is on disk. This process is about to exit, and the client will then start
+            // a new supervisor.
             _ => std::future::pending().await,
         }
         self.activity.mark_used();
 
         // Beyond an operation's own timeout, a call can spend this long in the supervisor.
-        let overhead_ms = [OPERATION_WAIT, INTERRUPT_GRACE, REPLY_WAIT].iter().map(|wait| self.limits.get(*wait)).sum();
+        let overhead_ms = [OPERATION_WAIT, INTERRUPT_GRACE, REPLY_WAIT]
+            .iter()
+            .map(|wait| self.limits.get(*wait))
+            .sum();
         Ok(Attached {
             terms: Some(self.relay.call_limits()),
             resumed: phase != Phase::Running,
@@ -171,7 +206,8 @@ impl<'a, I: SandboxInstance> ControlServer<'a, I> {
         })
     }
 
-    /// Interrupts the calls in progress, waits for them to end, and has the backend suspend the sandbox.
+    /// Interrupts the calls in progress, waits for them to end, and has the backend suspend the
+    /// sandbox.
     async fn suspend(&self) -> CommandResult<Suspension> {
         let _transition = self.transition.lock().await;
         if let Phase::Suspended(suspension) = self.activity.phase() {

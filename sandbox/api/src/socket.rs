@@ -16,7 +16,8 @@ use crate::wire;
 /// The socket's file name within its directory.
 pub(crate) const SOCKET_NAME: &str = "control";
 
-/// The delay before retrying something that has no event to wait for, such as connecting to a supervisor that is still starting.
+/// The delay before retrying something that has no event to wait for, such as connecting to a
+/// supervisor that is still starting.
 pub(crate) const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
 const NOT_OWNER: &str = "only its owner can use it, from the namespaces it was made in";
@@ -35,27 +36,37 @@ impl ControlListener {
         Ok(Self(listener))
     }
 
-    /// Returns the next connection from the owner. Any other peer is sent an error and disconnected. This is cancel-safe.
+    /// Returns the next connection from the owner. Any other peer is sent an error and
+    /// disconnected. This is cancel-safe.
     pub async fn accept(&self) -> io::Result<UnixStream> {
         loop {
             let (stream, _) = self.0.accept().await?;
             if is_from_owner(&stream) {
                 return Ok(stream);
             }
-            // Without an answer, the client would assume that the supervisor is still starting, and wait.
-            let rejection = Answer { kind: Some(answer::Kind::Failed(NOT_OWNER.into())) };
+            // Without an answer, the client would assume that the supervisor is still starting, and
+            // wait.
+            let rejection = Answer {
+                kind: Some(answer::Kind::Failed(NOT_OWNER.into())),
+            };
             let frame = wire::append(Vec::new(), &rejection)?;
             let _ = rustix::net::send(&stream, &frame, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 }
 
-/// Returns whether the peer has this process's uid and user namespace. The uid is not enough, because a sandbox can have its owner's uid.
+/// Returns whether the peer has this process's uid and user namespace. The uid is not enough,
+/// because a sandbox can have its owner's uid.
 fn is_from_owner(stream: &UnixStream) -> bool {
-    let Ok(peer) = stream.peer_cred() else { return false };
+    let Ok(peer) = stream.peer_cred() else {
+        return false;
+    };
     let user_namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/user")).ok();
-    let Some(peer_namespace) = peer.pid().and_then(|pid| user_namespace(&pid.to_string())) else { return false };
-    peer.uid() == rustix::process::geteuid().as_raw() && Some(peer_namespace) == user_namespace("self")
+    let Some(peer_namespace) = peer.pid().and_then(|pid| user_namespace(&pid.to_string())) else {
+        return false;
+    };
+    peer.uid() == rustix::process::geteuid().as_raw()
+        && Some(peer_namespace) == user_namespace("self")
 }
 
 /// Connects to the control socket in `directory`.
@@ -64,7 +75,8 @@ pub(crate) async fn connect(directory: &Path) -> io::Result<UnixStream> {
     UnixStream::connect(short_socket_path(&directory)).await
 }
 
-/// Names the socket through the directory's descriptor. A socket address holds only 107 bytes, and the real path may be longer.
+/// Names the socket through the directory's descriptor. A socket address holds only 107 bytes, and
+/// the real path may be longer.
 fn short_socket_path(directory: &File) -> PathBuf {
     format!("/proc/self/fd/{}/{SOCKET_NAME}", directory.as_raw_fd()).into()
 }

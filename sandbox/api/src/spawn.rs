@@ -24,7 +24,8 @@ pub(crate) struct SupervisorCommand<'a> {
 }
 
 impl SupervisorCommand<'_> {
-    /// Starts the supervisor and waits until it is ready. Returns `None` if another supervisor claimed the sandbox first.
+    /// Starts the supervisor and waits until it is ready. Returns `None` if another supervisor
+    /// claimed the sandbox first.
     ///
     /// If the supervisor fails to start, the error's text is what it printed.
     pub(crate) async fn spawn(&self) -> io::Result<Option<StartKind>> {
@@ -33,17 +34,27 @@ impl SupervisorCommand<'_> {
         if self.is_new {
             command.arg("--new");
         }
-        command.env("WEIR_STATE_DIR", self.state_dir).current_dir("/");
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .env("WEIR_STATE_DIR", self.state_dir)
+            .current_dir("/");
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot run {}: {error}", self.weir_binary.display()))
+            io::Error::new(
+                error.kind(),
+                format!("cannot run {}: {error}", self.weir_binary.display()),
+            )
         })?;
         let mut stdout = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
         let stderr = child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?;
 
         // A supervisor that is ready writes one frame, and then closes both pipes.
-        let (ready, printed) =
-            tokio::join!(wire::receive::<Ready>(&mut stdout, MAX_SMALL_FRAME_BYTES), read_start_of(stderr));
+        let (ready, printed) = tokio::join!(
+            wire::receive::<Ready>(&mut stdout, MAX_SMALL_FRAME_BYTES),
+            read_start_of(stderr)
+        );
         if let Ok(ready) = ready {
             for line in printed.lines() {
                 (self.on_warning)(strip_program_name(line));
@@ -51,7 +62,11 @@ impl SupervisorCommand<'_> {
             for warning in &ready.warnings {
                 (self.on_warning)(&format!("warning: {warning}"));
             }
-            return Ok(Some(if ready.cold { StartKind::Cold } else { StartKind::Resumed }));
+            return Ok(Some(if ready.cold {
+                StartKind::Cold
+            } else {
+                StartKind::Resumed
+            }));
         }
 
         let status = child.wait().await?;
@@ -65,10 +80,16 @@ impl SupervisorCommand<'_> {
     }
 }
 
-/// Reads the pipe to its end, and returns only the start of what was written, so that memory stays bounded.
+/// Reads the pipe to its end, and returns only the start of what was written, so that memory stays
+/// bounded.
 async fn read_start_of(mut stderr: ChildStderr) -> String {
     let mut start = Vec::new();
-    if (&mut stderr).take(MAX_SMALL_FRAME_BYTES).read_to_end(&mut start).await.is_ok() {
+    if (&mut stderr)
+        .take(MAX_SMALL_FRAME_BYTES)
+        .read_to_end(&mut start)
+        .await
+        .is_ok()
+    {
         let _ = tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await;
     }
     String::from_utf8_lossy(&start).into_owned()

@@ -7,9 +7,11 @@ use std::{fmt, str};
 
 use serde::{Deserialize, Serialize};
 
-/// Describes a sandbox to create. It is stored in the sandbox's record, so its field names are a stored format.
+/// Describes a sandbox to create. It is stored in the sandbox's record, so its field names are a
+/// stored format.
 ///
-/// The paths name the supervisor's configuration files, which each new supervisor reads again. None of them is a path inside the sandbox.
+/// The paths name the supervisor's configuration files, which each new supervisor reads again. None
+/// of them is a path inside the sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxSpec {
@@ -40,7 +42,8 @@ pub struct SandboxSpec {
     pub cpus: Option<u64>,
     /// The memory in bytes, which cannot exceed `resources.memory`.
     pub memory: Option<u64>,
-    /// The file with the address and token of the gateway (a fleet's server) that the sandbox joins, if any.
+    /// The file with the address and token of the gateway (a fleet's server) that the sandbox
+    /// joins, if any.
     pub gateway: Option<PathBuf>,
     /// The workspace to join on that gateway, or `None` for the workspace of the access token.
     pub workspace: Option<String>,

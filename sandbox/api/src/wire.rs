@@ -1,4 +1,5 @@
-//! The framing of the control protocol. A frame is a four-byte big-endian length followed by a message of `control.proto`.
+//! The framing of the control protocol. A frame is a four-byte big-endian length followed by a
+//! message of `control.proto`.
 
 use std::io;
 
@@ -14,11 +15,16 @@ use weir_proto::control::Terms as CallLimits;
 /// The size limit for a frame that carries neither a file nor an operation's output.
 pub const MAX_SMALL_FRAME_BYTES: u64 = FRAME_BYTES.row().default;
 
-/// The most data that one frame of a stream carries. The rest of a small frame is left for the message's envelope.
-#[expect(clippy::cast_possible_truncation, reason = "the value is fixed, and small")]
+/// The most data that one frame of a stream carries. The rest of a small frame is left for the
+/// message's envelope.
+#[expect(
+    clippy::cast_possible_truncation,
+    reason = "the value is fixed, and small"
+)]
 pub const MAX_CHUNK_BYTES: usize = MAX_SMALL_FRAME_BYTES as usize / 2;
 
-/// Returns the limits that the agent, weir's process inside a sandbox, applies to a call with the default timeout.
+/// Returns the limits that the agent, weir's process inside a sandbox, applies to a call with the
+/// default timeout.
 pub fn default_call_limits(limits: &Limits) -> CallLimits {
     CallLimits {
         timeout_ms: limits.get(OPERATION_TIMEOUT),
@@ -33,23 +39,37 @@ pub fn default_call_limits(limits: &Limits) -> CallLimits {
 /// Appends `message` to `buffer` as a frame, so that several frames can be sent in one write.
 pub fn append(mut buffer: Vec<u8>, message: &impl Message) -> io::Result<Vec<u8>> {
     let length = message.encoded_len();
-    buffer.extend(u32::try_from(length).map_err(io::Error::other)?.to_be_bytes());
+    buffer.extend(
+        u32::try_from(length)
+            .map_err(io::Error::other)?
+            .to_be_bytes(),
+    );
     buffer.try_reserve_exact(length)?;
     message.encode(&mut buffer)?;
     Ok(buffer)
 }
 
 /// Writes one frame and flushes it.
-pub async fn send(writer: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+pub async fn send(
+    writer: &mut (impl AsyncWrite + Unpin),
+    message: &impl Message,
+) -> io::Result<()> {
     writer.write_all(&append(Vec::new(), message)?).await?;
     writer.flush().await
 }
 
-/// Reads one frame of at most `max_bytes` bytes. A longer or malformed frame is an `InvalidData` error. This is not cancel-safe.
-pub async fn receive<M: Message + Default>(reader: &mut (impl AsyncRead + Unpin), max_bytes: u64) -> io::Result<M> {
+/// Reads one frame of at most `max_bytes` bytes. A longer or malformed frame is an `InvalidData`
+/// error. This is not cancel-safe.
+pub async fn receive<M: Message + Default>(
+    reader: &mut (impl AsyncRead + Unpin),
+    max_bytes: u64,
+) -> io::Result<M> {
     let length = reader.read_u32().await?;
     if u64::from(length) > max_bytes {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, "a frame is too long"));
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "a frame is too long",
+        ));
     }
 
     let mut body = Vec::new();
@@ -60,10 +80,12 @@ pub async fn receive<M: Message + Default>(reader: &mut (impl AsyncRead + Unpin)
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
-    M::decode(Bytes::from(body)).map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "a frame is malformed"))
+    M::decode(Bytes::from(body))
+        .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "a frame is malformed"))
 }
 
-/// Copies a frame whose `length` has already been read from `reader` to `writer`, in chunks and without parsing it.
+/// Copies a frame whose `length` has already been read from `reader` to `writer`, in chunks and
+/// without parsing it.
 ///
 /// `preamble` is sent first, in the same write as the first chunk.
 pub(crate) async fn relay_frame(
@@ -97,16 +119,29 @@ mod tests {
 
     #[tokio::test]
     async fn a_frame_over_the_limit_is_rejected_unread() {
-        let message = Content { bytes: vec![7; 100].into(), size: 1 };
+        let message = Content {
+            bytes: vec![7; 100].into(),
+            size: 1,
+        };
         let frame = append(Vec::new(), &message).unwrap();
         let length = message.encoded_len() as u64;
-        assert_eq!(receive::<Content>(&mut &frame[..], length).await.unwrap(), message);
+        assert_eq!(
+            receive::<Content>(&mut &frame[..], length).await.unwrap(),
+            message
+        );
 
         let mut unread = &frame[..];
-        let too_long = receive::<Content>(&mut unread, length - 1).await.unwrap_err();
-        assert_eq!((too_long.kind(), unread.len() as u64), (io::ErrorKind::InvalidData, length));
+        let too_long = receive::<Content>(&mut unread, length - 1)
+            .await
+            .unwrap_err();
+        assert_eq!(
+            (too_long.kind(), unread.len() as u64),
+            (io::ErrorKind::InvalidData, length)
+        );
 
-        let truncated = receive::<Content>(&mut &frame[..frame.len() / 2], length).await.unwrap_err();
+        let truncated = receive::<Content>(&mut &frame[..frame.len() / 2], length)
+            .await
+            .unwrap_err();
         assert_eq!(truncated.kind(), io::ErrorKind::UnexpectedEof);
     }
 }

@@ -1,4 +1,5 @@
-//! This module compares a scan of the project with an earlier one, and reports changes to the files that the host runs automatically, such as `.envrc`.
+//! This module compares a scan of the project with an earlier one, and reports changes to the files
+//! that the host runs automatically, such as `.envrc`.
 
 use std::path::Path;
 
@@ -18,10 +19,15 @@ pub(crate) fn report_changes(
     started: Timestamp,
     report: &mut Report,
 ) {
-    let is_shown =
-        |path: &Path, kind| matches!(kind, FileKind::ToolConfig | FileKind::Unlistable) && !project.is_exempt(path);
+    let is_shown = |path: &Path, kind| {
+        matches!(kind, FileKind::ToolConfig | FileKind::Unlistable) && !project.is_exempt(path)
+    };
 
-    for (path, current) in after.files.iter().filter(|(path, current)| is_shown(path, current.kind)) {
+    for (path, current) in after
+        .files
+        .iter()
+        .filter(|(path, current)| is_shown(path, current.kind))
+    {
         match before.files.get(path) {
             Some(previous) if previous.matches(current) => {}
             // The file is old, but the first scan stopped before reaching it.
@@ -32,15 +38,17 @@ pub(crate) fn report_changes(
 
     for (path, previous) in &before.files {
         // git itself removes the to-do list when a rebase ends.
-        let matters =
-            previous.kind == FileKind::ToolConfig && !project.is_exempt(path) && !path.ends_with("git-rebase-todo");
+        let matters = previous.kind == FileKind::ToolConfig
+            && !project.is_exempt(path)
+            && !path.ends_with("git-rebase-todo");
         if matters && path.symlink_metadata().is_err() {
             report.add(path, "is gone", []);
         }
     }
 }
 
-/// Reports what an earlier run would have reported, had it not been killed. `scan` is the project's state now.
+/// Reports what an earlier run would have reported, had it not been killed. `scan` is the project's
+/// state now.
 pub(crate) fn report_abandoned_changes(
     run: &AbandonedRun,
     project: &Project,
@@ -50,10 +58,13 @@ pub(crate) fn report_abandoned_changes(
 ) {
     let was_guarded = run.record.was_guarded();
     for (path, current) in &scan.files {
-        let is_protected = protected.iter().any(|protected| path.starts_with(&protected.sensitive.path));
+        let is_protected = protected
+            .iter()
+            .any(|protected| path.starts_with(&protected.sensitive.path));
         let is_unchanged = run.stamp(path) == Some(&current.stamp);
         let is_git_file = !matches!(current.kind, FileKind::ToolConfig | FileKind::Unlistable);
-        // If the monitor process watched that run to its end, it has already dealt with git's files. Hooks under a protective mount can only have been changed by the user.
+        // If the monitor process watched that run to its end, it has already dealt with git's
+        // files. Hooks under a protective mount can only have been changed by the user.
         if is_unchanged
             || project.is_exempt(path)
             || (is_git_file && was_guarded)
@@ -66,10 +77,15 @@ pub(crate) fn report_abandoned_changes(
         if current.kind == FileKind::StrayPointer
             && path.ends_with("commondir")
             && let Some(git) = path.parent()
-            && let Ok(new_path) = Directory::open(git).and_then(|git| git.quarantine("commondir".as_ref()))
+            && let Ok(new_path) =
+                Directory::open(git).and_then(|git| git.quarantine("commondir".as_ref()))
         {
             let new_name = report.display_path(&new_path);
-            report.add(path, format_args!("is new, and could run a program. That version is now {new_name}"), []);
+            report.add(
+                path,
+                format_args!("is new, and could run a program. That version is now {new_name}"),
+                [],
+            );
             continue;
         }
         let message = "has changed since a run that ended without its report; \

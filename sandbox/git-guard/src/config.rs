@@ -1,6 +1,8 @@
-//! This module reads git's configuration file as git does, and changes settings while the rest keeps its text.
+//! This module reads git's configuration file as git does, and changes settings while the rest
+//! keeps its text.
 //!
-//! It does no I/O. A sandbox may have written the text, so the parser has a fuzz target, `git_config`.
+//! It does no I/O. A sandbox may have written the text, so the parser has a fuzz target,
+//! `git_config`.
 
 mod parser;
 mod setting;
@@ -25,9 +27,13 @@ pub struct Config<'a> {
 impl<'a> Config<'a> {
     /// Parses a file. Returns `None` for text that git rejects.
     ///
-    /// It also rejects three things that git accepts: a NUL, a lone CR, and a setting outside any section.
+    /// It also rejects three things that git accepts: a NUL, a lone CR, and a setting outside any
+    /// section.
     pub fn parse(text: &'a [u8]) -> Option<Self> {
-        Some(Self { text, sections: parser::parse(text)? })
+        Some(Self {
+            text,
+            sections: parser::parse(text)?,
+        })
     }
 
     /// Returns every setting with its values.
@@ -44,21 +50,35 @@ impl<'a> Config<'a> {
         let mut entries = Vec::new();
         for Section { key, lines, .. } in &self.sections {
             for Line { name, value, .. } in lines {
-                entries.push(Entry { key: Key { name: name.clone(), ..key.clone() }, value: value.clone() });
+                entries.push(Entry {
+                    key: Key {
+                        name: name.clone(),
+                        ..key.clone()
+                    },
+                    value: value.clone(),
+                });
             }
         }
         entries
     }
 
-    /// Returns the file's text with each setting in `changes` given those values. A setting with no values is removed.
+    /// Returns the file's text with each setting in `changes` given those values. A setting with no
+    /// values is removed.
     ///
     /// Every other line keeps its text, and new lines are written in a canonical form.
     pub fn with_changes(&self, changes: &Settings) -> Vec<u8> {
         // These are the new lines for each section.
         let mut additions: BTreeMap<Key, Vec<u8>> = BTreeMap::new();
         for (key, values) in changes.iter().filter(|(_, values)| !values.is_empty()) {
-            let lines = additions.entry(Key { name: String::new(), ..key.clone() }).or_default();
-            values.iter().for_each(|value| write_line(lines, &key.name, value.as_deref()));
+            let lines = additions
+                .entry(Key {
+                    name: String::new(),
+                    ..key.clone()
+                })
+                .or_default();
+            values
+                .iter()
+                .for_each(|value| write_line(lines, &key.name, value.as_deref()));
         }
 
         let mut out = Vec::new();
@@ -69,9 +89,15 @@ impl<'a> Config<'a> {
             copied = span.end;
         };
         for Section { key, header, lines } in &self.sections {
-            let is_changed = |line: &Line| changes.contains_key(&Key { name: line.name.clone(), ..key.clone() });
+            let is_changed = |line: &Line| {
+                changes.contains_key(&Key {
+                    name: line.name.clone(),
+                    ..key.clone()
+                })
+            };
             let added = additions.remove(key);
-            let becomes_empty = added.is_none() && !lines.is_empty() && lines.iter().all(is_changed);
+            let becomes_empty =
+                added.is_none() && !lines.is_empty() && lines.iter().all(is_changed);
             if becomes_empty {
                 let newline = usize::from(self.text.get(header.end) == Some(&b'\n'));
                 skip(&mut out, header.start..header.end + newline);

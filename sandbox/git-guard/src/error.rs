@@ -1,6 +1,8 @@
-//! This module defines the errors of the git guard, which keeps a sandboxed command from planting git hooks or settings.
+//! This module defines the errors of the git guard, which keeps a sandboxed command from planting
+//! git hooks or settings.
 //!
-//! The guard's monitor process quarantines such a file by renaming it, and stops the command if it cannot keep up.
+//! The guard's monitor process quarantines such a file by renaming it, and stops the command if it
+//! cannot keep up.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -45,7 +47,8 @@ pub enum GitGuardError {
     /// The command's harmless settings could not be merged. The project's next run tries again.
     #[error("the command's git settings have not been saved")]
     SettingsNotSaved,
-    /// The command's copy of a hooks directory could not be saved. The project's next run tries again.
+    /// The command's copy of a hooks directory could not be saved. The project's next run tries
+    /// again.
     #[error("the command's hooks have not been saved")]
     HooksNotSaved,
 }
@@ -53,7 +56,10 @@ pub enum GitGuardError {
 impl GitGuardError {
     /// Returns a function for `map_err` that makes a [`GitGuardError::Protect`] about `path`.
     pub(crate) fn protecting(path: &Path) -> impl Fn(io::Error) -> GitGuardError {
-        move |source| GitGuardError::Protect { path: path.into(), source }
+        move |source| GitGuardError::Protect {
+            path: path.into(),
+            source,
+        }
     }
 }
 
@@ -62,7 +68,9 @@ const STATE_DIR_HINT: &str = "\nSet WEIR_STATE_DIR to a directory that you can w
 /// Returns a line of advice for the errors that have a known fix.
 fn hint(source: &io::Error) -> Option<&'static str> {
     match source.raw_os_error()? {
-        libc::EFBIG => Some("\nThe limit on a file's size is too low for a sandbox; raise `ulimit -f`."),
+        libc::EFBIG => {
+            Some("\nThe limit on a file's size is too low for a sandbox; raise `ulimit -f`.")
+        }
         libc::ENOSYS => Some("\nweir needs Linux 5.19 or later."),
         _ => None,
     }

@@ -1,4 +1,5 @@
-//! This module decides which of git's settings are kept from a sandbox, and recognises the secrets in them.
+//! This module decides which of git's settings are kept from a sandbox, and recognises the secrets
+//! in them.
 
 use weir_text::Escaped;
 
@@ -19,12 +20,43 @@ const SECRET_NAMES: [&str; 11] = [
     "cookie",
 ];
 /// These strings mark a secret in an alias or another command line.
-const SECRET_MARKERS: [&str; 7] = ["authorization:", "bearer ", "token=", "token:", "password=", "secret=", "api_key="];
+const SECRET_MARKERS: [&str; 7] = [
+    "authorization:",
+    "bearer ",
+    "token=",
+    "token:",
+    "password=",
+    "secret=",
+    "api_key=",
+];
 /// The tokens of well-known services begin with these prefixes.
-const TOKEN_PREFIXES: [&str; 9] = ["ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "sk-", "xoxb-"];
-/// The values in these sections are names of refs, people, paths and keys, which may well look random.
-const PLAIN_SECTIONS: [&str; 12] =
-    ["branch", "remote", "submodule", "core", "user", "include", "includeif", "url", "lfs", "safe", "gpg", "commit"];
+const TOKEN_PREFIXES: [&str; 9] = [
+    "ghp_",
+    "gho_",
+    "ghu_",
+    "ghs_",
+    "ghr_",
+    "github_pat_",
+    "glpat-",
+    "sk-",
+    "xoxb-",
+];
+/// The values in these sections are names of refs, people, paths and keys, which may well look
+/// random.
+const PLAIN_SECTIONS: [&str; 12] = [
+    "branch",
+    "remote",
+    "submodule",
+    "core",
+    "user",
+    "include",
+    "includeif",
+    "url",
+    "lfs",
+    "safe",
+    "gpg",
+    "commit",
+];
 /// A run of letters and digits that is this long is treated as a token.
 const TOKEN_LENGTH: usize = 20;
 
@@ -48,10 +80,11 @@ impl ExclusionReason {
         let name = key.name.as_str();
         let is_on = !["false", "no", "off", "0", ""].contains(&&*text.to_ascii_lowercase());
 
-        let is_named_secret =
-            SECRET_NAMES.iter().any(|word| name.contains(word)) || ["pass", "key", "auth"].contains(&name);
+        let is_named_secret = SECRET_NAMES.iter().any(|word| name.contains(word))
+            || ["pass", "key", "auth"].contains(&name);
         // A helper can be a shell function that prints the password.
-        let is_inline_helper = section == "credential" && text.starts_with('!') && text.contains("password");
+        let is_inline_helper =
+            section == "credential" && text.starts_with('!') && text.contains("password");
         if (is_named_secret && section != "alias")
             || is_inline_helper
             || has_login(&subsection)
@@ -62,35 +95,53 @@ impl ExclusionReason {
 
         let is_host_only = match section {
             "credential" => true,
-            "core" => ["askpass", "sshcommand", "gitproxy"].contains(&name) || (name == "fsmonitor" && is_on),
-            "http" | "https" => name.starts_with("proxy") || (name.starts_with("ssl") && name != "sslversion"),
+            "core" => {
+                ["askpass", "sshcommand", "gitproxy"].contains(&name)
+                    || (name == "fsmonitor" && is_on)
+            }
+            "http" | "https" => {
+                name.starts_with("proxy") || (name.starts_with("ssl") && name != "sslversion")
+            }
             "maintenance" => name == "repo",
             // The sandbox has no SSH key, so HTTPS addresses must stay as they are.
-            "url" => subsection.starts_with("ssh://") || (!subsection.contains("://") && subsection.contains('@')),
+            "url" => {
+                subsection.starts_with("ssh://")
+                    || (!subsection.contains("://") && subsection.contains('@'))
+            }
             _ => false,
         };
         if is_host_only {
             return Some(ExclusionReason::HostOnly);
         }
 
-        (is_on && ["gpgsign", "forcesignannotated"].contains(&name)).then_some(ExclusionReason::Signing)
+        (is_on && ["gpgsign", "forcesignannotated"].contains(&name))
+            .then_some(ExclusionReason::Signing)
     }
 }
 
 /// Returns the entry to add when the setting `key` is excluded, if it needs one.
 ///
-/// A filter that has lost its command is marked as required, so that git fails instead of storing the content unfiltered.
+/// A filter that has lost its command is marked as required, so that git fails instead of storing
+/// the content unfiltered.
 pub fn replacement_for(key: &Key) -> Option<Entry> {
     if key.section != "filter" {
         return None;
     }
-    Some(Entry { key: Key { name: "required".into(), ..key.clone() }, value: Some(b"true".to_vec()) })
+    Some(Entry {
+        key: Key {
+            name: "required".into(),
+            ..key.clone()
+        },
+        value: Some(b"true".to_vec()),
+    })
 }
 
 /// Returns whether a comment in the configuration `text` may contain a secret.
 pub(crate) fn has_secret_comment(text: &[u8]) -> bool {
     let text = String::from_utf8_lossy(text);
-    text.lines().filter_map(|line| line.split_once(['#', ';'])).any(|(_, comment)| may_contain_secret(comment))
+    text.lines()
+        .filter_map(|line| line.split_once(['#', ';']))
+        .any(|(_, comment)| may_contain_secret(comment))
 }
 
 /// Returns whether free text, which is not known to be settings, may contain a secret.
@@ -101,17 +152,26 @@ pub(crate) fn may_contain_secret(text: &str) -> bool {
 
 /// Returns a setting's name for a message: without any log-in, and escaped for a terminal.
 pub fn display_name(key: &Key) -> String {
-    let key = Key { subsection: key.subsection.as_deref().map(without_login), ..key.clone() };
+    let key = Key {
+        subsection: key.subsection.as_deref().map(without_login),
+        ..key.clone()
+    };
     Escaped(&key.to_string()).to_string()
 }
 
-/// Returns a URL without the password or token before its `@`. Any other value is returned unchanged.
+/// Returns a URL without the password or token before its `@`. Any other value is returned
+/// unchanged.
 pub fn without_login(value: &[u8]) -> Vec<u8> {
     let text = str::from_utf8(value).unwrap_or_default();
-    let Some((scheme, rest)) = text.split_once("://") else { return value.to_vec() };
+    let Some((scheme, rest)) = text.split_once("://") else {
+        return value.to_vec();
+    };
     let authority = rest.split(['/', ' ']).next().unwrap_or_default();
     match authority.rsplit_once('@') {
-        Some((login, _)) if login.contains(':') || words(login).any(|word| is_token(word) || is_random(word)) => {
+        Some((login, _))
+            if login.contains(':')
+                || words(login).any(|word| is_token(word) || is_random(word)) =>
+        {
             format!("{scheme}://{}", &rest[login.len() + 1..]).into_bytes()
         }
         _ => value.to_vec(),
@@ -148,7 +208,8 @@ fn is_token(word: &str) -> bool {
 }
 
 fn is_random(word: &str) -> bool {
-    word.split(['-', '_']).any(|run| run.len() >= TOKEN_LENGTH && run.contains(|c: char| c.is_ascii_digit()))
+    word.split(['-', '_'])
+        .any(|run| run.len() >= TOKEN_LENGTH && run.contains(|c: char| c.is_ascii_digit()))
 }
 
 #[cfg(test)]
@@ -184,7 +245,10 @@ mod tests {
         ] {
             assert_eq!(classify(text), None, "{text}");
         }
-        assert_eq!(classify("[url \"git@a.test:\"]\ninsteadOf = https://a.test/"), Some(ExclusionReason::HostOnly));
+        assert_eq!(
+            classify("[url \"git@a.test:\"]\ninsteadOf = https://a.test/"),
+            Some(ExclusionReason::HostOnly)
+        );
         assert_eq!(classify("[tag]\ngpgSign"), Some(ExclusionReason::Signing));
     }
 }

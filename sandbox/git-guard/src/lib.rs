@@ -1,12 +1,20 @@
-//! The git guard keeps a sandboxed command from running code on the host through the project's files.
+//! The git guard keeps a sandboxed command from running code on the host through the project's
+//! files.
 //!
-//! A command can write to the project, and the host later runs some of the project's files automatically, such as git's hooks. [`GitGuard`] defends against that in three layers:
+//! A command can write to the project, and the host later runs some of the project's files
+//! automatically, such as git's hooks. [`GitGuard`] defends against that in three layers:
 //!
-//! 1. Mounts keep the command away from the hooks and settings that already exist (`protect`, `relocation`). The command edits a copy of `.git/config`, and its harmless changes are merged at exit (`harmless`, `merge`).
-//! 2. A monitor process quarantines the hooks and settings that the command creates, as it creates them (`monitor`).
-//! 3. Files that other tools run, such as `.envrc`, may be tracked, so they are left in place. Their changes are shown at exit (`scan`, `changes`).
+//! 1. Mounts keep the command away from the hooks and settings that already exist (`protect`,
+//!    `relocation`). The command edits a copy of `.git/config`, and its harmless changes are merged
+//!    at exit (`harmless`, `merge`).
+//! 2. A monitor process quarantines the hooks and settings that the command creates, as it creates
+//!    them (`monitor`).
+//! 3. Files that other tools run, such as `.envrc`, may be tracked, so they are left in place.
+//!    Their changes are shown at exit (`scan`, `changes`).
 //!
-//! The crate also has the rest of weir's knowledge of git's files: the [`config`] parser, [`repository`] discovery, and the removal of secrets from settings ([`sanitize`], [`exclusion`]). `docs/git.md` describes what users see.
+//! The crate also has the rest of weir's knowledge of git's files: the [`config`] parser,
+//! [`repository`] discovery, and the removal of secrets from settings ([`sanitize`],
+//! [`exclusion`]). `docs/git.md` describes what users see.
 
 mod changes;
 pub mod config;

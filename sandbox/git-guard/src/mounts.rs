@@ -1,8 +1,10 @@
-//! This module defines what the git guard needs from a sandbox's mount table, which `weir-native` implements. The guard adds mounts that keep the sandbox from changing git's hooks and settings.
+//! This module defines what the git guard needs from a sandbox's mount table, which `weir-native`
+//! implements. The guard adds mounts that keep the sandbox from changing git's hooks and settings.
 
 use std::path::{Path, PathBuf};
 
-/// The mounts of a sandbox that has not started yet. A host path has the same path inside the sandbox.
+/// The mounts of a sandbox that has not started yet. A host path has the same path inside the
+/// sandbox.
 pub trait SandboxMounts {
     /// Returns whether the host's `path` is visible in the sandbox.
     fn is_visible(&self, path: &Path) -> bool;

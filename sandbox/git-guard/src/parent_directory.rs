@@ -1,6 +1,7 @@
 //! This module tells the user about work that the command tried to put next to the project.
 //!
-//! The project's parent directory is usually not shared, so `git clone URL ../x` either fails or writes to a directory that only the sandbox has.
+//! The project's parent directory is usually not shared, so `git clone URL ../x` either fails or
+//! writes to a directory that only the sandbox has.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -36,7 +37,8 @@ pub(crate) enum ParentDirectory {
     Private(PrivateDirectory),
 }
 
-/// A parent directory that the sandbox can write to, but that the host does not see at the same path.
+/// A parent directory that the sandbox can write to, but that the host does not see at the same
+/// path.
 pub(crate) struct PrivateDirectory {
     path: PathBuf,
     /// Where the host stores it, or `None` if it is in memory.
@@ -49,45 +51,73 @@ pub(crate) struct PrivateDirectory {
 
 impl ParentDirectory {
     /// Looks up the parent of `project_root` in the sandbox's mounts.
-    pub(crate) fn new(mounts: &dyn SandboxMounts, project_root: &Path, command: &[OsString]) -> ParentDirectory {
+    pub(crate) fn new(
+        mounts: &dyn SandboxMounts,
+        project_root: &Path,
+        command: &[OsString],
+    ) -> ParentDirectory {
         let path = project_root.parent().unwrap_or(project_root).to_owned();
         let stored_in = match mounts.backing(&path) {
             DirectoryBacking::Shared => return ParentDirectory::Shared,
             DirectoryBacking::Stored(host_path) => Some(host_path),
             DirectoryBacking::Memory => None,
             DirectoryBacking::ReadOnly => {
-                // Only the command learns that its write has failed, so we guess from its arguments.
+                // Only the command learns that its write has failed, so we guess from its
+                // arguments.
                 let mentions = |word: &OsString| {
-                    let word = String::from_utf8_lossy(word.as_bytes()).replace(&*project_root.to_string_lossy(), "");
-                    word.contains("../") || word.contains("cd ..") || word.contains(&format!("{}/", path.display()))
+                    let word = String::from_utf8_lossy(word.as_bytes())
+                        .replace(&*project_root.to_string_lossy(), "");
+                    word.contains("../")
+                        || word.contains("cd ..")
+                        || word.contains(&format!("{}/", path.display()))
                 };
-                return ParentDirectory::ReadOnly { is_mentioned: command.iter().skip(1).any(mentions), path };
+                return ParentDirectory::ReadOnly {
+                    is_mentioned: command.iter().skip(1).any(mentions),
+                    path,
+                };
             }
         };
-        ParentDirectory::Private(PrivateDirectory { path, stored_in, handle: None, initial_entries: HashSet::new() })
+        ParentDirectory::Private(PrivateDirectory {
+            path,
+            stored_in,
+            handle: None,
+            initial_entries: HashSet::new(),
+        })
     }
 
     /// Records what a private directory contains before the command starts.
     pub(crate) fn record_entries(&mut self, sandbox_root: BorrowedFd<'_>) {
-        let ParentDirectory::Private(private) = self else { return };
+        let ParentDirectory::Private(private) = self else {
+            return;
+        };
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-        private.handle = rustix::fs::openat2(sandbox_root, &private.path, flags, Mode::empty(), resolve).ok();
+        private.handle =
+            rustix::fs::openat2(sandbox_root, &private.path, flags, Mode::empty(), resolve).ok();
         private.initial_entries = private.entries().map(|entry| entry.file_name()).collect();
     }
 
-    /// Returns the lines for the report at exit. A new repository that would vanish with the sandbox is first copied into `saved_dir`.
+    /// Returns the lines for the report at exit. A new repository that would vanish with the
+    /// sandbox is first copied into `saved_dir`.
     pub(crate) fn summary(&self, has_failed: bool, saved_dir: &Path, limits: &Limits) -> String {
         match self {
-            ParentDirectory::ReadOnly { path, is_mentioned: true } if has_failed => format!(
+            ParentDirectory::ReadOnly {
+                path,
+                is_mentioned: true,
+            } if has_failed => format!(
                 "weir: {} is read-only inside, as only the project is shared. \
                  To write beside the project, make a directory there and add \
                  --rw DIRECTORY\n",
                 Escaped(&path.to_string_lossy())
             ),
             ParentDirectory::Private(private) => {
-                let repositories = private.entries().filter(|entry| private.is_new_repository(entry));
-                repositories.take(MAX_REPOSITORIES).map(|entry| private.save(&entry, saved_dir, limits)).collect()
+                let repositories = private
+                    .entries()
+                    .filter(|entry| private.is_new_repository(entry));
+                repositories
+                    .take(MAX_REPOSITORIES)
+                    .map(|entry| private.save(&entry, saved_dir, limits))
+                    .collect()
             }
             _ => String::new(),
         }
@@ -96,8 +126,10 @@ impl ParentDirectory {
 
 impl PrivateDirectory {
     fn entries(&self) -> impl Iterator<Item = fs::DirEntry> + use<> {
-        let listing =
-            self.handle.as_ref().and_then(|fd| fs::read_dir(format!("/proc/self/fd/{}", fd.as_raw_fd())).ok());
+        let listing = self
+            .handle
+            .as_ref()
+            .and_then(|fd| fs::read_dir(format!("/proc/self/fd/{}", fd.as_raw_fd())).ok());
         listing.into_iter().flatten().flatten().take(MAX_ENTRIES)
     }
 
@@ -109,14 +141,19 @@ impl PrivateDirectory {
             && entry.path().join(".git").symlink_metadata().is_ok()
     }
 
-    /// Makes sure that the repository at `entry` outlives the sandbox, and returns the line that says where it is.
+    /// Makes sure that the repository at `entry` outlives the sandbox, and returns the line that
+    /// says where it is.
     fn save(&self, entry: &fs::DirEntry, saved_dir: &Path, limits: &Limits) -> String {
         let name = entry.file_name();
         let outcome = match &self.stored_in {
             Some(host_path) => format!("is kept in {}", host_path.join(&name).display()),
             None => {
                 let copy = saved_dir.join(&name);
-                let tree = FileTree::list(&entry.path(), limits.size(REVIEW_ENTRIES), limits.get(SCRATCH_BYTES));
+                let tree = FileTree::list(
+                    &entry.path(),
+                    limits.size(REVIEW_ENTRIES),
+                    limits.get(SCRATCH_BYTES),
+                );
                 match tree.and_then(|tree| tree.copy_to(&copy)) {
                     Ok(()) => format!("is kept in {}", copy.display()),
                     Err(error) => format!("could not be kept ({error})"),

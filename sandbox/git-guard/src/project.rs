@@ -1,4 +1,5 @@
-//! This module describes the project that the git guard protects, and names it in the state directory.
+//! This module describes the project that the git guard protects, and names it in the state
+//! directory.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,8 @@ const MAX_NAME_CHARACTERS: usize = 32;
 pub enum ProjectAccess {
     /// The sandbox writes to the host's files directly, as a native sandbox does.
     Direct,
-    /// The sandbox works on a copy, as a VM does. git's files are checked as they are copied back, so the guard only shows changes.
+    /// The sandbox works on a copy, as a VM does. git's files are checked as they are copied back,
+    /// so the guard only shows changes.
     Copy,
 }
 
@@ -26,7 +28,8 @@ pub struct Project {
     /// The git directory that all worktrees have in common, if the sandbox can write to it.
     #[serde(with = "weir_sys::serde_path")]
     pub git_dir: Option<PathBuf>,
-    /// The paths among git's files that `--rw` names. The user has asked that the command may change these.
+    /// The paths among git's files that `--rw` names. The user has asked that the command may
+    /// change these.
     #[serde(with = "weir_sys::serde_path")]
     pub exempt: Vec<PathBuf>,
     /// weir's state directory, which contains the sandbox's home.
@@ -37,7 +40,11 @@ pub struct Project {
 impl Project {
     /// Returns whether `path` is in the work tree or in the git directory.
     pub(crate) fn contains(&self, path: &Path) -> bool {
-        path.starts_with(&self.root) || self.git_dir.as_ref().is_some_and(|git| path.starts_with(git))
+        path.starts_with(&self.root)
+            || self
+                .git_dir
+                .as_ref()
+                .is_some_and(|git| path.starts_with(git))
     }
 
     /// Returns whether the user has exempted `path` from the guard.
@@ -47,7 +54,10 @@ impl Project {
 
     /// Updates the project's paths after it has moved.
     pub(crate) fn follow_move(&mut self, moved: &ProjectMove) {
-        let paths = [&mut self.root].into_iter().chain(&mut self.git_dir).chain(&mut self.exempt);
+        let paths = [&mut self.root]
+            .into_iter()
+            .chain(&mut self.git_dir)
+            .chain(&mut self.exempt);
         paths.for_each(|path| moved.apply(path));
     }
 }
@@ -82,13 +92,23 @@ impl ProjectMove {
 pub fn project_key(project: &Path) -> String {
     let name = project.file_name().unwrap_or_default().to_string_lossy();
     let is_plain = |c: &char| c.is_ascii_alphanumeric() || "-_".contains(*c);
-    let name: String = name.chars().filter(is_plain).take(MAX_NAME_CHARACTERS).collect();
-    format!("{name}-{:016x}", stable_hash(project.as_os_str().as_bytes()))
+    let name: String = name
+        .chars()
+        .filter(is_plain)
+        .take(MAX_NAME_CHARACTERS)
+        .collect();
+    format!(
+        "{name}-{:016x}",
+        stable_hash(project.as_os_str().as_bytes())
+    )
 }
 
-/// Returns the 64-bit FNV-1a hash of `bytes`. Unlike the standard library's hash, it never changes between versions.
+/// Returns the 64-bit FNV-1a hash of `bytes`. Unlike the standard library's hash, it never changes
+/// between versions.
 pub fn stable_hash(bytes: &[u8]) -> u64 {
     const OFFSET_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
     const PRIME: u64 = 0x100_0000_01b3;
-    bytes.iter().fold(OFFSET_BASIS, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(PRIME))
+    bytes.iter().fold(OFFSET_BASIS, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(PRIME)
+    })
 }

@@ -1,4 +1,5 @@
-//! This module keeps a record of each run on disk. If a run is killed or loses its terminal, the project's next run uses the record to finish its work.
+//! This module keeps a record of each run on disk. If a run is killed or loses its terminal, the
+//! project's next run uses the record to finish its work.
 //!
 //! ```text
 //! STATE/reviews/NAME-HASH-RUN/     locked for as long as the run lasts
@@ -13,7 +14,8 @@
 //!
 //! The monitor is the process that quarantines a sandbox's writes to git's files during the run.
 //!
-//! A record of version 1 has no monitor and no `configs`. Its one configuration is that of the project's own repository.
+//! A record of version 1 has no monitor and no `configs`. Its one configuration is that of the
+//! project's own repository.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
@@ -49,7 +51,8 @@ struct Manifest {
     hooks: Vec<HookCopy>,
 }
 
-/// Tells a git directory from a new one at the same path. It has no device number, because that may change at a reboot.
+/// Tells a git directory from a new one at the same path. It has no device number, because that may
+/// change at a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct RepositoryId {
     inode: u64,
@@ -59,7 +62,10 @@ struct RepositoryId {
 
 impl RepositoryId {
     fn of(git: &Path) -> io::Result<RepositoryId> {
-        git.metadata().map(|metadata| RepositoryId { inode: metadata.ino(), created: metadata.created().ok() })
+        git.metadata().map(|metadata| RepositoryId {
+            inode: metadata.ino(),
+            created: metadata.created().ok(),
+        })
     }
 }
 
@@ -75,9 +81,13 @@ pub(crate) struct HookCopy {
 }
 
 impl HookCopy {
-    /// Describes a copy of `path` that does not exist yet. `hooks::make_copies` creates it, and sets the fingerprint.
+    /// Describes a copy of `path` that does not exist yet. `hooks::make_copies` creates it, and
+    /// sets the fingerprint.
     pub(crate) fn planned(path: PathBuf) -> HookCopy {
-        HookCopy { path, initial_fingerprint: 0 }
+        HookCopy {
+            path,
+            initial_fingerprint: 0,
+        }
     }
 }
 
@@ -114,7 +124,10 @@ impl RunRecord {
     pub(crate) fn new(state: &Path, project: &Path) -> RunRecord {
         let run = format!("{:016x}", fastrand::u64(..));
         let records = resolve_path(&state.join("reviews"));
-        let nearest = records.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(state);
+        let nearest = records
+            .ancestors()
+            .find(|ancestor| ancestor.exists())
+            .unwrap_or(state);
         // A run with `--ephemeral` must work without a writable state directory.
         let records = match rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK) {
             Ok(()) => records,
@@ -141,28 +154,48 @@ impl RunRecord {
 
     /// Returns the directory for files that must outlive the run. It may not exist yet.
     pub(crate) fn saved_dir(&self) -> PathBuf {
-        let all = self.directory.parent().unwrap_or(&self.directory).with_file_name("saved");
+        let all = self
+            .directory
+            .parent()
+            .unwrap_or(&self.directory)
+            .with_file_name("saved");
         all.join(self.directory.file_name().unwrap_or_default())
     }
 
     /// Returns whether `self.configs[index]` is still the repository that the sandbox worked in.
     pub(crate) fn is_same_repository(&self, index: usize) -> bool {
-        let Ok(current) = RepositoryId::of(&self.configs[index]) else { return false };
-        self.origins.get(index).is_none_or(|original| *original == current)
+        let Ok(current) = RepositoryId::of(&self.configs[index]) else {
+            return false;
+        };
+        self.origins
+            .get(index)
+            .is_none_or(|original| *original == current)
     }
 
     /// Writes and locks the record. `texts` has one configuration for each of `self.configs`.
     pub(crate) fn create(&mut self, before: &ProjectScan, texts: &[Vec<u8>]) -> io::Result<()> {
-        // Outside a repository there are no copies to share, and each directory costs time at start and at exit.
-        let innermost = if texts.is_empty() { self.directory.clone() } else { self.shared_dir() };
-        DirBuilder::new().recursive(true).mode(0o700).create(innermost)?;
+        // Outside a repository there are no copies to share, and each directory costs time at start
+        // and at exit.
+        let innermost = if texts.is_empty() {
+            self.directory.clone()
+        } else {
+            self.shared_dir()
+        };
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(innermost)?;
         self.lock.insert(File::open(&self.directory)?).lock()?;
         for (index, text) in texts.iter().enumerate() {
             fs::write(self.directory.join(copy_name(index)), text)?;
             fs::write(self.shared_dir().join(copy_name(index)), text)?;
         }
 
-        self.origins = self.configs.iter().map(|git| RepositoryId::of(git)).collect::<io::Result<_>>()?;
+        self.origins = self
+            .configs
+            .iter()
+            .map(|git| RepositoryId::of(git))
+            .collect::<io::Result<_>>()?;
         let manifest = Manifest {
             version: VERSION,
             files: stamps(before),
@@ -170,7 +203,10 @@ impl RunRecord {
             origins: self.origins.clone(),
             hooks: self.hooks.clone(),
         };
-        fs::write(self.directory.join("before.json"), serde_json::to_vec(&manifest)?)
+        fs::write(
+            self.directory.join("before.json"),
+            serde_json::to_vec(&manifest)?,
+        )
     }
 
     /// Reads both versions of `self.configs[index]`. Returns `None` once the copy has been merged.
@@ -196,7 +232,8 @@ impl RunRecord {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    /// Returns whether a monitor watched the run to its end, so that none of git's files is left as the sandbox wrote it.
+    /// Returns whether a monitor watched the run to its end, so that none of git's files is left as
+    /// the sandbox wrote it.
     pub(crate) fn was_guarded(&self) -> bool {
         self.directory.join("complete").exists()
     }
@@ -204,9 +241,15 @@ impl RunRecord {
     /// Locks and returns the records of the same project whose runs have ended.
     pub(crate) fn abandoned(&self, project: &Project, max_bytes: usize) -> Vec<AbandonedRun> {
         let prefix = project_key(&project.root);
-        let Some(Ok(entries)) = self.directory.parent().map(fs::read_dir) else { return Vec::new() };
-        let of_project = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
-        of_project.filter_map(|entry| AbandonedRun::claim(entry.path(), project, max_bytes)).collect()
+        let Some(Ok(entries)) = self.directory.parent().map(fs::read_dir) else {
+            return Vec::new();
+        };
+        let of_project = entries
+            .flatten()
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+        of_project
+            .filter_map(|entry| AbandonedRun::claim(entry.path(), project, max_bytes))
+            .collect()
     }
 
     /// Deletes the record, if this process has it locked.
@@ -232,10 +275,13 @@ impl AbandonedRun {
     /// Returns the stamp that the file at `path` had when the run started, if it existed.
     pub(crate) fn stamp(&self, path: &Path) -> Option<&ChangeStamp> {
         // The records of earlier releases replace the bytes of a path that are not UTF-8.
-        self.stamps.get(&stamp_key(path)).or_else(|| self.stamps.get(&*path.to_string_lossy()))
+        self.stamps
+            .get(&stamp_key(path))
+            .or_else(|| self.stamps.get(&*path.to_string_lossy()))
     }
 
-    /// Locks the record in `directory`. Returns `None` if its run is still going, or if it has a version that this weir does not know.
+    /// Locks the record in `directory`. Returns `None` if its run is still going, or if it has a
+    /// version that this weir does not know.
     fn claim(directory: PathBuf, project: &Project, max_bytes: usize) -> Option<AbandonedRun> {
         // A run takes its lock before it writes this file, and removes the file before it unlocks.
         let path = directory.join("before.json");
@@ -249,25 +295,39 @@ impl AbandonedRun {
             VERSION => manifest.configs,
             _ => return None,
         };
-        let record =
-            RunRecord { directory, configs, origins: manifest.origins, hooks: manifest.hooks, lock: Some(lock) };
-        Some(AbandonedRun { record, stamps: manifest.files })
+        let record = RunRecord {
+            directory,
+            configs,
+            origins: manifest.origins,
+            hooks: manifest.hooks,
+            lock: Some(lock),
+        };
+        Some(AbandonedRun {
+            record,
+            stamps: manifest.files,
+        })
     }
 }
 
 /// Returns the file name of a configuration's copy, given its index in [`RunRecord::configs`].
 pub(crate) fn copy_name(index: usize) -> String {
-    if index == 0 { "config".into() } else { format!("config.{index}") }
+    if index == 0 {
+        "config".into()
+    } else {
+        format!("config.{index}")
+    }
 }
 
-/// Saves the monitor's findings in the record at `directory`. The supervisor also gets them directly, so errors are ignored.
+/// Saves the monitor's findings in the record at `directory`. The supervisor also gets them
+/// directly, so errors are ignored.
 pub(crate) fn save_findings(directory: &Path, findings: &str) {
     if !findings.is_empty() {
         let _ = fs::write(directory.join("findings"), findings);
     }
 }
 
-/// Notes in the record at `directory` that the monitor has finished its final search. If this fails, the next run only reports more.
+/// Notes in the record at `directory` that the monitor has finished its final search. If this
+/// fails, the next run only reports more.
 pub(crate) fn mark_complete(directory: &Path) {
     let _ = File::create(directory.join("complete"));
 }
@@ -283,5 +343,8 @@ fn stamp_key(path: &Path) -> String {
 }
 
 fn stamps(scan: &ProjectScan) -> Stamps {
-    scan.files.iter().map(|(path, file)| (stamp_key(path), file.stamp)).collect()
+    scan.files
+        .iter()
+        .map(|(path, file)| (stamp_key(path), file.stamp))
+        .collect()
 }

@@ -1,6 +1,8 @@
-//! This module formats the git guard's report, which tells the user at exit what a sandbox did to files that the host runs, such as hooks.
+//! This module formats the git guard's report, which tells the user at exit what a sandbox did to
+//! files that the host runs, such as hooks.
 //!
-//! The sandbox chose the file names and lines in it, so they are escaped before they reach a terminal.
+//! The sandbox chose the file names and lines in it, so they are escaped before they reach a
+//! terminal.
 
 use std::collections::HashSet;
 use std::fmt::{Display, Write};
@@ -26,16 +28,28 @@ pub(crate) struct Report {
 impl Report {
     /// Creates an empty report for the project at `root`.
     pub(crate) fn new(root: &Path) -> Report {
-        Report { root: root.into(), text: String::new() }
+        Report {
+            root: root.into(),
+            text: String::new(),
+        }
     }
 
     /// Adds a finding about `path`, followed by the first few of its `details`.
-    pub(crate) fn add(&mut self, path: &Path, message: impl Display, details: impl IntoIterator<Item = String>) {
+    pub(crate) fn add(
+        &mut self,
+        path: &Path,
+        message: impl Display,
+        details: impl IntoIterator<Item = String>,
+    ) {
         let _ = writeln!(self.text, "weir: {} {message}", self.display_path(path));
         let mut details = details.into_iter();
         for detail in details.by_ref().take(MAX_DETAIL_LINES) {
             let shown: String = detail.chars().take(MAX_LINE_CHARACTERS).collect();
-            let ellipsis = if shown.len() < detail.len() { "..." } else { "" };
+            let ellipsis = if shown.len() < detail.len() {
+                "..."
+            } else {
+                ""
+            };
             let _ = writeln!(self.text, "      {}{ellipsis}", Escaped(&shown));
         }
         if let more @ 1.. = details.count() {
@@ -53,12 +67,30 @@ impl Report {
     }
 
     /// Shows the change to a file in the work tree.
-    pub(crate) fn add_changed_file(&mut self, path: &Path, previous: Option<&ScannedFile>, current: &ScannedFile) {
-        let before = previous.and_then(|file| file.text.as_deref()).unwrap_or_default();
-        let lines = current.text.as_ref().map(|after| difference(before, after)).unwrap_or_default();
+    pub(crate) fn add_changed_file(
+        &mut self,
+        path: &Path,
+        previous: Option<&ScannedFile>,
+        current: &ScannedFile,
+    ) {
+        let before = previous
+            .and_then(|file| file.text.as_deref())
+            .unwrap_or_default();
+        let lines = current
+            .text
+            .as_ref()
+            .map(|after| difference(before, after))
+            .unwrap_or_default();
         // An unfinished rebase matters only if it has gained a line that runs a command.
-        let runs = |line: &String| ["+ exec", "+ x ", "+ x\t"].iter().any(|start| line.starts_with(start));
-        if path.ends_with("git-rebase-todo") && current.text.is_some() && !current.is_link() && !lines.iter().any(runs)
+        let runs = |line: &String| {
+            ["+ exec", "+ x ", "+ x\t"]
+                .iter()
+                .any(|start| line.starts_with(start))
+        };
+        if path.ends_with("git-rebase-todo")
+            && current.text.is_some()
+            && !current.is_link()
+            && !lines.iter().any(runs)
         {
             return;
         }
@@ -74,15 +106,20 @@ impl Report {
 
     /// Returns `path` relative to the project, escaped for a terminal.
     pub(crate) fn display_path(&self, path: &Path) -> String {
-        let relative = path.strip_prefix(&self.root).ok().filter(|rest| !rest.as_os_str().is_empty());
+        let relative = path
+            .strip_prefix(&self.root)
+            .ok()
+            .filter(|rest| !rest.as_os_str().is_empty());
         Escaped(&relative.unwrap_or(path).to_string_lossy()).to_string()
     }
 }
 
-/// Returns whether a harmless setting decides where code is pushed, under whose name, or whether git still works.
+/// Returns whether a harmless setting decides where code is pushed, under whose name, or whether
+/// git still works.
 fn is_notable(key: &Key, values: &[Value]) -> bool {
     let is_address = |value: &Vec<u8>| value.iter().any(|byte| b":/".contains(byte));
-    let fills_branches = |refspec: &Vec<u8>| !String::from_utf8_lossy(refspec).contains(":refs/remotes/");
+    let fills_branches =
+        |refspec: &Vec<u8>| !String::from_utf8_lossy(refspec).contains(":refs/remotes/");
     ["user", "extensions"].contains(&&*key.section)
         || (key.section == "core" && ["bare", "repositoryformatversion"].contains(&&*key.name))
         || (key.name == "fetch" && values.iter().flatten().any(fills_branches))
@@ -95,8 +132,12 @@ fn difference(before: &[u8], after: &[u8]) -> Vec<String> {
     let [before, after] = [before, after].map(String::from_utf8_lossy);
     let only = |sign: char, text: &str, other: &str| {
         let other: HashSet<_> = other.lines().collect();
-        let lines = text.lines().filter(|line| !line.trim().is_empty() && !other.contains(line));
-        lines.map(|line| format!("{sign} {}", line.trim())).collect::<Vec<_>>()
+        let lines = text
+            .lines()
+            .filter(|line| !line.trim().is_empty() && !other.contains(line));
+        lines
+            .map(|line| format!("{sign} {}", line.trim()))
+            .collect::<Vec<_>>()
     };
     [only('+', &after, &before), only('-', &before, &after)].concat()
 }
@@ -109,7 +150,10 @@ pub(crate) fn format_settings(settings: &Settings) -> Vec<String> {
             lines.push(format!("{key} removed"));
         }
         for value in values {
-            lines.push(format!("{key} = {}", String::from_utf8_lossy(value.as_deref().unwrap_or(b"true"))));
+            lines.push(format!(
+                "{key} = {}",
+                String::from_utf8_lossy(value.as_deref().unwrap_or(b"true"))
+            ));
         }
     }
     lines

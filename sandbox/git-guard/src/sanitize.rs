@@ -11,22 +11,36 @@ pub struct SanitizedConfig {
     pub excluded: Vec<(ExclusionReason, String)>,
 }
 
-/// Removes the secrets from a repository's configuration. Unless `can_sign`, it also removes the settings that turn signing on.
+/// Removes the secrets from a repository's configuration. Unless `can_sign`, it also removes the
+/// settings that turn signing on.
 ///
 /// Text that cannot be parsed is returned unchanged.
 pub fn sanitize_config(text: &[u8], can_sign: bool) -> SanitizedConfig {
-    let Some(config) = Config::parse(text) else { return SanitizedConfig { text: text.into(), excluded: Vec::new() } };
+    let Some(config) = Config::parse(text) else {
+        return SanitizedConfig {
+            text: text.into(),
+            excluded: Vec::new(),
+        };
+    };
     let mut changes = Settings::new();
     let mut excluded = Vec::new();
     for (key, values) in config.settings() {
         let mut kept = Vec::new();
         for value in &values {
-            let entry = Entry { key: key.clone(), value: value.as_deref().map(without_login) };
+            let entry = Entry {
+                key: key.clone(),
+                value: value.as_deref().map(without_login),
+            };
             if entry.value != *value {
-                excluded.push((ExclusionReason::Secret, format!("the log-in in {}", exclusion::display_name(&key))));
+                excluded.push((
+                    ExclusionReason::Secret,
+                    format!("the log-in in {}", exclusion::display_name(&key)),
+                ));
             }
             match ExclusionReason::for_entry(&entry) {
-                Some(reason @ ExclusionReason::Secret) => excluded.push((reason, exclusion::display_name(&key))),
+                Some(reason @ ExclusionReason::Secret) => {
+                    excluded.push((reason, exclusion::display_name(&key)))
+                }
                 Some(reason @ ExclusionReason::Signing) if !can_sign => {
                     excluded.push((reason, exclusion::display_name(&key)))
                 }
@@ -34,17 +48,21 @@ pub fn sanitize_config(text: &[u8], can_sign: bool) -> SanitizedConfig {
             }
         }
         if kept != values {
-            changes.extend(exclusion::replacement_for(&key).map(|Entry { key, value }| (key, vec![value])));
+            changes.extend(
+                exclusion::replacement_for(&key).map(|Entry { key, value }| (key, vec![value])),
+            );
             changes.insert(key, kept);
         }
     }
 
     let text = config.with_changes(&changes);
-    // A comment may contain an old secret. A file that is rewritten from its entries has no comments.
+    // A comment may contain an old secret. A file that is rewritten from its entries has no
+    // comments.
     match Config::parse(&text) {
-        Some(config) if exclusion::has_secret_comment(&text) => {
-            SanitizedConfig { text: config::write(&config.entries()), excluded }
-        }
+        Some(config) if exclusion::has_secret_comment(&text) => SanitizedConfig {
+            text: config::write(&config.entries()),
+            excluded,
+        },
         _ => SanitizedConfig { text, excluded },
     }
 }

@@ -1,6 +1,9 @@
-//! This module scans a project for the files that the host runs automatically, and for the repositories in it.
+//! This module scans a project for the files that the host runs automatically, and for the
+//! repositories in it.
 //!
-//! The git guard scans once before the command starts and once after it ends, and compares the two results. The scan is breadth-first, and stops at `sandbox.review_entries` entries or `sandbox.review_bytes` of memory.
+//! The git guard scans once before the command starts and once after it ends, and compares the two
+//! results. The scan is breadth-first, and stops at `sandbox.review_entries` entries or
+//! `sandbox.review_bytes` of memory.
 
 mod file;
 #[cfg(test)]
@@ -25,11 +28,22 @@ use crate::stamp::ChangeStamp;
 
 /// The files that shells, agents, editors and hook managers run or read, in any directory.
 ///
-/// Each name comes with the entries below it that matter. With an empty list, the file or the whole directory matters.
+/// Each name comes with the entries below it that matter. With an empty list, the file or the whole
+/// directory matters.
 const TOOL_CONFIGS: [(&str, &[&str]); 16] = [
     (".envrc", &[]),
     (".mcp.json", &[]),
-    (".claude", &["settings.json", "settings.local.json", "hooks", "agents", "commands", "skills"]),
+    (
+        ".claude",
+        &[
+            "settings.json",
+            "settings.local.json",
+            "hooks",
+            "agents",
+            "commands",
+            "skills",
+        ],
+    ),
     (".codex", &[]),
     (".gemini", &["settings.json"]),
     (".cursor", &["mcp.json", "hooks.json"]),
@@ -44,8 +58,16 @@ const TOOL_CONFIGS: [(&str, &[&str]); 16] = [
     ("mise.toml", &[]),
     (".mise.toml", &[]),
 ];
-/// The scan skips these directories, which are large and which nobody works in. Only a repository matters there, and the process that watches the project during the run (`monitor`) finds those.
-const CACHES: [&str; 6] = ["node_modules", "target", ".venv", "venv", "__pycache__", ".cache"];
+/// The scan skips these directories, which are large and which nobody works in. Only a repository
+/// matters there, and the process that watches the project during the run (`monitor`) finds those.
+const CACHES: [&str; 6] = [
+    "node_modules",
+    "target",
+    ".venv",
+    "venv",
+    "__pycache__",
+    ".cache",
+];
 /// The approximate memory that an entry uses in addition to its path and its text.
 const ENTRY_OVERHEAD: usize = 128;
 
@@ -53,7 +75,8 @@ const ENTRY_OVERHEAD: usize = 128;
 #[derive(Debug, Default)]
 pub(crate) struct ProjectScan {
     pub(crate) files: BTreeMap<PathBuf, ScannedFile>,
-    /// The git directories, and the directories with a `.git` file or with a link where a git directory should be.
+    /// The git directories, and the directories with a `.git` file or with a link where a git
+    /// directory should be.
     pub(crate) repositories: BTreeSet<PathBuf>,
     /// The limit that stopped the scan before its end, if any.
     pub(crate) truncated_by: Option<Exceeded>,
@@ -72,7 +95,11 @@ pub(crate) fn scan(project: &Project, limits: &Limits) -> ProjectScan {
         bytes: 0,
     };
     let truncated_by = scanner.run().err();
-    ProjectScan { files: scanner.files, repositories: scanner.repositories, truncated_by }
+    ProjectScan {
+        files: scanner.files,
+        repositories: scanner.repositories,
+        truncated_by,
+    }
 }
 
 /// How the scanner treats a directory's entries.
@@ -108,7 +135,8 @@ struct Scanner<'a> {
 }
 
 impl Scanner<'_> {
-    /// Scans the project's own git directory first, and then the directories that are nearest the root.
+    /// Scans the project's own git directory first, and then the directories that are nearest the
+    /// root.
     fn run(&mut self) -> Result<(), Exceeded> {
         let project = self.project;
         if let Some(git_dir) = &project.git_dir {
@@ -137,19 +165,28 @@ impl Scanner<'_> {
         for entry in entries.flatten() {
             self.entries += 1;
             self.limits.check(REVIEW_ENTRIES, self.entries)?;
-            let Ok(file_type) = entry.file_type() else { continue };
+            let Ok(file_type) = entry.file_type() else {
+                continue;
+            };
             has_head |= entry.file_name() == "HEAD";
             self.scan_entry(directory, role, &entry, file_type)?;
         }
 
-        let is_git_dir = has_head && ["objects", "commondir"].iter().any(|part| directory.join(part).exists());
+        let is_git_dir = has_head
+            && ["objects", "commondir"]
+                .iter()
+                .any(|part| directory.join(part).exists());
         if !is_git_dir {
             return Ok(());
         }
         match role {
             DirectoryRole::Repositories => {
                 // Its subdirectories, such as `objects`, are not more git directories.
-                self.bytes -= self.pending.drain(queued..).map(|(path, _)| path.as_os_str().len()).sum::<usize>();
+                self.bytes -= self
+                    .pending
+                    .drain(queued..)
+                    .map(|(path, _)| path.as_os_str().len())
+                    .sum::<usize>();
                 self.scan_repository(directory)
             }
             DirectoryRole::Tree => self.scan_repository(directory),
@@ -169,18 +206,27 @@ impl Scanner<'_> {
             DirectoryRole::Whole(_) if directory.ends_with("hooks") && is_sample(&name) => Ok(()),
             DirectoryRole::Whole(_) if is_quarantined(&name) => Ok(()),
             DirectoryRole::Whole(kind) => self.scan_path(&entry.path(), kind),
-            DirectoryRole::Repositories if file_type.is_symlink() && name != "config" && !is_quarantined(&name) => {
+            DirectoryRole::Repositories
+                if file_type.is_symlink() && name != "config" && !is_quarantined(&name) =>
+            {
                 self.repositories.insert(directory.into());
                 self.scan_path(&entry.path(), FileKind::Hook)
             }
-            DirectoryRole::Repositories | DirectoryRole::Repository if !file_type.is_dir() => Ok(()),
+            DirectoryRole::Repositories | DirectoryRole::Repository if !file_type.is_dir() => {
+                Ok(())
+            }
             DirectoryRole::Repositories | DirectoryRole::Repository => {
                 self.queue(&entry.path(), DirectoryRole::Repositories)
             }
-            DirectoryRole::Tree if name == ".git" && file_type.is_dir() => self.scan_repository(&entry.path()),
+            DirectoryRole::Tree if name == ".git" && file_type.is_dir() => {
+                self.scan_repository(&entry.path())
+            }
             DirectoryRole::Tree if name == ".git" => self.scan_pointer(&entry.path()),
             DirectoryRole::Tree => {
-                if let Some((_, parts)) = TOOL_CONFIGS.iter().find(|(tool_config, _)| name == *tool_config) {
+                if let Some((_, parts)) = TOOL_CONFIGS
+                    .iter()
+                    .find(|(tool_config, _)| name == *tool_config)
+                {
                     if parts.is_empty() || file_type.is_symlink() {
                         self.scan_path(&entry.path(), FileKind::ToolConfig)?;
                     } else {
@@ -206,7 +252,8 @@ impl Scanner<'_> {
         if fs::read_dir(git).is_err() {
             self.record_file(git, FileKind::Unlistable)?;
         }
-        // While another sandbox runs, `config` is a symbolic link of weir's own, which is not a change to report.
+        // While another sandbox runs, `config` is a symbolic link of weir's own, which is not a
+        // change to report.
         if !Directory::open(git).is_ok_and(|git| relocation::is_relocated(&git)) {
             self.record_file(&git.join("config"), FileKind::GitConfig)?;
         }
@@ -214,11 +261,16 @@ impl Scanner<'_> {
         self.scan_pointer(&git.join("commondir"))?;
         self.scan_path(&git.join("hooks"), FileKind::Hook)?;
         // An `exec` line there runs at the next `git rebase --continue`.
-        self.scan_path(&git.join("rebase-merge/git-rebase-todo"), FileKind::ToolConfig)?;
+        self.scan_path(
+            &git.join("rebase-merge/git-rebase-todo"),
+            FileKind::ToolConfig,
+        )?;
 
         for more in ["worktrees", "modules"].map(|name| git.join(name)) {
             match more.symlink_metadata() {
-                Ok(metadata) if metadata.is_dir() => self.queue(&more, DirectoryRole::Repositories)?,
+                Ok(metadata) if metadata.is_dir() => {
+                    self.queue(&more, DirectoryRole::Repositories)?
+                }
                 Ok(_) => self.scan_path(&more, FileKind::Hook)?,
                 Err(_) => {}
             }
@@ -228,8 +280,12 @@ impl Scanner<'_> {
 
     /// Records a `.git` file or link, or a `commondir`, and queues the repository that it leads to.
     fn scan_pointer(&mut self, path: &Path) -> Result<(), Exceeded> {
-        let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
-        let Some(parent) = path.parent() else { return Ok(()) };
+        let Ok(metadata) = path.symlink_metadata() else {
+            return Ok(());
+        };
+        let Some(parent) = path.parent() else {
+            return Ok(());
+        };
         self.repositories.insert(parent.into());
         match pointer_target(path, parent, metadata.is_symlink()) {
             Some(target) if target.is_dir() && self.project.contains(&target) => {
@@ -240,11 +296,18 @@ impl Scanner<'_> {
         }
     }
 
-    /// Records a file, everything in a directory, or a link together with its target in the project.
+    /// Records a file, everything in a directory, or a link together with its target in the
+    /// project.
     fn scan_path(&mut self, path: &Path, kind: FileKind) -> Result<(), Exceeded> {
-        let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
+        let Ok(metadata) = path.symlink_metadata() else {
+            return Ok(());
+        };
         if metadata.is_dir() {
-            return if kind == FileKind::GitConfig { Ok(()) } else { self.queue(path, DirectoryRole::Whole(kind)) };
+            return if kind == FileKind::GitConfig {
+                Ok(())
+            } else {
+                self.queue(path, DirectoryRole::Whole(kind))
+            };
         }
         self.record_file(path, kind)?;
         if metadata.is_symlink()
@@ -259,33 +322,57 @@ impl Scanner<'_> {
 
     /// Records one file. A file that is already recorded as one of git's keeps that kind.
     fn record_file(&mut self, path: &Path, kind: FileKind) -> Result<(), Exceeded> {
-        let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
-        if self.files.get(path).is_some_and(|known| known.kind != FileKind::ToolConfig || kind == FileKind::ToolConfig)
+        let Ok(metadata) = path.symlink_metadata() else {
+            return Ok(());
+        };
+        if self
+            .files
+            .get(path)
+            .is_some_and(|known| known.kind != FileKind::ToolConfig || kind == FileKind::ToolConfig)
         {
             return Ok(());
         }
         self.charge(path.as_os_str().len() + ENTRY_OVERHEAD)?;
 
-        // Texts may use only half of the memory, so that they cannot crowd out the names of later files.
+        // Texts may use only half of the memory, so that they cannot crowd out the names of later
+        // files.
         let remaining = (self.limits.size(REVIEW_BYTES) / 2).saturating_sub(self.bytes);
         let text = if metadata.is_symlink() {
-            fs::read_link(path).ok().map(|target| target.into_os_string().into_vec())
+            fs::read_link(path)
+                .ok()
+                .map(|target| target.into_os_string().into_vec())
         } else {
             read_no_follow(path, remaining)
         };
         self.charge(text.as_ref().map_or(0, Vec::len))?;
 
-        // A fixed text keeps activity inside an unlistable directory from counting as a change to it.
-        let text = if kind == FileKind::Unlistable { Some(Vec::new()) } else { text };
-        self.files
-            .insert(path.into(), ScannedFile { kind, text, mode: metadata.mode(), stamp: ChangeStamp::of(&metadata) });
+        // A fixed text keeps activity inside an unlistable directory from counting as a change to
+        // it.
+        let text = if kind == FileKind::Unlistable {
+            Some(Vec::new())
+        } else {
+            text
+        };
+        self.files.insert(
+            path.into(),
+            ScannedFile {
+                kind,
+                text,
+                mode: metadata.mode(),
+                stamp: ChangeStamp::of(&metadata),
+            },
+        );
         Ok(())
     }
 
     /// Returns `true` the first time that it is called for a path.
     fn mark_visited(&mut self, path: &Path, visit: Visit) -> Result<bool, Exceeded> {
         let is_new = self.visited.insert((path.into(), visit));
-        self.charge(if is_new { path.as_os_str().len() + ENTRY_OVERHEAD } else { 0 })?;
+        self.charge(if is_new {
+            path.as_os_str().len() + ENTRY_OVERHEAD
+        } else {
+            0
+        })?;
         Ok(is_new)
     }
 

@@ -1,6 +1,8 @@
 //! This module detects changes to a file by its status change time (ctime).
 //!
-//! It does not use `weir_files::FileStamp`, because a hostile command can set a file's modification time, but no program can set its ctime. Both types here are also stored in a run's record, so their serialised form must not change.
+//! It does not use `weir_files::FileStamp`, because a hostile command can set a file's modification
+//! time, but no program can set its ctime. Both types here are also stored in a run's record, so
+//! their serialised form must not change.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -20,7 +22,11 @@ pub(crate) struct ChangeStamp {
 impl ChangeStamp {
     /// Returns the stamp of the file that `metadata` describes.
     pub(crate) fn of(metadata: &Metadata) -> ChangeStamp {
-        ChangeStamp { inode: metadata.ino(), length: metadata.len(), changed: Timestamp::ctime(metadata) }
+        ChangeStamp {
+            inode: metadata.ino(),
+            length: metadata.len(),
+            changed: Timestamp::ctime(metadata),
+        }
     }
 }
 
@@ -34,13 +40,15 @@ impl Timestamp {
         Timestamp(metadata.ctime(), metadata.ctime_nsec())
     }
 
-    /// Returns the current time from the precise clock. A file that has already changed has an earlier ctime than this.
+    /// Returns the current time from the precise clock. A file that has already changed has an
+    /// earlier ctime than this.
     pub(crate) fn precise() -> Timestamp {
         let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Timestamp(since.as_secs().cast_signed(), since.subsec_nanos().into())
     }
 
-    /// Returns the current time from the coarse clock, which the kernel stamps files with. A file that changes from now on has no earlier ctime than this.
+    /// Returns the current time from the coarse clock, which the kernel stamps files with. A file
+    /// that changes from now on has no earlier ctime than this.
     pub(crate) fn coarse() -> Timestamp {
         let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
         Timestamp(now.tv_sec, now.tv_nsec)

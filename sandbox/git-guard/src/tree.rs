@@ -1,4 +1,5 @@
-//! This module copies and compares small directory trees, without following the symbolic links in them.
+//! This module copies and compares small directory trees, without following the symbolic links in
+//! them.
 
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -6,7 +7,8 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-/// A listing of a directory at every depth, with each parent before its children. Pipes and devices are left out.
+/// A listing of a directory at every depth, with each parent before its children. Pipes and devices
+/// are left out.
 pub(crate) struct FileTree {
     root: PathBuf,
     /// Each entry's path relative to `root`, and its metadata.
@@ -14,7 +16,8 @@ pub(crate) struct FileTree {
 }
 
 impl FileTree {
-    /// Lists the tree at `root`. Fails if it has more than `max_entries`, or if its files total more than `max_bytes`.
+    /// Lists the tree at `root`. Fails if it has more than `max_entries`, or if its files total
+    /// more than `max_bytes`.
     pub(crate) fn list(root: &Path, max_entries: usize, max_bytes: u64) -> io::Result<FileTree> {
         let mut entries = Vec::new();
         let mut pending = vec![PathBuf::new()];
@@ -38,12 +41,18 @@ impl FileTree {
             }
         }
         entries.sort_by(|(left, _), (right, _)| left.cmp(right));
-        Ok(FileTree { root: root.into(), entries })
+        Ok(FileTree {
+            root: root.into(),
+            entries,
+        })
     }
 
     /// Copies the tree to `destination`, which must not exist yet.
     pub(crate) fn copy_to(&self, destination: &Path) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(destination.parent().unwrap_or(destination))?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(destination.parent().unwrap_or(destination))?;
         fs::create_dir(destination)?;
         for (path, metadata) in &self.entries {
             let copy = destination.join(path);
@@ -75,6 +84,9 @@ impl FileTree {
     }
 
     fn open(&self, path: &Path) -> io::Result<File> {
-        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(self.root.join(path))
+        File::options()
+            .read(true)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+            .open(self.root.join(path))
     }
 }

@@ -1,10 +1,12 @@
-//! This module describes the user's global git settings, which `weir-native` imports into a sandbox.
+//! This module describes the user's global git settings, which `weir-native` imports into a
+//! sandbox.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// The user's global git settings as a sandbox gets them, and the facts about them that the git guard needs.
+/// The user's global git settings as a sandbox gets them, and the facts about them that the git
+/// guard needs.
 #[derive(Debug, Default)]
 pub struct UserGitSettings {
     /// The content of `~/.gitconfig` inside the sandbox.
@@ -17,7 +19,8 @@ pub struct UserGitSettings {
     pub sources: Vec<PathBuf>,
     /// The relative values of `core.hooksPath`, which git looks up in each repository's work tree.
     pub relative_hooks: Vec<PathBuf>,
-    /// The absolute paths that settings name, whether or not they exist, and the links on the way to them.
+    /// The absolute paths that settings name, whether or not they exist, and the links on the way
+    /// to them.
     pub named_paths: Vec<PathBuf>,
     /// Whether a signing key is shared with the sandbox.
     pub can_sign: bool,
@@ -30,5 +33,6 @@ pub struct UserGitSettings {
 /// Converts a setting's value to a path, replacing a leading `~/` with `home`.
 pub fn expand_home(value: &[u8], home: &Path) -> PathBuf {
     let path = Path::new(OsStr::from_bytes(value));
-    path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| home.join(rest))
+    path.strip_prefix("~")
+        .map_or_else(|_| path.to_owned(), |rest| home.join(rest))
 }

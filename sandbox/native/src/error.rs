@@ -1,4 +1,5 @@
-//! This module defines the errors of planning and starting a sandbox. Each message also tells the user what to do.
+//! This module defines the errors of planning and starting a sandbox. Each message also tells the
+//! user what to do.
 
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
@@ -126,11 +127,19 @@ pub(crate) trait StepContext<T>: Sized {
 
 impl<T, E: Into<io::Error>> StepContext<T> for Result<T, E> {
     fn during(self, step: SetupStep) -> Result<T, Error> {
-        self.map_err(|source| Error::SetupStep { step, path: None, source: source.into() })
+        self.map_err(|source| Error::SetupStep {
+            step,
+            path: None,
+            source: source.into(),
+        })
     }
 
     fn during_at(self, step: SetupStep, path: &Path) -> Result<T, Error> {
-        self.map_err(|source| Error::SetupStep { step, path: Some(path.to_owned()), source: source.into() })
+        self.map_err(|source| Error::SetupStep {
+            step,
+            path: Some(path.to_owned()),
+            source: source.into(),
+        })
     }
 }
 
@@ -139,6 +148,7 @@ struct OptionalPath<'a>(Option<&'a Path>);
 
 impl fmt::Display for OptionalPath<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.map_or(Ok(()), |path| write!(f, " {}", path.display()))
+        self.0
+            .map_or(Ok(()), |path| write!(f, " {}", path.display()))
     }
 }

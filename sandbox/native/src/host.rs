@@ -1,8 +1,13 @@
-//! These modules are the side of a native sandbox that runs outside its namespaces, in weir's main process (the supervisor).
+//! These modules are the side of a native sandbox that runs outside its namespaces, in weir's main
+//! process (the supervisor).
 //!
-//! - `start`, `init_process`, `id_map` and `cgroup` create the sandbox. `sandbox` runs its command. `long_lived` runs its agent instead, a process that stays in the sandbox and serves calls from the host.
-//! - `capture`, `connect_redirect`, `port_forward` and `refused_ports` deal with its network connections.
-//! - `stdio`, `terminal`, `console` and `escape_filter` relay its streams. `exec` does the same for a command that an agent runs.
+//! - `start`, `init_process`, `id_map` and `cgroup` create the sandbox. `sandbox` runs its command.
+//!   `long_lived` runs its agent instead, a process that stays in the sandbox and serves calls from
+//!   the host.
+//! - `capture`, `connect_redirect`, `port_forward` and `refused_ports` deal with its network
+//!   connections.
+//! - `stdio`, `terminal`, `console` and `escape_filter` relay its streams. `exec` does the same for
+//!   a command that an agent runs.
 
 pub(crate) mod capture;
 mod cgroup;

@@ -1,13 +1,21 @@
-//! The native sandbox confines a command with Linux namespaces, mounts, Landlock, seccomp and a private terminal.
+//! The native sandbox confines a command with Linux namespaces, mounts, Landlock, seccomp and a
+//! private terminal.
 //!
 //! Starting one takes four steps:
 //!
-//! 1. [`SandboxPlan::new`] turns the user's [`PlanOptions`] into mounts and environment variables, and changes nothing (`plan`).
-//! 2. [`SandboxPlan::start`] executes this binary again as pid 1 of new namespaces. That process, init, builds the sandbox (`init`).
-//! 3. [`StartingSandbox::finish_setup`] waits until init has confined itself, and returns the [`SandboxSockets`] through which weir's main process, the supervisor, serves the sandbox's network (`host`).
-//! 4. [`NativeSandbox::run`] starts the command. In a long-lived sandbox, [`NativeSandbox::start_agent`] instead starts the agent, a process that runs code when the host asks.
+//! 1. [`SandboxPlan::new`] turns the user's [`PlanOptions`] into mounts and environment variables,
+//!    and changes nothing (`plan`).
+//! 2. [`SandboxPlan::start`] executes this binary again as pid 1 of new namespaces. That process,
+//!    init, builds the sandbox (`init`).
+//! 3. [`StartingSandbox::finish_setup`] waits until init has confined itself, and returns the
+//!    [`SandboxSockets`] through which weir's main process, the supervisor, serves the sandbox's
+//!    network (`host`).
+//! 4. [`NativeSandbox::run`] starts the command. In a long-lived sandbox,
+//!    [`NativeSandbox::start_agent`] instead starts the agent, a process that runs code when the
+//!    host asks.
 //!
-//! This crate knows nothing of network policy. Its public modules are the parts that `weir-vm` reuses, so that a VM looks the same from inside. `docs/sandbox.md` describes the guarantees.
+//! This crate knows nothing of network policy. Its public modules are the parts that `weir-vm`
+//! reuses, so that a VM looks the same from inside. `docs/sandbox.md` describes the guarantees.
 
 mod doctor;
 mod error;

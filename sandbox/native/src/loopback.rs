@@ -1,4 +1,5 @@
-//! This module configures a sandbox's only network interface: a loopback on which every address is local.
+//! This module configures a sandbox's only network interface: a loopback on which every address is
+//! local.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -20,24 +21,59 @@ pub fn configure_loopback() -> io::Result<()> {
     let socket = netlink::socket(None)?;
     let index = LOOPBACK_INDEX.to_ne_bytes();
 
-    // `ip link set lo up`. The fields of `ifinfomsg` are the family and type, the index, the flags and their mask.
+    // `ip link set lo up`. The fields of `ifinfomsg` are the family and type, the index, the flags
+    // and their mask.
     let up = libc::IFF_UP.to_ne_bytes();
-    request(&socket, libc::RTM_SETLINK, &[[0; 4], index, up, up].concat(), &[])?;
+    request(
+        &socket,
+        libc::RTM_SETLINK,
+        &[[0; 4], index, up, up].concat(),
+        &[],
+    )?;
 
-    // `ip address add 192.0.0.8/32 dev lo`
-    // The fields of `ifaddrmsg` are the family, the prefix length, the flags, the scope and the index.
+    // `ip address add 192.0.0.8/32 dev lo` The fields of `ifaddrmsg` are the family, the prefix
+    // length, the flags, the scope and the index.
     let ip = SANDBOX_ADDRESS.octets();
     let address = [[AF_INET, HOST_PREFIX, 0, libc::RT_SCOPE_UNIVERSE], index].concat();
-    request(&socket, libc::RTM_NEWADDR, &address, &[(libc::IFA_LOCAL, ip), (libc::IFA_ADDRESS, ip)])?;
+    request(
+        &socket,
+        libc::RTM_NEWADDR,
+        &address,
+        &[(libc::IFA_LOCAL, ip), (libc::IFA_ADDRESS, ip)],
+    )?;
 
-    // `ip route add local default dev lo`: packets for any address stay in this namespace.
-    // In `rtmsg`, the three zeros are the two prefix lengths and the type of service, and the last four are the flags.
+    // `ip route add local default dev lo`: packets for any address stay in this namespace. In
+    // `rtmsg`, the three zeros are the two prefix lengths and the type of service, and the last
+    // four are the flags.
     let route = |family| {
-        [family, 0, 0, 0, libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_HOST, libc::RTN_LOCAL, 0, 0, 0, 0]
+        [
+            family,
+            0,
+            0,
+            0,
+            libc::RT_TABLE_MAIN,
+            libc::RTPROT_BOOT,
+            libc::RT_SCOPE_HOST,
+            libc::RTN_LOCAL,
+            0,
+            0,
+            0,
+            0,
+        ]
     };
-    request(&socket, libc::RTM_NEWROUTE, &route(AF_INET), &[(libc::RTA_OIF, index), (libc::RTA_PREFSRC, ip)])?;
+    request(
+        &socket,
+        libc::RTM_NEWROUTE,
+        &route(AF_INET),
+        &[(libc::RTA_OIF, index), (libc::RTA_PREFSRC, ip)],
+    )?;
     // Where IPv6 is off, IPv6 connections fail inside the sandbox instead of reaching weir's proxy.
-    let _ = request(&socket, libc::RTM_NEWROUTE, &route(AF_INET6), &[(libc::RTA_OIF, index)]);
+    let _ = request(
+        &socket,
+        libc::RTM_NEWROUTE,
+        &route(AF_INET6),
+        &[(libc::RTA_OIF, index)],
+    );
     Ok(())
 }
 
@@ -47,9 +83,21 @@ pub fn allow_low_ports() -> io::Result<()> {
 }
 
 /// Sends one rtnetlink request, and waits for its acknowledgement.
-fn request(socket: &OwnedFd, kind: u16, body: &[u8], attributes: &[(u16, [u8; 4])]) -> io::Result<()> {
+fn request(
+    socket: &OwnedFd,
+    kind: u16,
+    body: &[u8],
+    attributes: &[(u16, [u8; 4])],
+) -> io::Result<()> {
     let mut body = body.to_vec();
-    body.extend(attributes.iter().flat_map(|(kind, value)| netlink::attribute(*kind, value)));
-    netlink::exchange(socket, &netlink::message(kind, libc::NLM_F_ACK | libc::NLM_F_CREATE, &body))?;
+    body.extend(
+        attributes
+            .iter()
+            .flat_map(|(kind, value)| netlink::attribute(*kind, value)),
+    );
+    netlink::exchange(
+        socket,
+        &netlink::message(kind, libc::NLM_F_ACK | libc::NLM_F_CREATE, &body),
+    )?;
     Ok(())
 }

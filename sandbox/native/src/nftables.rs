@@ -1,6 +1,9 @@
 //! This module installs the nftables rules of a sandbox's network namespace.
 //!
-//! The rules send every TCP connection that is not for the sandbox itself to the listener of weir's proxy, on [`CAPTURE_PORT`]. They also record the ports on which the sandbox's own loopback has refused a connection. In `nft` syntax, the rules for IPv4 are these, and those for IPv6 are similar:
+//! The rules send every TCP connection that is not for the sandbox itself to the listener of weir's
+//! proxy, on [`CAPTURE_PORT`]. They also record the ports on which the sandbox's own loopback has
+//! refused a connection. In `nft` syntax, the rules for IPv4 are these, and those for IPv6 are
+//! similar:
 //!
 //! ```text
 //! ip daddr != { 127.0.0.0/8, 192.0.0.8 } meta l4proto tcp tproxy ip to :61443
@@ -8,8 +11,8 @@
 //! ip saddr 127.0.0.0/8 tcp flags == syn|ack delete @refused { tcp sport }
 //! ```
 //!
-//! `tproxy` rewrites nothing and tracks nothing. So both ends see the addresses that the program asked for, and there
-//! is no table of connections to fill up, as there would be with `redirect`.
+//! `tproxy` rewrites nothing and tracks nothing. So both ends see the addresses that the program
+//! asked for, and there is no table of connections to fill up, as there would be with `redirect`.
 
 use std::io;
 use std::net::Ipv6Addr;
@@ -68,7 +71,8 @@ mod nfta {
     pub(super) const RULE_EXPRESSIONS: u16 = 4;
     pub(super) const EXPR_NAME: u16 = 1;
     pub(super) const EXPR_DATA: u16 = 2;
-    /// The `immediate`, `meta`, `payload` and `cmp` expressions all name their register with this type.
+    /// The `immediate`, `meta`, `payload` and `cmp` expressions all name their register with this
+    /// type.
     pub(super) const REGISTER: u16 = 1;
     pub(super) const IMMEDIATE_DATA: u16 = 2;
     pub(super) const META_KEY: u16 = 2;
@@ -120,17 +124,32 @@ const IP_VERSIONS: [IpVersion; 2] = [
     },
 ];
 
-/// Installs all of the rules in the current network namespace, or none. Returns the socket for [`refused_ports`].
+/// Installs all of the rules in the current network namespace, or none. Returns the socket for
+/// [`refused_ports`].
 pub(crate) fn install() -> io::Result<OwnedFd> {
     // This `nfgenmsg` has no family, version 0, and the subsystem as its 16-bit resource id.
     let batch_header = [0, 0, 0, SUBSYSTEM];
-    let mut batch = vec![netlink::message(BATCH_BEGIN, 0, &batch_header), new_table(), new_chain(), new_refused_set()?];
+    let mut batch = vec![
+        netlink::message(BATCH_BEGIN, 0, &batch_header),
+        new_table(),
+        new_chain(),
+        new_refused_set()?,
+    ];
     let mut rules = IP_VERSIONS.iter().flat_map(IpVersion::rules).peekable();
     while let Some(rule) = rules.next() {
-        // The kernel always reports errors, in order, so acknowledging the last message covers them all.
-        let ack = if rules.peek().is_none() { libc::NLM_F_ACK } else { 0 };
+        // The kernel always reports errors, in order, so acknowledging the last message covers them
+        // all.
+        let ack = if rules.peek().is_none() {
+            libc::NLM_F_ACK
+        } else {
+            0
+        };
         let flags = libc::NLM_F_CREATE | libc::NLM_F_APPEND | ack;
-        let attributes = [table(), attribute(nfta::RULE_CHAIN, CHAIN), nested(nfta::RULE_EXPRESSIONS, &rule)];
+        let attributes = [
+            table(),
+            attribute(nfta::RULE_CHAIN, CHAIN),
+            nested(nfta::RULE_EXPRESSIONS, &rule),
+        ];
         batch.push(command(NEW_RULE, flags, &attributes));
     }
     batch.push(netlink::message(BATCH_END, 0, &batch_header));
@@ -142,15 +161,35 @@ pub(crate) fn install() -> io::Result<OwnedFd> {
 
 /// Returns the loopback ports that have refused a connection, and have not accepted one since.
 pub(crate) fn refused_ports(socket: &OwnedFd) -> io::Result<Vec<u16>> {
-    let request = command(GET_ELEMENTS, libc::NLM_F_DUMP, &[table(), attribute(nfta::SET_ELEM_LIST_SET, REFUSED_SET)]);
+    let request = command(
+        GET_ELEMENTS,
+        libc::NLM_F_DUMP,
+        &[table(), attribute(nfta::SET_ELEM_LIST_SET, REFUSED_SET)],
+    );
     let replies = netlink::exchange(socket, &request)?;
 
-    // Skip each reply's four-byte header, and then descend through the nested attributes to the keys.
-    let mut values: Vec<&[u8]> = replies.iter().filter_map(|reply| reply.get(size_of::<u32>()..)).collect();
-    for kind in [nfta::SET_ELEM_LIST_ELEMENTS, nfta::LIST_ELEM, nfta::SET_ELEM_KEY, nfta::DATA_VALUE] {
-        values = values.into_iter().flat_map(|attributes| netlink::values(attributes, kind)).collect();
+    // Skip each reply's four-byte header, and then descend through the nested attributes to the
+    // keys.
+    let mut values: Vec<&[u8]> = replies
+        .iter()
+        .filter_map(|reply| reply.get(size_of::<u32>()..))
+        .collect();
+    for kind in [
+        nfta::SET_ELEM_LIST_ELEMENTS,
+        nfta::LIST_ELEM,
+        nfta::SET_ELEM_KEY,
+        nfta::DATA_VALUE,
+    ] {
+        values = values
+            .into_iter()
+            .flat_map(|attributes| netlink::values(attributes, kind))
+            .collect();
     }
-    Ok(values.into_iter().filter_map(|key| key.try_into().ok()).map(u16::from_be_bytes).collect())
+    Ok(values
+        .into_iter()
+        .filter_map(|key| key.try_into().ok())
+        .map(u16::from_be_bytes)
+        .collect())
 }
 
 fn table() -> Vec<u8> {
@@ -189,7 +228,10 @@ fn new_refused_set() -> io::Result<Vec<u8>> {
         int_attribute(nfta::SET_FLAGS, SET_IS_DYNAMIC),
         int_attribute(nfta::SET_KEY_TYPE, TYPE_INET_SERVICE),
         int_attribute(nfta::SET_KEY_LEN, PORT_BYTES),
-        nested(nfta::SET_DESC, &[int_attribute(nfta::SET_DESC_SIZE, capacity)]),
+        nested(
+            nfta::SET_DESC,
+            &[int_attribute(nfta::SET_DESC_SIZE, capacity)],
+        ),
         int_attribute(nfta::SET_ID, ID_IN_BATCH),
     ];
     Ok(command(NEW_SET, libc::NLM_F_CREATE, &attributes))
@@ -198,12 +240,22 @@ fn new_refused_set() -> io::Result<Vec<u8>> {
 impl IpVersion {
     /// Returns this version's three rules, each as the list of its expressions.
     fn rules(&self) -> [Vec<Vec<u8>>; 3] {
-        let network =
-            |offset, operator, value| match_payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, operator, value);
-        let tcp = |offset, value| match_payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, libc::NFT_CMP_EQ, value);
-        let is_tcp =
-            [match_meta(libc::NFT_META_NFPROTO, self.family), match_meta(libc::NFT_META_L4PROTO, PROTOCOL_TCP)]
-                .concat();
+        let network = |offset, operator, value| {
+            match_payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, operator, value)
+        };
+        let tcp = |offset, value| {
+            match_payload(
+                libc::NFT_PAYLOAD_TRANSPORT_HEADER,
+                offset,
+                libc::NFT_CMP_EQ,
+                value,
+            )
+        };
+        let is_tcp = [
+            match_meta(libc::NFT_META_NFPROTO, self.family),
+            match_meta(libc::NFT_META_L4PROTO, PROTOCOL_TCP),
+        ]
+        .concat();
         let from_loopback = network(self.source_offset, libc::NFT_CMP_EQ, self.loopback);
 
         let mut capture = vec![is_tcp.clone()];
@@ -211,25 +263,51 @@ impl IpVersion {
             capture.push(network(self.destination_offset, libc::NFT_CMP_NEQ, address));
         }
         let port = data_attribute(nfta::IMMEDIATE_DATA, &CAPTURE_PORT.to_be_bytes());
-        capture.push(expression(b"immediate\0", &[int_attribute(nfta::REGISTER, REGISTER), port]));
+        capture.push(expression(
+            b"immediate\0",
+            &[int_attribute(nfta::REGISTER, REGISTER), port],
+        ));
         let family = int_attribute(nfta::TPROXY_FAMILY, self.family.into());
-        capture.push(expression(b"tproxy\0", &[family, int_attribute(nfta::TPROXY_REG_PORT, REGISTER)]));
+        capture.push(expression(
+            b"tproxy\0",
+            &[family, int_attribute(nfta::TPROXY_REG_PORT, REGISTER)],
+        ));
 
         // Only the reset that answers a SYN has the sequence number 0.
         let is_refusal = [tcp(TCP_FLAGS, &[RST_ACK]), tcp(TCP_SEQUENCE, &[0; 4])].concat();
-        let refused = vec![is_tcp.clone(), from_loopback.clone(), is_refusal, update_refused_set(SET_ADD)];
-        let accepted = vec![is_tcp, from_loopback, tcp(TCP_FLAGS, &[SYN_ACK]), update_refused_set(SET_DELETE)];
+        let refused = vec![
+            is_tcp.clone(),
+            from_loopback.clone(),
+            is_refusal,
+            update_refused_set(SET_ADD),
+        ];
+        let accepted = vec![
+            is_tcp,
+            from_loopback,
+            tcp(TCP_FLAGS, &[SYN_ACK]),
+            update_refused_set(SET_DELETE),
+        ];
         [capture, refused, accepted]
     }
 }
 
 fn match_meta(key: c_int, value: u8) -> Vec<u8> {
-    let load = expression(b"meta\0", &[int_attribute(nfta::REGISTER, REGISTER), int_attribute(nfta::META_KEY, key)]);
+    let load = expression(
+        b"meta\0",
+        &[
+            int_attribute(nfta::REGISTER, REGISTER),
+            int_attribute(nfta::META_KEY, key),
+        ],
+    );
     [load, compare(libc::NFT_CMP_EQ, &[value])].concat()
 }
 
 fn match_payload(header: c_int, offset: usize, operator: c_int, value: &[u8]) -> Vec<u8> {
-    [load_payload(header, offset, value.len()), compare(operator, value)].concat()
+    [
+        load_payload(header, offset, value.len()),
+        compare(operator, value),
+    ]
+    .concat()
 }
 
 /// Returns the expressions that add the packet's source port to the set, or delete it.
@@ -240,11 +318,20 @@ fn update_refused_set(operation: c_int) -> Vec<u8> {
         int_attribute(nfta::DYNSET_SREG_KEY, REGISTER),
     ];
     let update = expression(b"dynset\0", &attributes);
-    [load_payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, TCP_SOURCE_PORT, size_of::<u16>()), update].concat()
+    [
+        load_payload(
+            libc::NFT_PAYLOAD_TRANSPORT_HEADER,
+            TCP_SOURCE_PORT,
+            size_of::<u16>(),
+        ),
+        update,
+    ]
+    .concat()
 }
 
 fn load_payload(header: c_int, offset: usize, length: usize) -> Vec<u8> {
-    let [offset, length] = [offset, length].map(|small| c_int::try_from(small).unwrap_or(c_int::MAX));
+    let [offset, length] =
+        [offset, length].map(|small| c_int::try_from(small).unwrap_or(c_int::MAX));
     let attributes = [
         int_attribute(nfta::REGISTER, REGISTER),
         int_attribute(nfta::PAYLOAD_BASE, header),
@@ -264,7 +351,13 @@ fn compare(operator: c_int, value: &[u8]) -> Vec<u8> {
 }
 
 fn expression(name: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
-    nested(nfta::LIST_ELEM, &[attribute(nfta::EXPR_NAME, name), nested(nfta::EXPR_DATA, attributes)])
+    nested(
+        nfta::LIST_ELEM,
+        &[
+            attribute(nfta::EXPR_NAME, name),
+            nested(nfta::EXPR_DATA, attributes),
+        ],
+    )
 }
 
 fn data_attribute(kind: u16, value: &[u8]) -> Vec<u8> {

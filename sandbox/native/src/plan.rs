@@ -1,6 +1,8 @@
-//! Planning turns what the user asked for into a sandbox's mounts and environment variables. It reads the host, and changes nothing.
+//! Planning turns what the user asked for into a sandbox's mounts and environment variables. It
+//! reads the host, and changes nothing.
 //!
-//! `planner` runs the steps in order. Each of the other modules contributes one part of the [`SandboxPlan`].
+//! `planner` runs the steps in order. Each of the other modules contributes one part of the
+//! [`SandboxPlan`].
 
 pub mod environment;
 mod etc;

@@ -1,6 +1,8 @@
-//! This module defines the messages between the supervisor, which is weir's process on the host, and init, the sandbox's first process. `weir_sys::message` carries them.
+//! This module defines the messages between the supervisor, which is weir's process on the host,
+//! and init, the sandbox's first process. `weir_sys::message` carries them.
 //!
-//! Init builds the sandbox, and then starts the command. In a long-lived sandbox it starts the agent instead, which serves calls from the host.
+//! Init builds the sandbox, and then starts the command. In a long-lived sandbox it starts the
+//! agent instead, which serves calls from the host.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -15,7 +17,8 @@ use crate::setup_step::SetupStep;
 /// A message from the supervisor to init. They are sent in the order listed.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToInit {
-    /// Describes the sandbox. It carries the descriptors of the standard streams that are not terminals.
+    /// Describes the sandbox. It carries the descriptors of the standard streams that are not
+    /// terminals.
     Configure(Box<InitConfig>),
     /// Carries the detached tree for the next mount that has `is_sent_by_supervisor` set.
     Tree,
@@ -111,7 +114,8 @@ pub(crate) struct InitConfig {
     pub(crate) terminals: [bool; 3],
     /// The size of each writable tmpfs.
     pub(crate) scratch_bytes: u64,
-    /// Whether init starts the agent instead of a command. The only stream is then the socket on which the agent gets its calls.
+    /// Whether init starts the agent instead of a command. The only stream is then the socket on
+    /// which the agent gets its calls.
     pub(crate) has_agent: bool,
     /// The resource limits that no cgroup enforces.
     pub(crate) resources: ResourceLimits,

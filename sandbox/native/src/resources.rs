@@ -1,6 +1,7 @@
 //! This module defines a native sandbox's limits on memory, CPUs, processes and disk.
 //!
-//! The sandbox's cgroup enforces a limit where it has the controller for it. This module applies the other limits to each process, with rlimits and CPU affinity.
+//! The sandbox's cgroup enforces a limit where it has the controller for it. This module applies
+//! the other limits to each process, with rlimits and CPU affinity.
 
 use std::io;
 
@@ -39,7 +40,12 @@ impl ResourceLimits {
     }
 
     fn from_fn(value_of: impl Fn(Limit) -> Option<u64>) -> Self {
-        Self { memory: value_of(MEMORY), cpus: value_of(CPUS), processes: value_of(PROCESSES), disk: value_of(DISK) }
+        Self {
+            memory: value_of(MEMORY),
+            cpus: value_of(CPUS),
+            processes: value_of(PROCESSES),
+            disk: value_of(DISK),
+        }
     }
 
     /// Returns whether any limit is set that a cgroup can enforce.
@@ -50,10 +56,20 @@ impl ResourceLimits {
     /// Applies the limits to this process, and so to every process that it starts.
     pub(crate) fn apply_to_process(&self) -> io::Result<()> {
         // `RLIMIT_AS` would count the address space that Node, Go and Java reserve and never use.
-        let limits = [(Resource::Data, self.memory), (Resource::Nproc, self.processes), (Resource::Fsize, self.disk)];
+        let limits = [
+            (Resource::Data, self.memory),
+            (Resource::Nproc, self.processes),
+            (Resource::Fsize, self.disk),
+        ];
         for (resource, value) in limits {
             if let Some(value) = clamp_to_rlimit(resource, value) {
-                setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) })?;
+                setrlimit(
+                    resource,
+                    Rlimit {
+                        current: Some(value),
+                        maximum: Some(value),
+                    },
+                )?;
             }
         }
         if self.disk.is_some() {
@@ -64,7 +80,8 @@ impl ResourceLimits {
     }
 }
 
-/// Returns the limit on processes for a sandbox that has none set. It leaves at least half of the user's own limit for everything else.
+/// Returns the limit on processes for a sandbox that has none set. It leaves at least half of the
+/// user's own limit for everything else.
 pub(crate) fn default_process_limit(limits: &Limits) -> u64 {
     let user_limit = getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX);
     limits.get(DEFAULT_PROCESSES).min(user_limit / 2)
@@ -75,14 +92,20 @@ pub(crate) fn clamp_to_rlimit(resource: Resource, value: Option<u64>) -> Option<
     Some(value?.min(getrlimit(resource).current.unwrap_or(u64::MAX)))
 }
 
-/// Restricts this process to `count` CPUs. They are picked at random, so that sandboxes do not all share the first.
+/// Restricts this process to `count` CPUs. They are picked at random, so that sandboxes do not all
+/// share the first.
 fn restrict_cpus(count: u64) -> io::Result<()> {
     let allowed = rustix::thread::sched_getaffinity(None)?;
-    let mut processors: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|number| allowed.is_set(*number)).collect();
+    let mut processors: Vec<usize> = (0..CpuSet::MAX_CPU)
+        .filter(|number| allowed.is_set(*number))
+        .collect();
     fastrand::shuffle(&mut processors);
 
     let mut chosen = CpuSet::new();
-    for cpu in processors.into_iter().take(usize::try_from(count).unwrap_or(usize::MAX)) {
+    for cpu in processors
+        .into_iter()
+        .take(usize::try_from(count).unwrap_or(usize::MAX))
+    {
         chosen.set(cpu);
     }
     Ok(rustix::thread::sched_setaffinity(None, &chosen)?)

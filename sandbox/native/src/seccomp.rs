@@ -1,6 +1,8 @@
-//! This module defines the sandbox's seccomp filter: a table of rules, and the code that compiles them to classic BPF.
+//! This module defines the sandbox's seccomp filter: a table of rules, and the code that compiles
+//! them to classic BPF.
 //!
-//! The filter needs several different actions in one program, including user notification. The `seccompiler` crate cannot express that.
+//! The filter needs several different actions in one program, including user notification. The
+//! `seccompiler` crate cannot express that.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,7 +16,8 @@ const AUDIT_ARCH: u32 = 0xc000_003e;
 const AUDIT_ARCH: u32 = 0xc000_00b7;
 /// x32 calls have this bit set in their number, and would slip past a list of denials.
 const X32_BIT: u32 = 0x4000_0000;
-/// The number of `fchmodat2`. Calls added since Linux 5.1 have the same number on every architecture.
+/// The number of `fchmodat2`. Calls added since Linux 5.1 have the same number on every
+/// architecture.
 pub const SYS_FCHMODAT2: c_long = 452;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 
@@ -56,11 +59,17 @@ const DENIED_SYSCALLS: &[c_long] = &[
     libc::SYS_delete_module,
 ];
 
-/// These calls fail with `ENOSYS`, because a filter cannot see their arguments. Programs then fall back to older calls.
-const UNIMPLEMENTED_SYSCALLS: &[c_long] =
-    &[libc::SYS_clone3, libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register];
+/// These calls fail with `ENOSYS`, because a filter cannot see their arguments. Programs then fall
+/// back to older calls.
+const UNIMPLEMENTED_SYSCALLS: &[c_long] = &[
+    libc::SYS_clone3,
+    libc::SYS_io_uring_setup,
+    libc::SYS_io_uring_enter,
+    libc::SYS_io_uring_register,
+];
 
-/// The calls that set a file's mode. Each comes with the index of its mode argument, and of its `open` flags if it has any.
+/// The calls that set a file's mode. Each comes with the index of its mode argument, and of its
+/// `open` flags if it has any.
 const MODE_SETTING_SYSCALLS: &[(c_long, u32, Option<u32>)] = &[
     (libc::SYS_fchmod, 1, None),
     (libc::SYS_fchmodat, 2, None),
@@ -77,7 +86,8 @@ const MODE_SETTING_SYSCALLS: &[(c_long, u32, Option<u32>)] = &[
     (libc::SYS_open, 2, Some(1)),
 ];
 
-/// One rule of the filter. The first rule whose call matches and whose conditions all hold gives the action. A call that matches no rule is allowed.
+/// One rule of the filter. The first rule whose call matches and whose conditions all hold gives
+/// the action. A call that matches no rule is allowed.
 struct Rule {
     syscall: c_long,
     /// Each condition, with the index of the argument that it tests.
@@ -95,11 +105,16 @@ enum Condition {
 
 /// Installs the sandbox's filter on the calling thread.
 ///
-/// With `notify_connect`, the filter also reports each `connect`. The descriptor for those reports is returned, if the kernel provides one.
+/// With `notify_connect`, the filter also reports each `connect`. The descriptor for those reports
+/// is returned, if the kernel provides one.
 pub(crate) fn install(writes_as_root: bool, notify_connect: bool) -> io::Result<Option<OwnedFd>> {
     let mut rules = rules(writes_as_root);
     if notify_connect {
-        rules.push(Rule { syscall: libc::SYS_connect, conditions: Vec::new(), action: libc::SECCOMP_RET_USER_NOTIF });
+        rules.push(Rule {
+            syscall: libc::SYS_connect,
+            conditions: Vec::new(),
+            action: libc::SECCOMP_RET_USER_NOTIF,
+        });
         if let Ok(listener) = install_filter_with_listener(&assemble(&rules)?) {
             return Ok(Some(listener));
         }
@@ -110,38 +125,68 @@ pub(crate) fn install(writes_as_root: bool, notify_connect: bool) -> io::Result<
     Ok(None)
 }
 
-/// Compiles the sandbox's filter with `extra_denials` added, for a process that needs fewer calls, such as QEMU.
-pub fn filter_with_denials(extra_denials: impl Iterator<Item = c_long>) -> io::Result<Vec<sock_filter>> {
+/// Compiles the sandbox's filter with `extra_denials` added, for a process that needs fewer calls,
+/// such as QEMU.
+pub fn filter_with_denials(
+    extra_denials: impl Iterator<Item = c_long>,
+) -> io::Result<Vec<sock_filter>> {
     let action = libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned();
     let writes_as_root = false;
-    let denials = extra_denials.map(|syscall| Rule { syscall, conditions: Vec::new(), action });
+    let denials = extra_denials.map(|syscall| Rule {
+        syscall,
+        conditions: Vec::new(),
+        action,
+    });
     let rules: Vec<_> = denials.chain(rules(writes_as_root)).collect();
     assemble(&rules)
 }
 
-/// Returns the rules for a sandbox. `writes_as_root` says whether the files that it creates may belong to root on the host.
+/// Returns the rules for a sandbox. `writes_as_root` says whether the files that it creates may
+/// belong to root on the host.
 fn rules(writes_as_root: bool) -> Vec<Rule> {
     let fail = |syscall, conditions: &[(u32, Condition)], errno: c_int| Rule {
         syscall,
         conditions: conditions.to_vec(),
         action: libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
     };
-    let mut rules: Vec<Rule> = DENIED_SYSCALLS.iter().map(|&syscall| fail(syscall, &[], libc::EPERM)).collect();
-    rules.extend(UNIMPLEMENTED_SYSCALLS.iter().map(|&syscall| fail(syscall, &[], libc::ENOSYS)));
-
-    // Every other namespace needs the capabilities that a new user namespace would give.
+    let mut rules: Vec<Rule> = DENIED_SYSCALLS
+        .iter()
+        .map(|&syscall| fail(syscall, &[], libc::EPERM))
+        .collect();
     rules.extend(
-        [libc::SYS_clone, libc::SYS_unshare]
-            .map(|syscall| fail(syscall, &[(0, Condition::HasAny(libc::CLONE_NEWUSER))], libc::EPERM)),
+        UNIMPLEMENTED_SYSCALLS
+            .iter()
+            .map(|&syscall| fail(syscall, &[], libc::ENOSYS)),
     );
 
-    // Some families, such as vsock, reach past a network namespace.
-    let families =
-        [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK].map(|family| (0, Condition::IsNot(family)));
-    rules.extend([libc::SYS_socket, libc::SYS_socketpair].map(|syscall| fail(syscall, &families, libc::EAFNOSUPPORT)));
+    // Every other namespace needs the capabilities that a new user namespace would give.
+    rules.extend([libc::SYS_clone, libc::SYS_unshare].map(|syscall| {
+        fail(
+            syscall,
+            &[(0, Condition::HasAny(libc::CLONE_NEWUSER))],
+            libc::EPERM,
+        )
+    }));
 
-    // `prctl(PR_SET_DUMPABLE, 0)` succeeds and does nothing, since weir's proxy could not tell which program an undumpable process is.
-    let becomes_undumpable = [(0, Condition::Is(libc::PR_SET_DUMPABLE)), (1, Condition::Is(0))];
+    // Some families, such as vsock, reach past a network namespace.
+    let families = [
+        libc::AF_UNIX,
+        libc::AF_INET,
+        libc::AF_INET6,
+        libc::AF_NETLINK,
+    ]
+    .map(|family| (0, Condition::IsNot(family)));
+    rules.extend(
+        [libc::SYS_socket, libc::SYS_socketpair]
+            .map(|syscall| fail(syscall, &families, libc::EAFNOSUPPORT)),
+    );
+
+    // `prctl(PR_SET_DUMPABLE, 0)` succeeds and does nothing, since weir's proxy could not tell
+    // which program an undumpable process is.
+    let becomes_undumpable = [
+        (0, Condition::Is(libc::PR_SET_DUMPABLE)),
+        (1, Condition::Is(0)),
+    ];
     rules.push(fail(libc::SYS_prctl, &becomes_undumpable, PRETEND_SUCCESS));
 
     if writes_as_root {
@@ -149,7 +194,11 @@ fn rules(writes_as_root: bool) -> Vec<Rule> {
         let set_id = Condition::HasAny((libc::S_ISUID | libc::S_ISGID).cast_signed());
         let creates = Condition::HasAny(libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY));
         for &(syscall, mode, flags) in MODE_SETTING_SYSCALLS {
-            let conditions: Vec<_> = flags.map(|flags| (flags, creates)).into_iter().chain([(mode, set_id)]).collect();
+            let conditions: Vec<_> = flags
+                .map(|flags| (flags, creates))
+                .into_iter()
+                .chain([(mode, set_id)])
+                .collect();
             rules.push(fail(syscall, &conditions, libc::EPERM));
         }
         // `openat2` takes its mode in a structure, which a filter cannot read.
@@ -181,13 +230,26 @@ fn assemble(rules: &[Rule]) -> io::Result<Vec<sock_filter>> {
         plain(RETURN, libc::SECCOMP_RET_KILL_PROCESS),
         plain(LOAD, NUMBER),
         jump(IF_AT_LEAST, X32_BIT, 0, 1),
-        plain(RETURN, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned()),
+        plain(
+            RETURN,
+            libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned(),
+        ),
     ];
-    for Rule { syscall, conditions, action } in rules {
+    for Rule {
+        syscall,
+        conditions,
+        action,
+    } in rules
+    {
         // Each condition takes two instructions, and a failed one jumps past the rule's `RETURN`.
         let mut to_end = u8::try_from(2 * conditions.len() + 1).map_err(io::Error::other)?;
         let number = u32::try_from(*syscall).map_err(io::Error::other)?;
-        code.push(jump(IF_EQUAL, number, 0, to_end + u8::from(!conditions.is_empty())));
+        code.push(jump(
+            IF_EQUAL,
+            number,
+            0,
+            to_end + u8::from(!conditions.is_empty()),
+        ));
         for &(argument, condition) in conditions {
             to_end -= 2;
             code.push(plain(LOAD, ARGUMENTS + ARGUMENT_BYTES * argument));

@@ -1,4 +1,5 @@
-//! This module names the steps of starting a sandbox, and suggests a fix for the usual ways in which each one fails.
+//! This module names the steps of starting a sandbox, and suggests a fix for the usual ways in
+//! which each one fails.
 
 use std::path::Path;
 use std::{fmt, fs, io};
@@ -38,7 +39,8 @@ pub enum SetupStep {
 }
 
 impl SetupStep {
-    /// Returns advice for this step's failure, beginning with a line break, or an empty string if there is none.
+    /// Returns advice for this step's failure, beginning with a line break, or an empty string if
+    /// there is none.
     pub(crate) fn hint(self, source: &io::Error) -> String {
         let errno = source.raw_os_error().unwrap_or(0);
         let is_denied = matches!(errno, libc::EPERM | libc::EACCES);
@@ -64,8 +66,12 @@ impl SetupStep {
                     container_hint()
                 );
             }
-            _ if errno == libc::EFBIG => "The limit on a file's size is too low for a sandbox; raise `ulimit -f`.",
-            SetupStep::Home => "Set WEIR_STATE_DIR to a directory that you can write, or use --ephemeral.",
+            _ if errno == libc::EFBIG => {
+                "The limit on a file's size is too low for a sandbox; raise `ulimit -f`."
+            }
+            SetupStep::Home => {
+                "Set WEIR_STATE_DIR to a directory that you can write, or use --ephemeral."
+            }
             SetupStep::MountPoint => {
                 "If an earlier run left a link or a file there in the sandbox's home, \
                  remove it."
@@ -115,10 +121,15 @@ impl fmt::Display for SetupStep {
 }
 
 fn sysctl(name: &str) -> Option<u32> {
-    fs::read_to_string(Path::new("/proc/sys").join(name)).ok()?.trim().parse().ok()
+    fs::read_to_string(Path::new("/proc/sys").join(name))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
 }
 
-/// Explains why user namespaces are denied. Three different causes give the same EPERM, so this looks at which sysctl is set.
+/// Explains why user namespaces are denied. Three different causes give the same EPERM, so this
+/// looks at which sysctl is set.
 fn user_namespace_hint(sysctl: impl Fn(&str) -> Option<u32>) -> String {
     if sysctl("kernel/apparmor_restrict_unprivileged_userns") == Some(1) {
         let binary = std::env::current_exe().unwrap_or_else(|_| "/usr/local/bin/weir".into());
@@ -163,7 +174,10 @@ mod tests {
     fn user_namespace_hint_matches_the_sysctl_that_is_set() {
         let apparmor = user_namespace_hint(|name| name.contains("apparmor").then_some(1));
         let binary = std::env::current_exe().unwrap();
-        assert!(apparmor.contains("userns,") && apparmor.contains(binary.to_str().unwrap()), "{apparmor}");
+        assert!(
+            apparmor.contains("userns,") && apparmor.contains(binary.to_str().unwrap()),
+            "{apparmor}"
+        );
         assert!(user_namespace_hint(|_| Some(0)).contains("unprivileged_userns_clone=1"));
         assert!(user_namespace_hint(|_| None).contains("denies user namespaces"));
     }

@@ -1,6 +1,7 @@
 //! This module builds a sandbox's trust stores, in each format that a client needs.
 //!
-//! The sandbox trusts the system's roots, the CA with which weir's proxy intercepts TLS, and any extra roots that weir is configured with.
+//! The sandbox trusts the system's roots, the CA with which weir's proxy intercepts TLS, and any
+//! extra roots that weir is configured with.
 
 mod java;
 mod nss;
@@ -14,13 +15,17 @@ use weir_limits::sandbox::SYSTEM_ROOTS_BYTES;
 
 use crate::well_known::SYSTEM_BUNDLES;
 
-/// Returns the system's root certificates, in PEM. A sandbox needs them because a tunnel shows the upstream server's own certificate.
+/// Returns the system's root certificates, in PEM. A sandbox needs them because a tunnel shows the
+/// upstream server's own certificate.
 pub fn system_roots() -> Vec<u8> {
     first_bundle(&SYSTEM_BUNDLES)
 }
 
 fn first_bundle(paths: &[&str]) -> Vec<u8> {
-    paths.iter().find_map(|path| weir_files::read(path, SYSTEM_ROOTS_BYTES.row().default).ok()).unwrap_or_default()
+    paths
+        .iter()
+        .find_map(|path| weir_files::read(path, SYSTEM_ROOTS_BYTES.row().default).ok())
+        .unwrap_or_default()
 }
 
 /// Encodes DER certificates as PEM.
@@ -59,14 +64,22 @@ pub fn java_store(mut roots: Vec<Vec<u8>>, ca_pem: &str) -> io::Result<Vec<u8>> 
     java::store(&roots).ok_or_else(|| rustix::io::Errno::INVAL.into())
 }
 
-/// Builds an NSS database with only the certificates in `ca_pem`. It is for Chromium, which has its own public roots.
+/// Builds an NSS database with only the certificates in `ca_pem`. It is for Chromium, which has its
+/// own public roots.
 pub fn nss_database(ca_pem: &str) -> io::Result<Vec<u8>> {
     nss::database(certificates(ca_pem)).ok_or_else(|| rustix::io::Errno::INVAL.into())
 }
 
 fn certificates(pem: &str) -> impl Iterator<Item = Vec<u8>> {
-    let blocks = pem.split("-----BEGIN CERTIFICATE-----").skip(1).filter_map(|block| block.split('-').next());
-    blocks.filter_map(|block| BASE64_STANDARD.decode(block.lines().map(str::trim).collect::<String>()).ok())
+    let blocks = pem
+        .split("-----BEGIN CERTIFICATE-----")
+        .skip(1)
+        .filter_map(|block| block.split('-').next());
+    blocks.filter_map(|block| {
+        BASE64_STANDARD
+            .decode(block.lines().map(str::trim).collect::<String>())
+            .ok()
+    })
 }
 
 #[cfg(test)]
@@ -80,7 +93,10 @@ mod tests {
         for (size, expected) in [(limit, limit), (limit + 1, 0)] {
             bundle.as_file().set_len(size).unwrap();
             // `/dev/zero` never ends, so it is skipped too.
-            assert_eq!(first_bundle(&["/dev/zero", bundle.path().to_str().unwrap()]).len() as u64, expected);
+            assert_eq!(
+                first_bundle(&["/dev/zero", bundle.path().to_str().unwrap()]).len() as u64,
+                expected
+            );
         }
     }
 }

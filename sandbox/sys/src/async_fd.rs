@@ -13,6 +13,7 @@ pub fn register_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
 
 /// Registers `fd` with the current runtime, for the given kinds of readiness.
 pub fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an owned descriptor stays open, under one number, for as long as the `AsyncFd` holds it.
+    // SAFETY: an owned descriptor stays open, under one number, for as long as the `AsyncFd` holds
+    // it.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }

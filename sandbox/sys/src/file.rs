@@ -16,10 +16,12 @@ const NETWORK_FILE_SYSTEMS: [rustix::fs::FsWord; 3] = [0x6969, 0xff53_4d42, 0xfe
 
 /// Returns whether some process has the file open for writing.
 ///
-/// This asks for a read lease, which the kernel denies while there is a writer. It returns `false` when the kernel cannot tell, as for another user's file.
+/// This asks for a read lease, which the kernel denies while there is a writer. It returns `false`
+/// when the kernel cannot tell, as for another user's file.
 pub fn is_being_written(file: &File) -> bool {
     let fd = file.as_raw_fd();
-    // SAFETY: these calls take only integers. A writer that arrives during the lease raises SIGURG, which is ignored by default.
+    // SAFETY: these calls take only integers. A writer that arrives during the lease raises SIGURG,
+    // which is ignored by default.
     let lease = unsafe {
         if libc::fcntl(fd, F_SETSIG, libc::SIGURG) == -1 {
             return false;
@@ -29,7 +31,8 @@ pub fn is_being_written(file: &File) -> bool {
         lease
     };
     // A network file system returns the same error when it merely has no lease to give.
-    let is_local = rustix::fs::fstatfs(file).is_ok_and(|stat| !NETWORK_FILE_SYSTEMS.contains(&stat.f_type));
+    let is_local =
+        rustix::fs::fstatfs(file).is_ok_and(|stat| !NETWORK_FILE_SYSTEMS.contains(&stat.f_type));
     is_local && lease.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
 }
 

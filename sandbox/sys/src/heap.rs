@@ -1,10 +1,12 @@
-//! This module makes the C library's allocator return free memory, so that the resident size follows what is in use.
+//! This module makes the C library's allocator return free memory, so that the resident size
+//! follows what is in use.
 
 use std::time::Duration;
 
 use rustix::time::ClockId;
 
-/// If the process has used less CPU time than this since the last trim, it cannot have freed enough to be worth another.
+/// If the process has used less CPU time than this since the last trim, it cannot have freed enough
+/// to be worth another.
 const MIN_CPU_TIME: Duration = Duration::from_millis(2);
 
 /// Returns free heap pages to the system periodically, unless the process has been idle.
@@ -34,12 +36,15 @@ fn cpu_time() -> Duration {
 
 #[cfg(target_env = "gnu")]
 mod allocator {
-    /// A block of this size or more gets a mapping of its own, which is returned as soon as the block is freed.
+    /// A block of this size or more gets a mapping of its own, which is returned as soon as the
+    /// block is freed.
     const MMAP_THRESHOLD_BYTES: libc::c_int = 128 << 10;
     /// The heap shrinks once this much is free at its top.
     const TRIM_THRESHOLD_BYTES: libc::c_int = 1 << 20;
 
-    /// Fixes glibc's thresholds, and limits it to one arena. By default, glibc raises both thresholds to fit the largest block that was freed. Buffers for HTTP bodies would then come from the heap, where the holes that they leave stay resident and no limit counts them.
+    /// Fixes glibc's thresholds, and limits it to one arena. By default, glibc raises both
+    /// thresholds to fit the largest block that was freed. Buffers for HTTP bodies would then come
+    /// from the heap, where the holes that they leave stay resident and no limit counts them.
     pub(super) fn tune() {
         for (parameter, value) in [
             (libc::M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES),

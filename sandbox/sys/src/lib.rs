@@ -1,6 +1,9 @@
 //! Safe wrappers for the Linux and libc calls that the standard library and rustix do not cover.
 //!
-//! This is the only crate in weir that may contain `unsafe` code. It depends on no other weir crate and makes no policy decisions. It also holds the primitives that the sandbox crates share: passing messages with file descriptors ([`message`]), resolving symbolic links ([`path`]), and serializing paths ([`serde_path`]).
+//! This is the only crate in weir that may contain `unsafe` code. It depends on no other weir crate
+//! and makes no policy decisions. It also holds the primitives that the sandbox crates share:
+//! passing messages with file descriptors ([`message`]), resolving symbolic links ([`path`]), and
+//! serializing paths ([`serde_path`]).
 #![allow(unsafe_code)]
 
 pub mod async_fd;

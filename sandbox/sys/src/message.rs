@@ -1,6 +1,8 @@
-//! This module sends length-prefixed JSON messages over a Unix socket, with file descriptors attached (`SCM_RIGHTS`).
+//! This module sends length-prefixed JSON messages over a Unix socket, with file descriptors
+//! attached (`SCM_RIGHTS`).
 //!
-//! weir uses it to talk to its own helper processes: a sandbox's init, and the process that watches git's files during a run.
+//! weir uses it to talk to its own helper processes: a sandbox's init, and the process that watches
+//! git's files during a run.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
@@ -8,7 +10,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,7 +20,11 @@ use serde::de::DeserializeOwned;
 const MAX_FDS: usize = 3;
 
 /// Sends one message, with `fds` attached.
-pub fn send(socket: &UnixStream, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+pub fn send(
+    socket: &UnixStream,
+    message: &impl Serialize,
+    fds: &[BorrowedFd<'_>],
+) -> io::Result<()> {
     let body = serde_json::to_vec(message)?;
     let length = u32::try_from(body.len()).map_err(|_| rustix::io::Errno::MSGSIZE)?;
     send_with_fds(socket, &[&length.to_ne_bytes()[..], &body].concat(), fds)
@@ -34,7 +41,12 @@ pub fn send_with_fds(socket: &UnixStream, frame: &[u8], fds: &[BorrowedFd<'_>]) 
     let mut rest = frame;
     while !rest.is_empty() {
         let sent = rustix::io::retry_on_intr(|| {
-            rustix::net::sendmsg(socket, &[IoSlice::new(rest)], &mut control, SendFlags::NOSIGNAL)
+            rustix::net::sendmsg(
+                socket,
+                &[IoSlice::new(rest)],
+                &mut control,
+                SendFlags::NOSIGNAL,
+            )
         })?;
         control.clear();
         rest = &rest[sent..];
@@ -42,8 +54,12 @@ pub fn send_with_fds(socket: &UnixStream, frame: &[u8], fds: &[BorrowedFd<'_>]) 
     Ok(())
 }
 
-/// Receives one message of at most `max_bytes`, and its descriptors. Fails with `UnexpectedEof` at the end of the stream.
-pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream, max_bytes: u64) -> io::Result<(T, Vec<OwnedFd>)> {
+/// Receives one message of at most `max_bytes`, and its descriptors. Fails with `UnexpectedEof` at
+/// the end of the stream.
+pub fn receive<T: DeserializeOwned>(
+    mut socket: &UnixStream,
+    max_bytes: u64,
+) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut header = [0; 4];
     let (received, fds) = receive_with_fds(socket, &mut header)?;
     socket.read_exact(&mut header[received..])?;
@@ -57,12 +73,18 @@ pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream, max_bytes: u64) -> 
     Ok((serde_json::from_slice(&body)?, fds))
 }
 
-/// Reads from the socket once. Returns the number of bytes that were read, and the descriptors that came with them.
+/// Reads from the socket once. Returns the number of bytes that were read, and the descriptors that
+/// came with them.
 pub fn receive_with_fds(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = rustix::io::retry_on_intr(|| {
-        rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        rustix::net::recvmsg(
+            &socket,
+            &mut [IoSliceMut::new(bytes)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
     })?;
 
     let mut fds = Vec::new();

@@ -1,6 +1,7 @@
 //! This module resolves the symbolic links in a path, and records each link that it follows.
 //!
-//! The links matter to a sandbox: one that lies in a writable directory could have been created by an earlier run.
+//! The links matter to a sandbox: one that lies in a writable directory could have been created by
+//! an earlier run.
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,7 +13,8 @@ use rustix::io::Errno;
 /// The kernel stops after following this many links (`MAXSYMLINKS`).
 const MAX_SYMLINKS: usize = 40;
 
-/// An absolute path with every symbolic link followed. Unlike with `canonicalize`, the path need not exist.
+/// An absolute path with every symbolic link followed. Unlike with `canonicalize`, the path need
+/// not exist.
 pub struct ResolvedPath {
     /// The path after resolution.
     pub path: PathBuf,
@@ -33,7 +35,11 @@ pub struct Symlink {
 impl ResolvedPath {
     /// Resolves `path`, which should be absolute.
     pub fn new(path: &Path) -> ResolvedPath {
-        let mut resolved = ResolvedPath { path: "/".into(), exists: true, links: Vec::new() };
+        let mut resolved = ResolvedPath {
+            path: "/".into(),
+            exists: true,
+            links: Vec::new(),
+        };
         resolved.walk(path);
         resolved
     }
@@ -60,7 +66,10 @@ impl ResolvedPath {
                     self.path.push(name);
                     match fs::read_link(&self.path) {
                         Ok(target) if self.links.len() < MAX_SYMLINKS => {
-                            self.links.push(Symlink { path: self.path.clone(), target: target.clone() });
+                            self.links.push(Symlink {
+                                path: self.path.clone(),
+                                target: target.clone(),
+                            });
                             self.path.pop();
                             self.walk(&target);
                         }
@@ -79,12 +88,25 @@ pub fn resolve_path(path: &Path) -> PathBuf {
     ResolvedPath::new(path).path
 }
 
-/// Opens `path` as a process whose root directory is `root` would. `resolve` adds to `RESOLVE_IN_ROOT`.
-pub fn open_in_root(root: impl AsFd, path: &Path, flags: OFlags, resolve: ResolveFlags) -> Result<OwnedFd, Errno> {
+/// Opens `path` as a process whose root directory is `root` would. `resolve` adds to
+/// `RESOLVE_IN_ROOT`.
+pub fn open_in_root(
+    root: impl AsFd,
+    path: &Path,
+    flags: OFlags,
+    resolve: ResolveFlags,
+) -> Result<OwnedFd, Errno> {
     const MAX_ATTEMPTS: usize = 8;
     for _ in 0..MAX_ATTEMPTS {
-        match rustix::fs::openat2(&root, path, flags, Mode::empty(), resolve | ResolveFlags::IN_ROOT) {
-            // The kernel gives up on `..` when anything on the machine is renamed or mounted during the lookup.
+        match rustix::fs::openat2(
+            &root,
+            path,
+            flags,
+            Mode::empty(),
+            resolve | ResolveFlags::IN_ROOT,
+        ) {
+            // The kernel gives up on `..` when anything on the machine is renamed or mounted during
+            // the lookup.
             Err(Errno::AGAIN) => {}
             result => return result,
         }
@@ -107,7 +129,10 @@ mod tests {
         symlink("loop", dir.join("loop")).unwrap();
 
         let resolved = ResolvedPath::new(&dir.join("link/../link/new"));
-        assert_eq!((resolved.path, resolved.exists, resolved.links.len()), (dir.join("real/new"), false, 2));
+        assert_eq!(
+            (resolved.path, resolved.exists, resolved.links.len()),
+            (dir.join("real/new"), false, 2)
+        );
         assert!(!ResolvedPath::new(&dir.join("loop")).exists);
     }
 }

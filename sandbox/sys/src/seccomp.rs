@@ -1,4 +1,5 @@
-//! This module installs seccomp filters, and receives the user notifications that a filter can send.
+//! This module installs seccomp filters, and receives the user notifications that a filter can
+//! send.
 //!
 //! The rules themselves are in the `seccomp` module of `weir-native`.
 
@@ -17,10 +18,12 @@ pub fn install_filter(code: &[sock_filter]) -> io::Result<()> {
     Ok(())
 }
 
-/// Installs a filter that returns `SECCOMP_RET_USER_NOTIF` for some calls, and returns the descriptor for a [`Listener`].
+/// Installs a filter that returns `SECCOMP_RET_USER_NOTIF` for some calls, and returns the
+/// descriptor for a [`Listener`].
 pub fn install_filter_with_listener(code: &[sock_filter]) -> io::Result<OwnedFd> {
     // Once the listener has received a call, only a fatal signal interrupts that call.
-    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    let flags =
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
     let returned = set_mode_filter(code, flags)?;
     // SAFETY: with `NEW_LISTENER`, the call returns a new descriptor.
     unsafe { new_fd(returned) }
@@ -28,9 +31,20 @@ pub fn install_filter_with_listener(code: &[sock_filter]) -> io::Result<OwnedFd>
 
 fn set_mode_filter(code: &[sock_filter], flags: libc::c_ulong) -> io::Result<i64> {
     let len = code.len().try_into().map_err(|_| Errno::TOOBIG)?;
-    let program = libc::sock_fprog { len, filter: code.as_ptr().cast_mut() };
-    // SAFETY: `program` points to `len` instructions, which outlive the call; the kernel copies them.
-    checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
+    let program = libc::sock_fprog {
+        len,
+        filter: code.as_ptr().cast_mut(),
+    };
+    // SAFETY: `program` points to `len` instructions, which outlive the call; the kernel copies
+    // them.
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            flags,
+            &raw const program,
+        )
+    })
 }
 
 /// The receiving end of a filter's user notifications.
@@ -48,7 +62,8 @@ pub enum Response {
 }
 
 impl Listener {
-    /// Wraps a descriptor that [`install_filter_with_listener`] returned, usually in another process.
+    /// Wraps a descriptor that [`install_filter_with_listener`] returned, usually in another
+    /// process.
     pub fn new(fd: OwnedFd) -> Listener {
         Listener(fd)
     }
@@ -64,7 +79,12 @@ impl Listener {
             // SAFETY: the structure is plain data. The request needs it zeroed, and fills it in.
             unsafe {
                 let mut call: Notification = mem::zeroed();
-                if libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) == 0 {
+                if libc::ioctl(
+                    self.0.as_raw_fd(),
+                    libc::SECCOMP_IOCTL_NOTIF_RECV,
+                    &raw mut call,
+                ) == 0
+                {
                     return Some(call);
                 }
             }
@@ -74,19 +94,36 @@ impl Listener {
     /// Returns whether the caller is still waiting, which proves that its pid has not been reused.
     pub fn is_pending(&self, call: &Notification) -> bool {
         // SAFETY: this request reads one `u64`.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const call.id) != -1 }
+        unsafe {
+            libc::ioctl(
+                self.0.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_ID_VALID,
+                &raw const call.id,
+            ) != -1
+        }
     }
 
     /// Lets the suspended call go on. This does nothing if the caller has died.
     pub fn respond(&self, call: &Notification, response: Response) {
         const USER_NOTIF_FLAG_CONTINUE: u32 = 1;
-        let mut reply = libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: 0 };
+        let mut reply = libc::seccomp_notif_resp {
+            id: call.id,
+            val: 0,
+            error: 0,
+            flags: 0,
+        };
         match response {
             Response::Continue => reply.flags = USER_NOTIF_FLAG_CONTINUE,
             Response::Return(Ok(())) => {}
             Response::Return(Err(errno)) => reply.error = -errno.raw_os_error(),
         }
         // SAFETY: this request reads one `seccomp_notif_resp`.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw mut reply) };
+        unsafe {
+            libc::ioctl(
+                self.0.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_SEND,
+                &raw mut reply,
+            )
+        };
     }
 }

@@ -1,6 +1,8 @@
-//! This module is a serde adapter for paths, which need not be UTF-8 although JSON's strings must be. Use it with `#[serde(with = "weir_sys::serde_path")]`.
+//! This module is a serde adapter for paths, which need not be UTF-8 although JSON's strings must
+//! be. Use it with `#[serde(with = "weir_sys::serde_path")]`.
 //!
-//! A path is written as a string if it is UTF-8, exactly as serde itself writes it, and as an array of bytes otherwise. Both forms are read.
+//! A path is written as a string if it is UTF-8, exactly as serde itself writes it, and as an array
+//! of bytes otherwise. Both forms are read.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -128,7 +130,10 @@ mod tests {
 
     #[test]
     fn only_a_path_that_is_not_utf8_is_written_as_bytes() {
-        let paths = Paths(vec!["/café".into(), OsString::from_vec(b"/\xe9".into()).into()]);
+        let paths = Paths(vec![
+            "/café".into(),
+            OsString::from_vec(b"/\xe9".into()).into(),
+        ]);
         let json = r#"["/café",[47,233]]"#;
         assert_eq!(serde_json::to_string(&paths).unwrap(), json);
         assert_eq!(serde_json::from_str::<Paths>(json).unwrap(), paths);

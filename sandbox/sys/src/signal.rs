@@ -21,7 +21,8 @@ pub fn signal_fd(signal: i32) -> io::Result<OwnedFd> {
 }
 
 fn signal_set(signals: &[i32]) -> libc::sigset_t {
-    // SAFETY: a signal set is plain data, which `sigemptyset` initialises and `sigaddset` changes in place.
+    // SAFETY: a signal set is plain data, which `sigemptyset` initialises and `sigaddset` changes
+    // in place.
     unsafe {
         let mut set = mem::zeroed();
         libc::sigemptyset(&raw mut set);
@@ -38,20 +39,24 @@ pub fn ignore(signal: i32) {
     unsafe { libc::signal(signal, libc::SIG_IGN) };
 }
 
-/// Sends `signal` to every other process that the caller may signal. For pid 1, that is the rest of its PID namespace.
+/// Sends `signal` to every other process that the caller may signal. For pid 1, that is the rest of
+/// its PID namespace.
 pub fn send_to_all(signal: i32) {
     // SAFETY: the call takes no pointer.
     unsafe { libc::kill(-1, signal) };
 }
 
-/// Stops this process as Ctrl-Z would, and with `whole_job` its process group too. Returns once the process is continued.
+/// Stops this process as Ctrl-Z would, and with `whole_job` its process group too. Returns once the
+/// process is continued.
 pub fn suspend(whole_job: bool) {
-    // SAFETY: only the two built-in dispositions are installed, and the handler that was there is put back.
+    // SAFETY: only the two built-in dispositions are installed, and the handler that was there is
+    // put back.
     unsafe {
         let mut handler: libc::sigaction = mem::zeroed();
         libc::sigaction(libc::SIGTSTP, ptr::null(), &raw mut handler);
         if whole_job {
-            // Our own copy of the signal could go to another thread and stop us later, after the terminal is raw again.
+            // Our own copy of the signal could go to another thread and stop us later, after the
+            // terminal is raw again.
             libc::signal(libc::SIGTSTP, libc::SIG_IGN);
             libc::kill(0, libc::SIGTSTP);
         }

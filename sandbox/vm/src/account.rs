@@ -11,7 +11,8 @@ use weir_native::well_known::{PROXY, TRUST_BUNDLE};
 const ROOT_ID: u32 = 0;
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The guest's user. It is fixed at boot, and is also stored in a run's record, so its field names are a stored format.
+/// The guest's user. It is fixed at boot, and is also stored in a run's record, so its field names
+/// are a stored format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GuestAccount {
     pub(crate) name: String,
@@ -19,7 +20,8 @@ pub struct GuestAccount {
     pub(crate) gid: u32,
     pub(crate) home: PathBuf,
     pub(crate) env: Vec<(OsString, OsString)>,
-    /// The ports on the guest's loopback interface whose connections go to the host (`--allow-host-port`).
+    /// The ports on the guest's loopback interface whose connections go to the host
+    /// (`--allow-host-port`).
     pub(crate) host_ports: Vec<u16>,
 }
 
@@ -31,7 +33,8 @@ pub(crate) struct Owner {
 }
 
 impl GuestAccount {
-    /// Creates the user of a long-lived guest, from the ids that the policy asks for and the `--env` settings.
+    /// Creates the user of a long-lived guest, from the ids that the policy asks for and the
+    /// `--env` settings.
     pub fn long_lived(
         user: Option<u32>,
         group: Option<u32>,
@@ -39,9 +42,18 @@ impl GuestAccount {
     ) -> Result<GuestAccount, weir_native::Error> {
         let mut variables = BTreeMap::new();
         environment::apply_overrides(&mut variables, env_overrides)?;
-        // The host user's own ids mean nothing on the guest's disk. Passing root's selects the default ids instead.
-        let owner = Owner { uid: sandbox_id(user, ROOT_ID)?, gid: sandbox_id(group, ROOT_ID)? };
-        Ok(GuestAccount::new("user".into(), owner, weir_backend::HOME.into(), variables))
+        // The host user's own ids mean nothing on the guest's disk. Passing root's selects the
+        // default ids instead.
+        let owner = Owner {
+            uid: sandbox_id(user, ROOT_ID)?,
+            gid: sandbox_id(group, ROOT_ID)?,
+        };
+        Ok(GuestAccount::new(
+            "user".into(),
+            owner,
+            weir_backend::HOME.into(),
+            variables,
+        ))
     }
 
     /// Creates a user whose environment is the guest's base variables, overridden by `variables`.
@@ -65,7 +77,10 @@ impl GuestAccount {
     }
 
     pub(crate) fn owner(&self) -> Owner {
-        Owner { uid: self.uid, gid: self.gid }
+        Owner {
+            uid: self.uid,
+            gid: self.gid,
+        }
     }
 }
 
@@ -82,5 +97,9 @@ fn base_variables(user: &str, home: &Path) -> BTreeMap<OsString, OsString> {
         ("WEIR_PROXY", format!("http://{PROXY}").into()),
     ];
     let trust = environment::TRUST_VARIABLES.map(|name| (name, TRUST_BUNDLE.into()));
-    general.into_iter().chain(trust).map(|(name, value)| (name.into(), value)).collect()
+    general
+        .into_iter()
+        .chain(trust)
+        .map(|(name, value)| (name.into(), value))
+        .collect()
 }

@@ -1,4 +1,5 @@
-//! Blocking access to the channel (the streams between host and guest), for synchronous code such as a copy of files. Every wait has a timeout, because the guest may never answer.
+//! Blocking access to the channel (the streams between host and guest), for synchronous code such
+//! as a copy of files. Every wait has a timeout, because the guest may never answer.
 
 use std::io::{self, Read, Write};
 use std::pin::pin;
@@ -15,7 +16,8 @@ use crate::channel::ChannelStream;
 
 /// Adapts a [`ChannelStream`] to [`Read`] and [`Write`].
 ///
-/// It fails unless a full frame's worth of bytes moves within each `vm.answer_timeout`, so a peer cannot keep it alive by trickling single bytes.
+/// It fails unless a full frame's worth of bytes moves within each `vm.answer_timeout`, so a peer
+/// cannot keep it alive by trickling single bytes.
 pub(crate) struct BlockingStream {
     stream: ChannelStream,
     limits: Limits,
@@ -26,7 +28,12 @@ pub(crate) struct BlockingStream {
 
 impl BlockingStream {
     pub(crate) fn new(stream: ChannelStream, limits: &Limits) -> BlockingStream {
-        BlockingStream { stream, limits: limits.clone(), deadline: answer_deadline(limits), transferred: 0 }
+        BlockingStream {
+            stream,
+            limits: limits.clone(),
+            deadline: answer_deadline(limits),
+            transferred: 0,
+        }
     }
 
     fn record_progress(&mut self, count: usize) {
@@ -73,9 +80,14 @@ pub(crate) fn timeout_error(limits: &Limits) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, limits.hit(ANSWER))
 }
 
-fn block_until<T>(deadline: Instant, limits: &Limits, future: impl Future<Output = T>) -> io::Result<T> {
+fn block_until<T>(
+    deadline: Instant,
+    limits: &Limits,
+    future: impl Future<Output = T>,
+) -> io::Result<T> {
     let waker = Waker::from(Arc::new(ThreadWaker(thread::current())));
-    // Tokio's cooperative budget is refilled only when a task yields to its runtime, which this loop never does.
+    // Tokio's cooperative budget is refilled only when a task yields to its runtime, which this
+    // loop never does.
     let mut future = pin!(tokio::task::coop::unconstrained(future));
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {

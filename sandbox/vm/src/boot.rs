@@ -1,4 +1,5 @@
-//! What the host and the guest's init must agree on to boot: the layout of the initramfs, and the settings in it.
+//! What the host and the guest's init must agree on to boot: the layout of the initramfs, and the
+//! settings in it.
 
 use std::{fs, io};
 
@@ -9,13 +10,15 @@ use crate::account::GuestAccount;
 /// The first argument that makes the `weir` binary act as a guest's init.
 pub(crate) const INIT_ARGUMENT: &str = "weir-guest-init";
 
-/// The initramfs directory that holds weir's binary and its libraries. It stays at this path once the image is mounted.
+/// The initramfs directory that holds weir's binary and its libraries. It stays at this path once
+/// the image is mounted.
 pub(crate) const WEIR_DIRECTORY: &str = "/.weir";
 
 /// The file in the initramfs that holds the [`BootConfig`].
 pub(crate) const BOOT_CONFIG_FILE: &str = "/.weir/boot.json";
 
-/// The drivers that Debian's cloud kernel does not have built in, in the order in which they must be loaded.
+/// The drivers that Debian's cloud kernel does not have built in, in the order in which they must
+/// be loaded.
 pub(crate) const KERNEL_MODULES: [&str; 10] = [
     "virtio_ring",
     "virtio",
@@ -37,7 +40,8 @@ pub(crate) struct BootConfig {
     pub(crate) max_processes: u64,
     /// Whether the host will want the guest's files even if the guest is killed.
     pub(crate) is_recoverable: bool,
-    /// The command that runs weir's binary in the guest. For a dynamically linked binary, it starts with the loader.
+    /// The command that runs weir's binary in the guest. For a dynamically linked binary, it starts
+    /// with the loader.
     pub(crate) weir_command: Vec<String>,
 }
 

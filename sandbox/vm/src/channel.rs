@@ -1,6 +1,9 @@
-//! The channel multiplexes many byte streams over one serial port, which is the VM's only way in or out.
+//! The channel multiplexes many byte streams over one serial port, which is the VM's only way in or
+//! out.
 //!
-//! `frame` defines the wire format, and `state` is the protocol's state machine, which does no I/O. `port` runs two threads that move frames between that state and the port, so a [`ChannelStream`] can be used from any thread or runtime.
+//! `frame` defines the wire format, and `state` is the protocol's state machine, which does no I/O.
+//! `port` runs two threads that move frames between that state and the port, so a [`ChannelStream`]
+//! can be used from any thread or runtime.
 
 mod frame;
 mod port;
@@ -42,19 +45,24 @@ impl Channel {
         Ok((Channel(shared), writer_thread))
     }
 
-    /// Opens a stream, waiting while `vm.streams` are already open. `header` tells the peer what the stream is for.
+    /// Opens a stream, waiting while `vm.streams` are already open. `header` tells the peer what
+    /// the stream is for.
     pub(crate) async fn open(&self, header: &[u8]) -> io::Result<ChannelStream> {
-        let id = poll_fn(|context| self.0.update(|state| state.open(header, context.waker()))).await?;
+        let id =
+            poll_fn(|context| self.0.update(|state| state.open(header, context.waker()))).await?;
         Ok(ChannelStream::new(Arc::clone(&self.0), id))
     }
 
-    /// Returns the next stream that the peer opens, with its header, or `None` once the channel has closed.
+    /// Returns the next stream that the peer opens, with its header, or `None` once the channel has
+    /// closed.
     pub(crate) async fn accept(&self) -> Option<(ChannelStream, Vec<u8>)> {
-        let (id, header) = poll_fn(|context| self.0.update(|state| state.accept(context.waker()))).await?;
+        let (id, header) =
+            poll_fn(|context| self.0.update(|state| state.accept(context.waker()))).await?;
         Some((ChannelStream::new(Arc::clone(&self.0), id), header))
     }
 
-    /// Begins an orderly shutdown, which resets every stream and asks the peer to send nothing more.
+    /// Begins an orderly shutdown, which resets every stream and asks the peer to send nothing
+    /// more.
     pub(crate) fn send_goodbye(&self) {
         self.0.update(ChannelState::send_goodbye);
     }

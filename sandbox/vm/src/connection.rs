@@ -1,13 +1,15 @@
 //! The header with which a guest announces each outbound connection to the host.
 //!
-//! The header is JSON, and a guest in a snapshot still sends it, so its names change only with the protocol's version.
+//! The header is JSON, and a guest in a snapshot still sends it, so its names change only with the
+//! protocol's version.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// Describes a connection that a program in the guest has made. The guest reports all of it, and the host cannot verify it.
+/// Describes a connection that a program in the guest has made. The guest reports all of it, and
+/// the host cannot verify it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GuestConnection {
     /// The listener in the guest that accepted the connection.
@@ -28,7 +30,8 @@ pub enum GuestListener {
     Captured,
     /// The explicit proxy at `$WEIR_PROXY`.
     Proxy,
-    /// The name server. Its stream always uses the framing of DNS over TCP, even for a query that came over UDP.
+    /// The name server. Its stream always uses the framing of DNS over TCP, even for a query that
+    /// came over UDP.
     Dns,
 }
 

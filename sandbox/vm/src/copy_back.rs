@@ -1,10 +1,15 @@
-//! The copy back brings the changes that a command made to its copies of the host's files, inside a VM, back to the host. It is a transaction with three phases.
+//! The copy back brings the changes that a command made to its copies of the host's files, inside a
+//! VM, back to the host. It is a transaction with three phases.
 //!
 //! 1. `stage` reads every change into a `staging` directory, within the limits, and syncs it.
-//! 2. `git` rejects whatever could make the host's git run a program, and `check` rejects whatever the host has changed meanwhile. A git directory that cannot be applied whole is rejected whole. The `conflict_store` keeps the guest's version of everything that is rejected.
+//! 2. `git` rejects whatever could make the host's git run a program, and `check` rejects whatever
+//!    the host has changed meanwhile. A git directory that cannot be applied whole is rejected
+//!    whole. The `conflict_store` keeps the guest's version of everything that is rejected.
 //! 3. `apply` renames the rest into place, and removes nothing until everything new is there.
 //!
-//! The guest's disk is the transaction's journal. It is kept until the last step has been synced, and a change that is already in place is recognized by its content. So a transaction that stops at any point is finished by running it again.
+//! The guest's disk is the transaction's journal. It is kept until the last step has been synced,
+//! and a change that is already in place is recognized by its content. So a transaction that stops
+//! at any point is finished by running it again.
 
 mod apply;
 mod attempt;
@@ -31,7 +36,8 @@ pub(crate) use self::staging::is_staging;
 use self::transaction::Transaction;
 
 impl Attempt<'_> {
-    /// Runs the transaction, and returns the changes that it did not apply. Call [`remove_staging`] afterwards, whatever the outcome.
+    /// Runs the transaction, and returns the changes that it did not apply. Call [`remove_staging`]
+    /// afterwards, whatever the outcome.
     pub(crate) fn run(&self, manifest: Manifest) -> io::Result<ConflictReport> {
         let mut transaction = Transaction::new(self, manifest);
         transaction.stage()?;

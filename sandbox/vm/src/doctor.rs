@@ -12,13 +12,26 @@ const LIMITS_NOTE: &str = "with exact ceilings on memory, processors, processes 
 /// Checks whether a VM can start on this machine, and whether it would use KVM.
 pub fn check_support(images: &ImageStore) -> DoctorCheck {
     let (status, detail) = if let Err(error) = check_prerequisites(images) {
-        (CheckStatus::Limited, format!("`--backend vm` cannot be used yet: {error}"))
+        (
+            CheckStatus::Limited,
+            format!("`--backend vm` cannot be used yet: {error}"),
+        )
     } else if let Some(reason) = kvm_unavailable_reason() {
-        (CheckStatus::Limited, format!("QEMU would run in slow software emulation ({reason}), {LIMITS_NOTE}"))
+        (
+            CheckStatus::Limited,
+            format!("QEMU would run in slow software emulation ({reason}), {LIMITS_NOTE}"),
+        )
     } else {
-        (CheckStatus::Passed, format!("QEMU would use KVM, {LIMITS_NOTE}"))
+        (
+            CheckStatus::Passed,
+            format!("QEMU would use KVM, {LIMITS_NOTE}"),
+        )
     };
-    DoctorCheck { name: "vm", status, detail }
+    DoctorCheck {
+        name: "vm",
+        status,
+        detail,
+    }
 }
 
 fn check_prerequisites(images: &ImageStore) -> Result<(), VmError> {

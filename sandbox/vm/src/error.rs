@@ -55,7 +55,8 @@ pub enum VmError {
     /// One of a run's files is damaged, or was written by another version of weir.
     #[error("{0} is damaged, or was written by another version of weir")]
     RunFormat(PathBuf),
-    /// The host could not read or write the file that holds the guest's disk, so the guest was stopped.
+    /// The host could not read or write the file that holds the guest's disk, so the guest was
+    /// stopped.
     #[error("the VM was stopped, because its disk in the state directory failed: {0}")]
     Disk(String),
     /// Copying the guest's changes back stopped before all of them were on the host.
@@ -90,7 +91,8 @@ pub enum VmError {
 }
 
 fn path_suffix(path: Option<&Path>) -> String {
-    path.map(|path| format!(" {}", path.display())).unwrap_or_default()
+    path.map(|path| format!(" {}", path.display()))
+        .unwrap_or_default()
 }
 
 /// Converts an I/O error into a [`VmError::Operation`] that names what was being done.
@@ -103,10 +105,18 @@ pub(crate) trait ErrorContext<T> {
 
 impl<T, E: Into<io::Error>> ErrorContext<T> for Result<T, E> {
     fn context(self, action: &'static str) -> Result<T, VmError> {
-        self.map_err(|source| VmError::Operation { action, path: None, source: source.into() })
+        self.map_err(|source| VmError::Operation {
+            action,
+            path: None,
+            source: source.into(),
+        })
     }
 
     fn context_at(self, action: &'static str, path: &Path) -> Result<T, VmError> {
-        self.map_err(|source| VmError::Operation { action, path: Some(path.into()), source: source.into() })
+        self.map_err(|source| VmError::Operation {
+            action,
+            path: Some(path.into()),
+            source: source.into(),
+        })
     }
 }

@@ -11,7 +11,8 @@ use crate::connection::GuestConnection;
 use crate::copy_back::{Attempt, ChangeSource, Manifest, WritableTree, remove_staging};
 use crate::tree;
 
-/// Feeds each chunk to the host's end of a channel (the streams on a VM's serial port), as if a guest had sent it, and exercises the streams that result.
+/// Feeds each chunk to the host's end of a channel (the streams on a VM's serial port), as if a
+/// guest had sent it, and exercises the streams that result.
 pub fn channel<'a>(chunks: impl Iterator<Item = &'a [u8]>, limits: &Limits) {
     let mut state = ChannelState::new(Side::Host, limits);
     let waker = Waker::noop();
@@ -50,12 +51,18 @@ pub fn channel<'a>(chunks: impl Iterator<Item = &'a [u8]>, limits: &Limits) {
     }
 }
 
-/// Copies `stream` back to the tree at `root`, as the changes of a guest that may not write under `read_only`.
+/// Copies `stream` back to the tree at `root`, as the changes of a guest that may not write under
+/// `read_only`.
 pub fn tree(root: &Path, read_only: &Path, conflicts_dir: PathBuf, stream: &[u8]) {
     let limits = Limits::default();
-    let Ok(listing) = tree::scan(root, |_| true, &limits) else { return };
-    let tree =
-        WritableTree { guest_path: root.into(), root: root.into(), writable: [(read_only.into(), false)].into() };
+    let Ok(listing) = tree::scan(root, |_| true, &limits) else {
+        return;
+    };
+    let tree = WritableTree {
+        guest_path: root.into(),
+        root: root.into(),
+        writable: [(read_only.into(), false)].into(),
+    };
     let mut manifest = Manifest::default();
     manifest.add_tree(tree.clone(), &listing, &limits);
 

@@ -1,4 +1,5 @@
-//! The images that guests boot from. An image's files never change once it has been published under a name.
+//! The images that guests boot from. An image's files never change once it has been published under
+//! a name.
 //!
 //! ```text
 //! STATE/images/NAME/

@@ -1,6 +1,7 @@
 //! Builds the initramfs that a guest boots from.
 //!
-//! It holds the kernel modules and this very binary, which becomes the guest's init. A dynamically linked binary brings its own loader and libraries, so init depends on nothing in the image.
+//! It holds the kernel modules and this very binary, which becomes the guest's init. A dynamically
+//! linked binary brings its own loader and libraries, so init depends on nothing in the image.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -20,7 +21,8 @@ pub(crate) struct Initramfs {
 }
 
 impl Initramfs {
-    /// Builds the initramfs, starting with `modules`, which is the image's cpio archive of kernel modules.
+    /// Builds the initramfs, starting with `modules`, which is the image's cpio archive of kernel
+    /// modules.
     ///
     /// The other arguments are the fields of the same names in [`BootConfig`].
     pub(crate) fn build(
@@ -40,7 +42,10 @@ impl Initramfs {
         // A statically linked binary has no libraries, and is run directly.
         let mut weir_command = Vec::new();
         for Library { path, is_loader } in loaded_libraries() {
-            let name = format!("{WEIR_DIRECTORY}/{}", path.file_name().unwrap_or_default().display());
+            let name = format!(
+                "{WEIR_DIRECTORY}/{}",
+                path.file_name().unwrap_or_default().display()
+            );
             archive.add_executable(&name, &File::open(&path)?)?;
             if is_loader {
                 weir_command = vec![name, "--library-path".into(), WEIR_DIRECTORY.into()];
@@ -48,13 +53,22 @@ impl Initramfs {
         }
         weir_command.push(binary);
 
-        let config = BootConfig { account: account.clone(), max_processes, is_recoverable, weir_command };
+        let config = BootConfig {
+            account: account.clone(),
+            max_processes,
+            is_recoverable,
+            weir_command,
+        };
         archive.add_file(BOOT_CONFIG_FILE, &serde_json::to_vec(&config)?)?;
-        Ok(Initramfs { file, weir_command: config.weir_command })
+        Ok(Initramfs {
+            file,
+            weir_command: config.weir_command,
+        })
     }
 }
 
-/// Appends entries to a cpio archive in the `newc` format. The kernel needs no trailer, so one archive can continue another.
+/// Appends entries to a cpio archive in the `newc` format. The kernel needs no trailer, so one
+/// archive can continue another.
 pub(crate) struct CpioWriter<'a>(pub(crate) &'a File);
 
 impl CpioWriter<'_> {
@@ -70,7 +84,8 @@ impl CpioWriter<'_> {
         self.write_header(name, libc::S_IFDIR | 0o755, 0)
     }
 
-    /// Adds an ELF file without its symbols and debugging sections, which the guest would copy at boot and keep in every snapshot.
+    /// Adds an ELF file without its symbols and debugging sections, which the guest would copy at
+    /// boot and keep in every snapshot.
     fn add_executable(&mut self, name: &str, elf: &File) -> io::Result<()> {
         let size = end_of_segments(elf)?;
         self.write_header(name, libc::S_IFREG | 0o755, size)?;
@@ -83,7 +98,8 @@ impl CpioWriter<'_> {
     fn write_header(&mut self, name: &str, mode: u32, size: u64) -> io::Result<()> {
         let name = name.trim_start_matches('/');
         let name_size = name.len() as u64 + 1;
-        // The fields are the inode, mode, uid, gid, link count, mtime, size, four device numbers, name size and checksum.
+        // The fields are the inode, mode, uid, gid, link count, mtime, size, four device numbers,
+        // name size and checksum.
         let fields = [0, mode.into(), 0, 0, 1, 0, size, 0, 0, 0, 0, name_size, 0];
         let hex_fields = fields.map(|field| format!("{field:08x}")).concat();
         let header = format!("{}{hex_fields}{name}\0", Self::MAGIC);

@@ -1,8 +1,14 @@
 //! The VM backend runs a guest with its own kernel under QEMU, with no network device.
 //!
-//! [`Vm::start`] boots an [`Image`], or restores a snapshot (`qemu`, `snapshot`). The guest's init is this same binary, which the host packs into an `initramfs` and which enters at [`guest::enter_if_guest`]. All traffic between host and guest crosses one serial port, which `channel` multiplexes into streams. The host opens a stream for each call that it makes (`message`), and the guest opens one for each outbound connection ([`GuestConnection`]).
+//! [`Vm::start`] boots an [`Image`], or restores a snapshot (`qemu`, `snapshot`). The guest's init
+//! is this same binary, which the host packs into an `initramfs` and which enters at
+//! [`guest::enter_if_guest`]. All traffic between host and guest crosses one serial port, which
+//! `channel` multiplexes into streams. The host opens a stream for each call that it makes
+//! (`message`), and the guest opens one for each outbound connection ([`GuestConnection`]).
 //!
-//! No file system is shared. For `weir run`, a [`CopyPlan`] selects the host's directories, [`CopyIn`] sends copies of them (`tree`), and a [`VmRun`] later applies the guest's changes to the host as a transaction (`copy_back`).
+//! No file system is shared. For `weir run`, a [`CopyPlan`] selects the host's directories,
+//! [`CopyIn`] sends copies of them (`tree`), and a [`VmRun`] later applies the guest's changes to
+//! the host as a transaction (`copy_back`).
 //!
 //! The host trusts nothing that the guest sends. `docs/vm.md` describes the guarantees.
 

@@ -1,6 +1,9 @@
 //! The calls that the host makes to the guest's init, and the framing of messages on a stream.
 //!
-//! Each call has its own stream, whose header is a [`HostCall`] as JSON. Any further message on the stream is a four-byte little-endian length followed by JSON. A guest that is restored from a snapshot runs the init that it booted with, so the names on the wire change only together with [`PROTOCOL_VERSION`].
+//! Each call has its own stream, whose header is a [`HostCall`] as JSON. Any further message on the
+//! stream is a four-byte little-endian length followed by JSON. A guest that is restored from a
+//! snapshot runs the init that it booted with, so the names on the wire change only together with
+//! [`PROTOCOL_VERSION`].
 //!
 //! A *tree* is a directory or file of the host's that is copied into the guest.
 
@@ -13,25 +16,31 @@ use serde::{Deserialize, Serialize};
 use weir_limits::Limits;
 use weir_limits::vm::MESSAGE_BYTES;
 
-/// The byte that the host sends on the serial port after each boot or resume. Raise it for any change that a guest in a snapshot would not understand.
+/// The byte that the host sends on the serial port after each boot or resume. Raise it for any
+/// change that a guest in a snapshot would not understand.
 pub(crate) const PROTOCOL_VERSION: u8 = 1;
 
-/// The purpose of a stream that the host opens. The guest answers with a [`CallOutcome`], unless a variant says otherwise.
+/// The purpose of a stream that the host opens. The guest answers with a [`CallOutcome`], unless a
+/// variant says otherwise.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum HostCall {
-    /// Connects the stream to the agent, which is weir's process in the guest that runs commands. There is no other answer.
+    /// Connects the stream to the agent, which is weir's process in the guest that runs commands.
+    /// There is no other answer.
     Agent,
-    /// Connects the stream to this port on the guest's loopback interface. There is no other answer.
+    /// Connects the stream to this port on the guest's loopback interface. There is no other
+    /// answer.
     Connect(u16),
     /// Adds these PEM certificates to the guest's trust store.
     Trust(String),
-    /// Does the same for certificates that do not fit in a stream's header. The PEM follows as a message.
+    /// Does the same for certificates that do not fit in a stream's header. The PEM follows as a
+    /// message.
     TrustBundle,
     /// Sets the guest's clock.
     SetClock(SystemTime),
     /// Resolves the symbolic links in this path. The answer is an `Option<PathBuf>`.
     Resolve(OsString),
-    /// Lists a few git repositories in this directory that are not copies of the host's. The answer is their names.
+    /// Lists a few git repositories in this directory that are not copies of the host's. The answer
+    /// is their names.
     Repositories(OsString),
     /// Flushes the guest's file systems to its disk.
     Sync,
@@ -53,9 +62,11 @@ pub(crate) enum HostCall {
     /// Writes the baselines to the guest's disk, because the command is about to start.
     #[serde(rename = "Begin")]
     SaveBaselines,
-    /// Kills the user's processes. The outcome is followed by the entries of this tree that differ from its baseline.
+    /// Kills the user's processes. The outcome is followed by the entries of this tree that differ
+    /// from its baseline.
     Changes(OsString),
-    /// Kills the user's processes. The outcome is followed by every entry at and under one directory of a tree.
+    /// Kills the user's processes. The outcome is followed by every entry at and under one
+    /// directory of a tree.
     Directory { tree: OsString, directory: OsString },
 }
 
@@ -66,13 +77,19 @@ pub(crate) enum GeneratedFile {
     Link { path: OsString, target: OsString },
     /// A file that root owns, so that the user cannot change it.
     File { path: OsString, text: String },
-    /// A file in the home directory, which the user owns. Without `merge`, an existing file is kept instead.
-    InHome { path: OsString, text: String, merge: bool },
+    /// A file in the home directory, which the user owns. Without `merge`, an existing file is kept
+    /// instead.
+    InHome {
+        path: OsString,
+        text: String,
+        merge: bool,
+    },
     /// The well-known link to the program that the command `name` resolves to from `workdir`.
     Command { name: OsString, workdir: OsString },
 }
 
-/// The guest's answer to a call, as it is on the wire. The error is the guest's text, and is untrusted.
+/// The guest's answer to a call, as it is on the wire. The error is the guest's text, and is
+/// untrusted.
 pub(crate) type CallOutcome = Result<(), String>;
 
 /// Writes one message.
@@ -83,11 +100,16 @@ pub(crate) fn send<T: Serialize>(writer: &mut impl Write, message: &T) -> io::Re
 }
 
 /// Reads one message of at most `vm.message_bytes`.
-pub(crate) fn receive<T: DeserializeOwned>(reader: &mut impl Read, limits: &Limits) -> io::Result<T> {
+pub(crate) fn receive<T: DeserializeOwned>(
+    reader: &mut impl Read,
+    limits: &Limits,
+) -> io::Result<T> {
     let mut prefix = [0; size_of::<u32>()];
     reader.read_exact(&mut prefix)?;
     let length = u32::from_le_bytes(prefix) as usize;
-    limits.check(MESSAGE_BYTES, length).map_err(io::Error::other)?;
+    limits
+        .check(MESSAGE_BYTES, length)
+        .map_err(io::Error::other)?;
 
     let mut body = vec![0; length];
     reader.read_exact(&mut body)?;
@@ -109,13 +131,19 @@ mod tests {
         let limits = Limits::default();
         let max_bytes = limits.size(MESSAGE_BYTES);
         let mut bytes = Vec::new();
-        // JSON adds two quotes, so the first message is at the limit and the second is one byte over it.
+        // JSON adds two quotes, so the first message is at the limit and the second is one byte
+        // over it.
         send(&mut bytes, &"x".repeat(max_bytes - 2)).unwrap();
         send(&mut bytes, &"x".repeat(max_bytes - 1)).unwrap();
 
         let mut unread = &bytes[..];
         assert!(receive::<String>(&mut unread, &limits).is_ok());
-        assert!(receive::<String>(&mut unread, &limits).unwrap_err().to_string().contains("vm.message_bytes"));
+        assert!(
+            receive::<String>(&mut unread, &limits)
+                .unwrap_err()
+                .to_string()
+                .contains("vm.message_bytes")
+        );
         assert_eq!(unread.len(), max_bytes + 1);
     }
 }

@@ -1,4 +1,5 @@
-//! These modules run QEMU: its virtual `hardware`, its `command` line, the `jail` that confines it, the running `process`, and `qmp`, the protocol that controls it.
+//! These modules run QEMU: its virtual `hardware`, its `command` line, the `jail` that confines it,
+//! the running `process`, and `qmp`, the protocol that controls it.
 
 mod command;
 mod hardware;

@@ -1,4 +1,5 @@
-//! The state that `weir run` keeps on disk for a VM, so that the guest's changes can be recovered after a crash.
+//! The state that `weir run` keeps on disk for a VM, so that the guest's changes can be recovered
+//! after a crash.
 //!
 //! ```text
 //! STATE/vm-runs/ID/  locked for as long as a process is working on the run
@@ -38,7 +39,8 @@ const ENDED_MARKER: &str = "ended";
 const APPLYING_MARKER: &str = "applying";
 const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The locked directory of one run. Dropping it deletes the directory, unless it may hold changes that are not yet on the host.
+/// The locked directory of one run. Dropping it deletes the directory, unless it may hold changes
+/// that are not yet on the host.
 pub struct VmRun {
     id: String,
     state_dir: PathBuf,
@@ -68,10 +70,19 @@ enum GuestOrigin {
 
 impl VmRun {
     /// Locks a run's existing directory, or returns `None` if another process holds the lock.
-    pub(crate) fn try_lock(id: &str, directory: PathBuf, state_dir: &Path) -> io::Result<Option<VmRun>> {
+    pub(crate) fn try_lock(
+        id: &str,
+        directory: PathBuf,
+        state_dir: &Path,
+    ) -> io::Result<Option<VmRun>> {
         let lock = File::open(&directory)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(VmRun { id: id.into(), state_dir: state_dir.into(), directory, _lock: lock })),
+            Ok(()) => Ok(Some(VmRun {
+                id: id.into(),
+                state_dir: state_dir.into(),
+                directory,
+                _lock: lock,
+            })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error),
         }
@@ -92,33 +103,57 @@ impl VmRun {
         VmStorage::Run(&self.directory)
     }
 
-    /// Durably records what was copied into the guest. From then on, the run is kept until its changes are copied back or discarded.
+    /// Durably records what was copied into the guest. From then on, the run is kept until its
+    /// changes are copied back or discarded.
     pub fn begin(&self, copy_in: CopyIn, limits: &Limits) -> Result<(), VmError> {
-        let account = GuestAccount { env: Vec::new(), host_ports: Vec::new(), ..copy_in.plan.account().clone() };
+        let account = GuestAccount {
+            env: Vec::new(),
+            host_ports: Vec::new(),
+            ..copy_in.plan.account().clone()
+        };
         let workdir = copy_in.plan.workdir().into();
-        let record = RunRecord { format: RECORD_FORMAT, workdir, account, memory: limits.get(MEMORY) };
+        let record = RunRecord {
+            format: RECORD_FORMAT,
+            workdir,
+            account,
+            memory: limits.get(MEMORY),
+        };
 
         let write = || {
-            let mut manifest_file = BufWriter::new(File::create_new(self.directory.join(MANIFEST_FILE))?);
+            let mut manifest_file =
+                BufWriter::new(File::create_new(self.directory.join(MANIFEST_FILE))?);
             serde_json::to_writer(&mut manifest_file, &copy_in.manifest)?;
             manifest_file.into_inner()?.sync_all()?;
-            weir_files::replace(self.directory.join(RECORD_FILE), serde_json::to_vec(&record)?, 0o600)?;
+            weir_files::replace(
+                self.directory.join(RECORD_FILE),
+                serde_json::to_vec(&record)?,
+                0o600,
+            )?;
             // The run's directory and `vm-runs` may both be new, so their parents are synced too.
-            self.directory.ancestors().skip(1).take(2).try_for_each(|ancestor| File::open(ancestor)?.sync_all())
+            self.directory
+                .ancestors()
+                .skip(1)
+                .take(2)
+                .try_for_each(|ancestor| File::open(ancestor)?.sync_all())
         };
         write().context_at("write to", &self.directory)
     }
 
-    /// Kills whatever still runs in the guest, and applies the guest's changes to the host, which is called the copy back. After an error, the run is kept.
+    /// Kills whatever still runs in the guest, and applies the guest's changes to the host, which
+    /// is called the copy back. After an error, the run is kept.
     ///
-    /// Setting `interrupted` stops the copy, unless it has already begun to change the host's files.
+    /// Setting `interrupted` stops the copy, unless it has already begun to change the host's
+    /// files.
     pub fn copy_back(&self, vm: &Vm, interrupted: &AtomicBool) -> Result<ConflictReport, VmError> {
         self.attempt_copy_back(vm, interrupted, GuestOrigin::Original)
     }
 
-    /// Boots the guest from the run's disk, with no command and no network, and applies its changes to the host.
+    /// Boots the guest from the run's disk, with no command and no network, and applies its changes
+    /// to the host.
     pub fn recover(&self) -> Result<ConflictReport, VmError> {
-        let RunRecord { account, memory, .. } = self.read_record()?;
+        let RunRecord {
+            account, memory, ..
+        } = self.read_record()?;
 
         // The run may have failed on one of these limits, so they get their highest values.
         let highest = [TREE_ENTRIES, DISK, ANSWER].map(|limit| (limit, limit.row().ceiling));
@@ -131,8 +166,12 @@ impl VmRun {
 
         // The run already has links to its own image, so the name is not used.
         let images = ImageStore::new(&self.state_dir);
-        let options =
-            VmOptions { images: &images, image_name: ImageStore::DEFAULT, storage: self.storage(), account: &account };
+        let options = VmOptions {
+            images: &images,
+            image_name: ImageStore::DEFAULT,
+            storage: self.storage(),
+            account: &account,
+        };
         let (vm, _always_cold) = Vm::start(&options, &Limits::new(&settings))?;
         vm.finish_offline_boot()?;
         let never_interrupted = AtomicBool::new(false);
@@ -141,7 +180,10 @@ impl VmRun {
 
     /// Deletes the run, and with it the changes that are not on the host.
     pub fn discard(&self) -> Result<(), VmError> {
-        let trees = self.read_manifest().map(|manifest| manifest.trees).unwrap_or_default();
+        let trees = self
+            .read_manifest()
+            .map(|manifest| manifest.trees)
+            .unwrap_or_default();
         remove_staging(&self.id, &trees, &self.directory);
         self.remove_record()
     }
@@ -178,10 +220,15 @@ impl VmRun {
             Ok(())
         };
 
-        // A guest that was killed may have been halfway through rewriting a file, so the host's versions are backed up.
+        // A guest that was killed may have been halfway through rewriting a file, so the host's
+        // versions are backed up.
         let conflicts_root = self.state_dir.join("conflicts");
         let was_killed = origin == GuestOrigin::Recovery && !self.has_marker(ENDED_MARKER);
-        let backup_dir = if was_killed { Some(conflicts_root.join(format!("{}-replaced", self.id))) } else { None };
+        let backup_dir = if was_killed {
+            Some(conflicts_root.join(format!("{}-replaced", self.id)))
+        } else {
+            None
+        };
         let attempt = Attempt {
             run_id: &self.id,
             source: vm,
@@ -206,9 +253,11 @@ impl VmRun {
         Ok(report)
     }
 
-    /// Locks the state directory, so that runs that end together apply their changes one after another.
+    /// Locks the state directory, so that runs that end together apply their changes one after
+    /// another.
     ///
-    /// It gives up after `vm.answer_timeout`. Going ahead without the lock is safe, because each step checks its own path again.
+    /// It gives up after `vm.answer_timeout`. Going ahead without the lock is safe, because each
+    /// step checks its own path again.
     fn wait_for_apply_lock(&self, interrupted: &AtomicBool, limits: &Limits) -> Option<File> {
         let lock = File::open(&self.state_dir).ok()?;
         let deadline = blocking::answer_deadline(limits);
@@ -222,15 +271,20 @@ impl VmRun {
     }
 
     fn create_marker(&self, name: &str) -> io::Result<()> {
-        weir_files::replace(self.directory.join(name), "", 0o600)
-            .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", self.directory.display())))
+        weir_files::replace(self.directory.join(name), "", 0o600).map_err(|error| {
+            io::Error::new(
+                error.kind(),
+                format!("{}: {error}", self.directory.display()),
+            )
+        })
     }
 
     fn has_marker(&self, name: &str) -> bool {
         self.directory.join(name).exists()
     }
 
-    /// Returns `false` only if the record is known to be absent, so that an I/O error never costs the user the guest's disk.
+    /// Returns `false` only if the record is known to be absent, so that an I/O error never costs
+    /// the user the guest's disk.
     pub(crate) fn may_have_changes(&self) -> bool {
         match self.directory.join(RECORD_FILE).symlink_metadata() {
             Ok(_) => true,
@@ -240,7 +294,8 @@ impl VmRun {
 
     fn read_record(&self) -> Result<RunRecord, VmError> {
         let path = self.directory.join(RECORD_FILE);
-        let json = weir_files::read(&path, MESSAGE_BYTES.row().default).context_at("read", &path)?;
+        let json =
+            weir_files::read(&path, MESSAGE_BYTES.row().default).context_at("read", &path)?;
         match serde_json::from_slice::<RunRecord>(&json) {
             Ok(record) if record.format == RECORD_FORMAT => Ok(record),
             _ => Err(VmError::RunFormat(path)),

@@ -1,4 +1,5 @@
-//! The directory `STATE/vm-runs`, which has a subdirectory for each `weir run` whose changes are not yet back on the host.
+//! The directory `STATE/vm-runs`, which has a subdirectory for each `weir run` whose changes are
+//! not yet back on the host.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -31,34 +32,57 @@ impl RunStore {
     /// Returns the store in `state_dir`, without creating anything.
     pub fn new(state_dir: &Path) -> RunStore {
         // The copy back opens paths without following symbolic links, so this path must have none.
-        let state_dir = resolve_path(&path::absolute(state_dir).unwrap_or_else(|_| state_dir.into()));
-        RunStore { runs_dir: state_dir.join("vm-runs"), state_dir }
+        let state_dir =
+            resolve_path(&path::absolute(state_dir).unwrap_or_else(|_| state_dir.into()));
+        RunStore {
+            runs_dir: state_dir.join("vm-runs"),
+            state_dir,
+        }
     }
 
     /// Creates and locks the directory of a new run.
     pub fn create(&self) -> Result<VmRun, VmError> {
         let create = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.runs_dir)?;
-            // Until the new directory is locked, `unfinished` would mistake it for a killed run's, and delete it.
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&self.runs_dir)?;
+            // Until the new directory is locked, `unfinished` would mistake it for a killed run's,
+            // and delete it.
             let store_lock = File::open(&self.runs_dir)?;
             store_lock.lock_shared()?;
 
-            let id = format!("{:0ID_DIGITS$x}", fastrand::u64(..1 << (BITS_PER_HEX_DIGIT * ID_DIGITS)));
-            DirBuilder::new().mode(0o700).create(self.runs_dir.join(&id))?;
-            self.try_lock(&id)?.ok_or(io::Error::from(io::ErrorKind::WouldBlock))
+            let id = format!(
+                "{:0ID_DIGITS$x}",
+                fastrand::u64(..1 << (BITS_PER_HEX_DIGIT * ID_DIGITS))
+            );
+            DirBuilder::new()
+                .mode(0o700)
+                .create(self.runs_dir.join(&id))?;
+            self.try_lock(&id)?
+                .ok_or(io::Error::from(io::ErrorKind::WouldBlock))
         };
         create().context_at("write to", &self.runs_dir)
     }
 
-    /// Lists the unfinished runs, sorted by id. It also deletes the leftovers of runs that never reached their command.
+    /// Lists the unfinished runs, sorted by id. It also deletes the leftovers of runs that never
+    /// reached their command.
     pub fn unfinished(&self) -> Vec<UnfinishedRun> {
-        let Ok(entries) = fs::read_dir(&self.runs_dir) else { return Vec::new() };
+        let Ok(entries) = fs::read_dir(&self.runs_dir) else {
+            return Vec::new();
+        };
         let store_lock = File::open(&self.runs_dir).ok();
-        let is_exclusive = store_lock.as_ref().is_some_and(|lock| lock.try_lock().is_ok());
+        let is_exclusive = store_lock
+            .as_ref()
+            .is_some_and(|lock| lock.try_lock().is_ok());
 
         let mut runs = Vec::new();
-        for id in entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()) {
-            // Without the store's lock, a directory with no record may be one that `create` has only just made.
+        for id in entries
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+        {
+            // Without the store's lock, a directory with no record may be one that `create` has
+            // only just made.
             if !is_exclusive && !self.runs_dir.join(&id).join(RECORD_FILE).exists() {
                 continue;
             }
@@ -66,7 +90,10 @@ impl RunStore {
             if let Ok(Some(run)) = self.try_lock(&id)
                 && run.may_have_changes()
             {
-                runs.push(UnfinishedRun { id, workdir: run.workdir().ok() });
+                runs.push(UnfinishedRun {
+                    id,
+                    workdir: run.workdir().ok(),
+                });
             }
         }
         runs.sort_by(|a, b| a.id.cmp(&b.id));
@@ -79,7 +106,9 @@ impl RunStore {
         if !is_valid_id(id) || !directory.join(RECORD_FILE).exists() {
             return Err(VmError::UnknownRun(id.into()));
         }
-        self.try_lock(id).context_at("lock", &directory)?.ok_or_else(|| VmError::RunInUse(id.into()))
+        self.try_lock(id)
+            .context_at("lock", &directory)?
+            .ok_or_else(|| VmError::RunInUse(id.into()))
     }
 
     /// Locks the run `id`, or returns `None` if another process holds its lock.

@@ -1,6 +1,8 @@
 //! The snapshot file of a suspended guest: one line of JSON, followed by QEMU's migration stream.
 //!
-//! Restoring old memory over a newer disk corrupts the disk, so a snapshot is valid for only one start. It is deleted before the guest runs. It also records the disk's generation, which every start increments, so that a copy of the file is rejected too.
+//! Restoring old memory over a newer disk corrupts the disk, so a snapshot is valid for only one
+//! start. It is deleted before the guest runs. It also records the disk's generation, which every
+//! start increments, so that a copy of the file is rejected too.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
@@ -20,7 +22,8 @@ const SNAPSHOT_FORMAT: u32 = 1;
 /// Everything that must be unchanged for saved memory to be valid.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Preconditions {
-    /// The versions of weir and of the protocol between host and guest. The guest's init is the weir that booted it.
+    /// The versions of weir and of the protocol between host and guest. The guest's init is the
+    /// weir that booted it.
     #[serde(rename = "weir")]
     weir_version: String,
     /// The number of times that a guest has started on this disk.
@@ -76,29 +79,45 @@ pub(crate) struct SnapshotStore {
     preconditions: Preconditions,
 }
 
-/// A snapshot that is being written under a temporary name. It is deleted on drop, unless it has been committed.
+/// A snapshot that is being written under a temporary name. It is deleted on drop, unless it has
+/// been committed.
 pub(crate) struct PendingSnapshot {
     pub(crate) file: File,
     temporary_path: PathBuf,
 }
 
 impl SnapshotStore {
-    /// Reads the disk's generation from the file beside `path`, and deletes any half-written snapshot.
-    pub(crate) fn new(path: &Path, image_digest: &str, hardware: Hardware) -> io::Result<SnapshotStore> {
+    /// Reads the disk's generation from the file beside `path`, and deletes any half-written
+    /// snapshot.
+    pub(crate) fn new(
+        path: &Path,
+        image_digest: &str,
+        hardware: Hardware,
+    ) -> io::Result<SnapshotStore> {
         let generation_path = path.with_file_name("generation");
-        let disk_generation = match weir_files::read_to_string(&generation_path, MESSAGE_BYTES.row().default) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => 0,
-            text => text?.trim().parse().map_err(io::Error::other)?,
-        };
+        let disk_generation =
+            match weir_files::read_to_string(&generation_path, MESSAGE_BYTES.row().default) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => 0,
+                text => text?.trim().parse().map_err(io::Error::other)?,
+            };
         let _ = fs::remove_file(path.with_extension("new"));
 
         let weir_version = format!("{} {PROTOCOL_VERSION}", env!("CARGO_PKG_VERSION"));
-        let preconditions =
-            Preconditions { weir_version, disk_generation, image_digest: image_digest.into(), hardware };
-        Ok(SnapshotStore { path: path.into(), generation_path, preconditions })
+        let preconditions = Preconditions {
+            weir_version,
+            disk_generation,
+            image_digest: image_digest.into(),
+            hardware,
+        };
+        Ok(SnapshotStore {
+            path: path.into(),
+            generation_path,
+            preconditions,
+        })
     }
 
-    /// Opens the snapshot and checks that it is still valid. Returns `None` if there is no snapshot.
+    /// Opens the snapshot and checks that it is still valid. Returns `None` if there is no
+    /// snapshot.
     pub(crate) fn open(&self) -> Result<Option<Snapshot>, UnusableSnapshot> {
         let file = match weir_files::open(&self.path) {
             Ok(file) => file,
@@ -122,7 +141,8 @@ impl SnapshotStore {
         }
     }
 
-    /// Deletes the snapshot and increments the disk's generation. This must succeed before the guest runs.
+    /// Deletes the snapshot and increments the disk's generation. This must succeed before the
+    /// guest runs.
     pub(crate) fn invalidate(&mut self) -> io::Result<()> {
         if let Err(error) = fs::remove_file(&self.path)
             && error.kind() != io::ErrorKind::NotFound
@@ -130,24 +150,45 @@ impl SnapshotStore {
             return Err(error);
         }
         self.preconditions.disk_generation += 1;
-        weir_files::replace(&self.generation_path, format!("{}\n", self.preconditions.disk_generation), 0o600)
+        weir_files::replace(
+            &self.generation_path,
+            format!("{}\n", self.preconditions.disk_generation),
+            0o600,
+        )
     }
 
     /// Starts a new snapshot and writes its header. The guest's memory is to be appended to it.
-    pub(crate) fn begin(&self, machine_type: String, supervisor_state: String) -> io::Result<PendingSnapshot> {
+    pub(crate) fn begin(
+        &self,
+        machine_type: String,
+        supervisor_state: String,
+    ) -> io::Result<PendingSnapshot> {
         let temporary_path = self.path.with_extension("new");
-        let file = File::options().write(true).create_new(true).mode(0o600).open(&temporary_path)?;
-        let mut pending = PendingSnapshot { file, temporary_path };
+        let file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&temporary_path)?;
+        let mut pending = PendingSnapshot {
+            file,
+            temporary_path,
+        };
 
         let preconditions = self.preconditions.clone();
-        let header = SnapshotHeader { format: SNAPSHOT_FORMAT, preconditions, machine_type, supervisor_state };
+        let header = SnapshotHeader {
+            format: SNAPSHOT_FORMAT,
+            preconditions,
+            machine_type,
+            supervisor_state,
+        };
         let mut line = serde_json::to_vec(&header)?;
         line.push(b'\n');
         pending.file.write_all(&line)?;
         Ok(pending)
     }
 
-    /// Gives a finished snapshot its real name. The snapshot and the disk must be synced, and QEMU must have exited.
+    /// Gives a finished snapshot its real name. The snapshot and the disk must be synced, and QEMU
+    /// must have exited.
     pub(crate) fn commit(&self, pending: PendingSnapshot) -> io::Result<()> {
         rename_durably(&pending.temporary_path, &self.path)
     }
@@ -161,10 +202,15 @@ impl Drop for PendingSnapshot {
 
 fn read_header(mut file: File) -> io::Result<Snapshot> {
     let mut line = Vec::new();
-    let length = BufReader::new(&file).take(FILE_BYTES.row().default).read_until(b'\n', &mut line)?;
+    let length = BufReader::new(&file)
+        .take(FILE_BYTES.row().default)
+        .read_until(b'\n', &mut line)?;
     // The buffered reader has read past the line.
     file.seek(SeekFrom::Start(length as u64))?;
-    Ok(Snapshot { header: serde_json::from_slice(&line)?, memory: file })
+    Ok(Snapshot {
+        header: serde_json::from_slice(&line)?,
+        memory: file,
+    })
 }
 
 #[cfg(test)]
@@ -175,10 +221,16 @@ mod tests {
     fn a_snapshot_is_valid_once_and_only_for_the_same_disk_image_and_hardware() {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("snapshot");
-        let hardware = Hardware { mebibytes: 512, cpus: 1, kvm: false };
+        let hardware = Hardware {
+            mebibytes: 512,
+            cpus: 1,
+            kvm: false,
+        };
         let rejection = |image, hardware| {
             let opened = SnapshotStore::new(&path, image, hardware).unwrap().open();
-            opened.map(|snapshot| snapshot.expect("the file exists")).err()
+            opened
+                .map(|snapshot| snapshot.expect("the file exists"))
+                .err()
         };
 
         let mut store = SnapshotStore::new(&path, "a", hardware).unwrap();
@@ -192,14 +244,29 @@ mod tests {
         assert_eq!(snapshot.header.supervisor_state, "two\nlines");
         assert_eq!(io::read_to_string(snapshot.memory).unwrap(), "memory");
         assert_eq!(rejection("a", hardware), None);
-        assert_eq!(rejection("b", hardware), Some(UnusableSnapshot::ImageChanged));
-        assert_eq!(rejection("a", Hardware { cpus: 2, ..hardware }), Some(UnusableSnapshot::HardwareChanged));
+        assert_eq!(
+            rejection("b", hardware),
+            Some(UnusableSnapshot::ImageChanged)
+        );
+        assert_eq!(
+            rejection(
+                "a",
+                Hardware {
+                    cpus: 2,
+                    ..hardware
+                }
+            ),
+            Some(UnusableSnapshot::HardwareChanged)
+        );
 
         let copy = fs::read(&path).unwrap();
         store.invalidate().unwrap();
         assert!(store.open().unwrap().is_none());
         fs::write(&path, &copy).unwrap();
-        assert_eq!(rejection("a", hardware), Some(UnusableSnapshot::DiskChanged));
+        assert_eq!(
+            rejection("a", hardware),
+            Some(UnusableSnapshot::DiskChanged)
+        );
         let part_of_the_header = &copy[..20];
         fs::write(&path, part_of_the_header).unwrap();
         assert_eq!(rejection("a", hardware), Some(UnusableSnapshot::Damaged));

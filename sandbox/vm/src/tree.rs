@@ -1,8 +1,12 @@
 //! Copying a directory tree between the host and a guest, and finding what has changed in it.
 //!
-//! `listing` records each entry's `metadata`. `stream` encodes the difference between two listings, with the files' data. The guest uses `unpack` to create its copy, and a `baseline` to find its own changes later.
+//! `listing` records each entry's `metadata`. `stream` encodes the difference between two listings,
+//! with the files' data. The guest uses `unpack` to create its copy, and a `baseline` to find its
+//! own changes later.
 //!
-//! The sender of a stream may be hostile, and so may anything else that writes to the tree meanwhile. So the host opens every path without following a symbolic link in any part of it (`paths`).
+//! The sender of a stream may be hostile, and so may anything else that writes to the tree
+//! meanwhile. So the host opens every path without following a symbolic link in any part of it
+//! (`paths`).
 
 mod baseline;
 mod listing;

@@ -1,8 +1,11 @@
-//! This module enforces the connection limits: one budget for all client connections, and a share of it for each host.
+//! This module enforces the connection limits: one budget for all client connections, and a share
+//! of it for each host.
 //!
-//! When the budget is full, the connection that has been idle the longest is closed to admit a new one.
+//! When the budget is full, the connection that has been idle the longest is closed to admit a new
+//! one.
 //!
-//! A budget is a semaphore whose capacity is a configured limit. A connection that can neither get a permit nor wait for one is shed.
+//! A budget is a semaphore whose capacity is a configured limit. A connection that can neither get
+//! a permit nor wait for one is shed.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -25,7 +28,8 @@ use super::tracker::{ConnectionTracker, TrackerGuard};
 pub(crate) struct ConnectionAdmission {
     limits: Limits,
     budget: Budget,
-    /// This budget covers shed connections that stay open only so that their clients can read the error.
+    /// This budget covers shed connections that stay open only so that their clients can read the
+    /// error.
     overflow: Budget,
     per_host: Arc<PerHostCounter>,
     /// The connections that are between requests, in the order in which they became idle.
@@ -42,8 +46,8 @@ struct IdleConnection {
 
 /// Represents a connection that has been accepted and does not have a permit yet.
 ///
-/// Its listener waits until the connection has a permit, has joined the wait queue or has been closed. A flood of
-/// connections therefore holds no file descriptors outside the budgets.
+/// Its listener waits until the connection has a permit, has joined the wait queue or has been
+/// closed. A flood of connections therefore holds no file descriptors outside the budgets.
 pub(crate) struct AdmissionTicket {
     tracked: TrackerGuard,
     /// Dropping this sender lets the listener accept the next connection.
@@ -73,10 +77,14 @@ impl ConnectionAdmission {
         }
     }
 
-    /// Issues the ticket for a connection that was just accepted, and the future that its listener must wait for.
+    /// Issues the ticket for a connection that was just accepted, and the future that its listener
+    /// must wait for.
     pub(crate) fn issue_ticket(&self) -> (AdmissionTicket, impl Future<Output = ()> + use<>) {
         let (sender, receiver) = oneshot::channel();
-        let ticket = AdmissionTicket { tracked: self.tracker.track(), listener_paused: Some(sender) };
+        let ticket = AdmissionTicket {
+            tracked: self.tracker.track(),
+            listener_paused: Some(sender),
+        };
         let resumed = async {
             // Nothing is ever sent. The signal is that the sender has been dropped.
             let _ = receiver.await;
@@ -84,10 +92,15 @@ impl ConnectionAdmission {
         (ticket, resumed)
     }
 
-    /// Acquires a permit. If the budget is full, this evicts an idle connection and waits in the queue.
+    /// Acquires a permit. If the budget is full, this evicts an idle connection and waits in the
+    /// queue.
     ///
-    /// If the connection is shed without waiting, its listener stays paused until the caller drops `ticket`.
-    pub(crate) async fn admit(self: &Arc<Self>, ticket: &mut AdmissionTicket) -> Result<ConnectionPermit, Exceeded> {
+    /// If the connection is shed without waiting, its listener stays paused until the caller drops
+    /// `ticket`.
+    pub(crate) async fn admit(
+        self: &Arc<Self>,
+        ticket: &mut AdmissionTicket,
+    ) -> Result<ConnectionPermit, Exceeded> {
         let permit = match self.budget.take_if_free(1) {
             Some(permit) => permit,
             None => Box::pin(self.evict_and_wait(ticket)).await?,
@@ -110,22 +123,35 @@ impl ConnectionAdmission {
         acquire.await
     }
 
-    /// Acquires a permit that lets a shed connection stay open for long enough to send its client the error.
+    /// Acquires a permit that lets a shed connection stay open for long enough to send its client
+    /// the error.
     pub(crate) fn admit_overflow(self: &Arc<Self>) -> Result<ConnectionPermit, Exceeded> {
         let permit = self.overflow.try_acquire(1)?;
         Ok(self.connection_permit(permit, None))
     }
 
-    fn connection_permit(self: &Arc<Self>, permit: Permit, tracked: Option<TrackerGuard>) -> ConnectionPermit {
-        ConnectionPermit { admission: Arc::clone(self), evicted: Arc::default(), _permit: permit, _tracked: tracked }
+    fn connection_permit(
+        self: &Arc<Self>,
+        permit: Permit,
+        tracked: Option<TrackerGuard>,
+    ) -> ConnectionPermit {
+        ConnectionPermit {
+            admission: Arc::clone(self),
+            evicted: Arc::default(),
+            _permit: permit,
+            _tracked: tracked,
+        }
     }
 
-    /// Counts a connection against its host's share, and evicts an idle connection to the same host if that is full.
+    /// Counts a connection against its host's share, and evicts an idle connection to the same host
+    /// if that is full.
     pub(crate) fn admit_to_host(&self, host: &Host) -> Result<HostPermit, Exceeded> {
-        self.per_host.acquire(host, || self.evict_longest_idle(Some(host)))
+        self.per_host
+            .acquire(host, || self.evict_longest_idle(Some(host)))
     }
 
-    /// Returns whether a new connection would be served, either with a free permit or by evicting an idle connection.
+    /// Returns whether a new connection would be served, either with a free permit or by evicting
+    /// an idle connection.
     pub(crate) fn has_capacity(&self) -> bool {
         self.budget.has_capacity() || !lock(&self.idle).is_empty()
     }
@@ -140,14 +166,19 @@ impl ConnectionAdmission {
         self.draining.load(Relaxed)
     }
 
-    /// Tells the longest idle connection, to `only_host` if that is given, to close. Returns whether there was one.
+    /// Tells the longest idle connection, to `only_host` if that is given, to close. Returns
+    /// whether there was one.
     fn evict_longest_idle(&self, only_host: Option<&Host>) -> bool {
         let mut idle = lock(&self.idle);
         let is_candidate = |connection: &IdleConnection| {
-            let host = connection.authority.as_ref().map(|authority| &authority.host);
+            let host = connection
+                .authority
+                .as_ref()
+                .map(|authority| &authority.host);
             only_host.is_none() || host == only_host
         };
-        let Some((&id, connection)) = idle.iter().find(|(_, connection)| is_candidate(connection)) else {
+        let Some((&id, connection)) = idle.iter().find(|(_, connection)| is_candidate(connection))
+        else {
             return false;
         };
         connection.evicted.notify_one();
@@ -159,7 +190,8 @@ impl ConnectionAdmission {
 impl ConnectionPermit {
     /// Marks the connection as idle while it waits for `next_request`.
     ///
-    /// Returns `None` if the connection must close instead, because its permit is needed or the supervisor is draining.
+    /// Returns `None` if the connection must close instead, because its permit is needed or the
+    /// supervisor is draining.
     pub(crate) async fn while_idle<T>(
         &self,
         authority: Option<Authority>,
@@ -170,8 +202,14 @@ impl ConnectionPermit {
             return None;
         }
 
-        let entry = IdleEntry { admission, id: admission.next_idle_id.fetch_add(1, Relaxed) };
-        let connection = IdleConnection { authority, evicted: Arc::clone(&self.evicted) };
+        let entry = IdleEntry {
+            admission,
+            id: admission.next_idle_id.fetch_add(1, Relaxed),
+        };
+        let connection = IdleConnection {
+            authority,
+            evicted: Arc::clone(&self.evicted),
+        };
         lock(&admission.idle).insert(entry.id, connection);
         tokio::select! {
             biased;

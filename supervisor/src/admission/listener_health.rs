@@ -1,4 +1,5 @@
-//! This module retries failed accepts, and keeps the counts that `/readyz` and `/metrics` report about them.
+//! This module retries failed accepts, and keeps the counts that `/readyz` and `/metrics` report
+//! about them.
 
 use std::io;
 use std::sync::atomic::AtomicU64;
@@ -17,12 +18,17 @@ pub(crate) struct ListenerHealth {
 }
 
 impl ListenerHealth {
-    /// Calls `accept` until it succeeds, so that a listener survives errors such as a full file descriptor table.
-    pub(crate) async fn accept_with_retry<T>(&self, mut accept: impl AsyncFnMut() -> io::Result<T>) -> T {
+    /// Calls `accept` until it succeeds, so that a listener survives errors such as a full file
+    /// descriptor table.
+    pub(crate) async fn accept_with_retry<T>(
+        &self,
+        mut accept: impl AsyncFnMut() -> io::Result<T>,
+    ) -> T {
         loop {
             match accept().await {
                 Ok(accepted) => return accepted,
-                // The client gave up while it was in the backlog, which says nothing about the listener.
+                // The client gave up while it was in the backlog, which says nothing about the
+                // listener.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     tracing::debug!(%error, "accept failed; retrying");
@@ -45,7 +51,8 @@ impl ListenerHealth {
     }
 }
 
-/// Counts a listener as failing until it is dropped, which also happens if the wait for a retry is cancelled.
+/// Counts a listener as failing until it is dropped, which also happens if the wait for a retry is
+/// cancelled.
 struct FailingGuard<'a>(&'a ListenerHealth);
 
 impl<'a> FailingGuard<'a> {

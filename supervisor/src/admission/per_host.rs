@@ -21,13 +21,16 @@ pub(crate) struct HostPermit {
 
 impl PerHostCounter {
     pub(super) fn new(limits: &Limits) -> Self {
-        Self { limits: limits.clone(), counts: Mutex::default() }
+        Self {
+            limits: limits.clone(),
+            counts: Mutex::default(),
+        }
     }
 
     /// Counts one more connection to `host`.
     ///
-    /// If that exceeds the host's share, `evict_idle` is called. It returns whether it has closed another connection
-    /// to the host, in which case the new one is admitted.
+    /// If that exceeds the host's share, `evict_idle` is called. It returns whether it has closed
+    /// another connection to the host, in which case the new one is admitted.
     pub(super) fn acquire(
         self: &Arc<Self>,
         host: &Host,
@@ -40,7 +43,9 @@ impl PerHostCounter {
         if count > 1 {
             let percent = (count * 100).div_ceil(self.limits.get(CONNECTIONS));
             let max_percent = self.limits.get(DESTINATION_SHARE);
-            if let Err(exceeded) = self.limits.check_within(DESTINATION_SHARE, percent, max_percent)
+            if let Err(exceeded) = self
+                .limits
+                .check_within(DESTINATION_SHARE, percent, max_percent)
                 && !evict_idle()
             {
                 return Err(exceeded);
@@ -48,7 +53,10 @@ impl PerHostCounter {
         }
 
         counts.insert(host.clone(), count);
-        Ok(HostPermit { counter: Arc::clone(self), host: host.clone() })
+        Ok(HostPermit {
+            counter: Arc::clone(self),
+            host: host.clone(),
+        })
     }
 }
 

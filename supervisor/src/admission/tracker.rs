@@ -6,9 +6,11 @@ use tokio::sync::{broadcast, watch};
 
 /// Signals when every [`TrackerGuard`] that it issued has been dropped.
 pub(crate) struct ConnectionTracker {
-    /// No value is ever sent on this channel. Its receivers are the guards, and it closes when the last is dropped.
+    /// No value is ever sent on this channel. Its receivers are the guards, and it closes when the
+    /// last is dropped.
     open: watch::Sender<()>,
-    /// This channel sends a guard to every listener. A listener drops the guard when it has nothing left to accept.
+    /// This channel sends a guard to every listener. A listener drops the guard when it has nothing
+    /// left to accept.
     backlog_checks: broadcast::Sender<TrackerGuard>,
 }
 
@@ -23,11 +25,16 @@ pub(crate) struct BacklogWatch(broadcast::Receiver<TrackerGuard>);
 
 impl ConnectionTracker {
     pub(super) fn new() -> Self {
-        Self { open: watch::Sender::new(()), backlog_checks: broadcast::Sender::new(1) }
+        Self {
+            open: watch::Sender::new(()),
+            backlog_checks: broadcast::Sender::new(1),
+        }
     }
 
     pub(super) fn track(&self) -> TrackerGuard {
-        TrackerGuard { _open: self.open.subscribe() }
+        TrackerGuard {
+            _open: self.open.subscribe(),
+        }
     }
 
     /// Registers a listener. It must wait for each connection through [`BacklogWatch::accept`].
@@ -37,7 +44,8 @@ impl ConnectionTracker {
 
     /// Waits until every listener has emptied its backlog and every connection has closed.
     pub(crate) async fn all_closed(&self) {
-        // The channel keeps the guard until each listener has received it. With no listeners, it is dropped here.
+        // The channel keeps the guard until each listener has received it. With no listeners, it is
+        // dropped here.
         let _ = self.backlog_checks.send(self.track());
         self.open.closed().await;
     }

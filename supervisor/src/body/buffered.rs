@@ -1,4 +1,5 @@
-//! This module reads a whole request body into memory, so that it can be evaluated before any of it is forwarded.
+//! This module reads a whole request body into memory, so that it can be evaluated before any of it
+//! is forwarded.
 
 use weir_l7::Host;
 use weir_l7::http::{Fields, Framing, Request};
@@ -34,7 +35,8 @@ pub(crate) struct BufferedBody {
 /// Describes how to buffer a body that middleware will see.
 pub(crate) struct MiddlewareBuffering {
     pub(crate) limit: BodyLimit,
-    /// The size of the largest replacement that a stage may return. Memory for it is reserved up front.
+    /// The size of the largest replacement that a stage may return. Memory for it is reserved up
+    /// front.
     pub(crate) max_replacement_bytes: u64,
     /// The permit for middleware work, which is released together with the body.
     pub(crate) work_permit: Permit,
@@ -52,7 +54,10 @@ struct ReservationPlan {
 impl BodyLimit {
     /// Takes the maximum size from the limit's current value.
     pub(crate) fn new(limit: Limit, limits: &Limits) -> Self {
-        Self { limit, max_bytes: limits.get(limit) }
+        Self {
+            limit,
+            max_bytes: limits.get(limit),
+        }
     }
 
     /// Takes the maximum size from the endpoint whose rules will inspect the body.
@@ -61,8 +66,13 @@ impl BodyLimit {
         Self { limit, max_bytes }
     }
 
-    /// Returns how many bytes to reserve for a body with this framing. A declared length that is too large is an error.
-    pub(crate) fn bytes_to_reserve(self, framing: Framing, limits: &Limits) -> Result<usize, Exceeded> {
+    /// Returns how many bytes to reserve for a body with this framing. A declared length that is
+    /// too large is an error.
+    pub(crate) fn bytes_to_reserve(
+        self,
+        framing: Framing,
+        limits: &Limits,
+    ) -> Result<usize, Exceeded> {
         let bytes = match framing {
             Framing::None => 0,
             Framing::Length(length) => {
@@ -76,7 +86,8 @@ impl BodyLimit {
 }
 
 impl BufferedBody {
-    /// Reserves memory under `share`, sends `100 Continue` if the client expects it, and reads the body.
+    /// Reserves memory under `share`, sends `100 Continue` if the client expects it, and reads the
+    /// body.
     ///
     /// Afterwards the framing of `request` describes the buffered body.
     pub(crate) async fn read_request(
@@ -87,12 +98,17 @@ impl BufferedBody {
         body: &mut impl RequestBody,
         writer: &mut impl ResponseWriter,
     ) -> Result<Self, ErrorKind> {
-        let plan = ReservationPlan { share, limit, min_bytes: 0 };
+        let plan = ReservationPlan {
+            share,
+            limit,
+            min_bytes: 0,
+        };
         let buffered = Self::reserve_and_read(resources, plan, request, body, writer).await?;
         Ok(buffered.shrink_to_fit())
     }
 
-    /// Works like [`BufferedBody::read_request`], but keeps enough memory reserved for a stage's replacement.
+    /// Works like [`BufferedBody::read_request`], but keeps enough memory reserved for a stage's
+    /// replacement.
     pub(crate) async fn read_for_middleware(
         resources: &Resources,
         buffering: MiddlewareBuffering,
@@ -106,7 +122,10 @@ impl BufferedBody {
             min_bytes: usize::try_from(buffering.max_replacement_bytes).unwrap_or(usize::MAX),
         };
         let buffered = Self::reserve_and_read(resources, plan, request, body, writer).await?;
-        Ok(Self { _work_permit: Some(buffering.work_permit), ..buffered })
+        Ok(Self {
+            _work_permit: Some(buffering.work_permit),
+            ..buffered
+        })
     }
 
     async fn reserve_and_read(
@@ -117,22 +136,44 @@ impl BufferedBody {
         writer: &mut impl ResponseWriter,
     ) -> Result<Self, ErrorKind> {
         let Resources { limits, pools, .. } = resources;
-        let size = plan.limit.bytes_to_reserve(request.framing, limits).map_err(ErrorKind::client)?;
-        // Waiters take turns by destination, and the Host header identifies the destination well enough for that.
-        let reservation = pools.body_for(request.fields.get("host"), plan.share, size.max(plan.min_bytes)).await;
+        let size = plan
+            .limit
+            .bytes_to_reserve(request.framing, limits)
+            .map_err(ErrorKind::client)?;
+        // Waiters take turns by destination, and the Host header identifies the destination well
+        // enough for that.
+        let reservation = pools
+            .body_for(
+                request.fields.get("host"),
+                plan.share,
+                size.max(plan.min_bytes),
+            )
+            .await;
         let reservation = reservation.map_err(ErrorKind::Overloaded)?;
 
         if std::mem::take(&mut request.expects_continue) && !request.framing.is_empty() {
-            writer.send_interim(&continue_response()).await.map_err(ErrorKind::Client)?;
+            writer
+                .send_interim(&continue_response())
+                .await
+                .map_err(ErrorKind::Client)?;
         }
 
-        // Pages that are never written cost nothing, whereas growing the vector would hold two copies at once.
+        // Pages that are never written cost nothing, whereas growing the vector would hold two
+        // copies at once.
         let mut bytes = Vec::with_capacity(size);
-        let trailers = read_to_end(body, &mut bytes, plan.limit, limits).await.map_err(ErrorKind::Client)?;
+        let trailers = read_to_end(body, &mut bytes, plan.limit, limits)
+            .await
+            .map_err(ErrorKind::Client)?;
         if trailers.is_none() && request.framing != Framing::None {
             request.framing = Framing::Length(bytes.len() as u64);
         }
-        Ok(Self { bytes, trailers, reservation, _work_permit: None, _growth: None })
+        Ok(Self {
+            bytes,
+            trailers,
+            reservation,
+            _work_permit: None,
+            _growth: None,
+        })
     }
 
     /// Runs `work` on the body's bytes, on a worker thread unless the body is small.
@@ -148,7 +189,10 @@ impl BufferedBody {
         let length = bytes_or_empty(body.as_ref()).len();
         let job = move || (work(bytes_or_empty(body.as_ref())), body);
         let scratch_bytes = 0;
-        let (result, body) = pools.compute(host, length, scratch_bytes, job).await.map_err(ErrorKind::Overloaded)?;
+        let (result, body) = pools
+            .compute(host, length, scratch_bytes, job)
+            .await
+            .map_err(ErrorKind::Overloaded)?;
         *slot = body;
         Ok(result)
     }
@@ -187,7 +231,8 @@ pub(crate) fn bytes_or_empty(body: Option<&BufferedBody>) -> &[u8] {
     body.map_or(&[], |body| &body.bytes)
 }
 
-/// Appends the rest of a body to `bytes` under the idle and total timeouts, and returns its trailers.
+/// Appends the rest of a body to `bytes` under the idle and total timeouts, and returns its
+/// trailers.
 async fn read_to_end(
     source: &mut impl BodySource,
     bytes: &mut Vec<u8>,
@@ -199,7 +244,11 @@ async fn read_to_end(
     loop {
         match source.try_next()? {
             Some(BodyFrame::Data(data)) => {
-                limits.check_within(limit.limit, (bytes.len() + data.len()) as u64, limit.max_bytes)?;
+                limits.check_within(
+                    limit.limit,
+                    (bytes.len() + data.len()) as u64,
+                    limit.max_bytes,
+                )?;
                 bytes.extend_from_slice(data);
                 pacer.spend(data.len()).await;
             }

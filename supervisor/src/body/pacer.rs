@@ -8,21 +8,23 @@ use tokio::sync::Mutex;
 pub(crate) const TURN_BYTES: usize = 64 * 1024;
 
 thread_local! {
-    /// Orders the tasks of this thread that wait for another turn. Tokio's mutex is first in, first out.
+    /// Orders the tasks of this thread that wait for another turn. Tokio's mutex is first in, first
+    /// out.
     static TURN_QUEUE: Arc<Mutex<()>> = Arc::default();
 }
 
 /// Counts the bytes that a task has processed since it last yielded.
 ///
-/// Tokio's own cooperative scheduling counts only I/O calls, and a task with a fast peer can move megabytes within
-/// that allowance.
+/// Tokio's own cooperative scheduling counts only I/O calls, and a task with a fast peer can move
+/// megabytes within that allowance.
 #[derive(Default)]
 pub(crate) struct Pacer {
     spent: usize,
 }
 
 impl Pacer {
-    /// Accounts for work on `bytes` bytes, and waits for another turn once the total reaches [`TURN_BYTES`].
+    /// Accounts for work on `bytes` bytes, and waits for another turn once the total reaches
+    /// [`TURN_BYTES`].
     pub(crate) async fn spend(&mut self, bytes: usize) {
         self.spent += bytes;
         if self.spent >= TURN_BYTES {
@@ -34,11 +36,12 @@ impl Pacer {
 
 /// Waits until the reactor has polled for I/O once for each task that is ahead, and once more.
 ///
-/// With a plain yield, every bulk copy would take a turn between two polls, and a small request would wait for all of
-/// them at each of its steps. This way it waits for about one.
+/// With a plain yield, every bulk copy would take a turn between two polls, and a small request
+/// would wait for all of them at each of its steps. This way it waits for about one.
 async fn next_turn() {
     let queue = TURN_QUEUE.with(Arc::clone);
-    // The lock is held by a task of its own, so a caller that stops polling this future can't block the queue.
+    // The lock is held by a task of its own, so a caller that stops polling this future can't block
+    // the queue.
     let turn = tokio::spawn(async move {
         let _first_in_queue = queue.lock().await;
         tokio::task::yield_now().await;
@@ -73,6 +76,9 @@ mod tests {
         }
         let turns = turns.each_ref().map(|count| count.load(Ordering::Relaxed));
         assert!(turns.iter().sum::<usize>() <= STEPS, "{turns:?}");
-        assert!(turns.iter().all(|count| *count >= 2), "every copy advances: {turns:?}");
+        assert!(
+            turns.iter().all(|count| *count >= 2),
+            "every copy advances: {turns:?}"
+        );
     }
 }

@@ -1,6 +1,8 @@
-//! This module puts bytes that a stage has already read back in front of the rest of a request body.
+//! This module puts bytes that a stage has already read back in front of the rest of a request
+//! body.
 //!
-//! A git push uses it: the ref updates at the start are buffered and evaluated, and then the pack is streamed.
+//! A git push uses it: the ref updates at the start are buffered and evaluated, and then the pack
+//! is streamed.
 
 use weir_l7::http::Fields;
 use weir_limits::Reservation;
@@ -18,7 +20,8 @@ pub(crate) struct BodyPrefix {
     pub(crate) _reservation: Reservation,
 }
 
-/// A request body that yields a prefix first, if there is one, and releases the prefix's memory at the next read.
+/// A request body that yields a prefix first, if there is one, and releases the prefix's memory at
+/// the next read.
 pub(crate) struct PrefixedBody<'a, B> {
     inner: &'a mut B,
     prefix: Option<Box<BodyPrefix>>,
@@ -27,7 +30,11 @@ pub(crate) struct PrefixedBody<'a, B> {
 
 impl<'a, B> PrefixedBody<'a, B> {
     pub(crate) fn new(inner: &'a mut B, prefix: Option<Box<BodyPrefix>>) -> Self {
-        Self { inner, prefix, has_started: false }
+        Self {
+            inner,
+            prefix,
+            has_started: false,
+        }
     }
 
     /// Returns the prefix, or `None` if there is none or it has already been read.
@@ -69,7 +76,8 @@ impl<B: RequestBody> RequestBody for PrefixedBody<'_, B> {
         self.inner.chunk_count()
     }
 
-    /// The prefix does not count, because the rest of the body streams and must not get a total timeout.
+    /// The prefix does not count, because the rest of the body streams and must not get a total
+    /// timeout.
     fn is_buffered(&self) -> bool {
         self.inner.is_buffered()
     }

@@ -1,4 +1,5 @@
-//! This module lets a later stage read a request body in the same way whether or not an earlier stage buffered it.
+//! This module lets a later stage read a request body in the same way whether or not an earlier
+//! stage buffered it.
 
 use weir_limits::{Buffer, BufferPool};
 
@@ -7,7 +8,8 @@ use super::pacer::{Pacer, TURN_BYTES};
 use super::stream::{BodyFrame, BodySource, RequestBody};
 use crate::error::StreamError;
 
-/// A request body that is replayed from memory if it was buffered, and is otherwise streamed from the client.
+/// A request body that is replayed from memory if it was buffered, and is otherwise streamed from
+/// the client.
 ///
 /// The memory is released as soon as the body has been read, however long the response then takes.
 pub(crate) struct ReplayBody<'a, B> {
@@ -19,12 +21,17 @@ pub(crate) struct ReplayBody<'a, B> {
     /// The offset at which this task last yielded.
     offset_at_yield: usize,
     pacer: Pacer,
-    /// TLS encrypts a copy of each frame, so a relay buffer is reserved for as long as a large frame is in use.
+    /// TLS encrypts a copy of each frame, so a relay buffer is reserved for as long as a large
+    /// frame is in use.
     copy_reservation: Option<Buffer>,
 }
 
 impl<'a, B> ReplayBody<'a, B> {
-    pub(crate) fn new(inner: &'a mut B, buffered: Option<BufferedBody>, buffers: &'a BufferPool) -> Self {
+    pub(crate) fn new(
+        inner: &'a mut B,
+        buffered: Option<BufferedBody>,
+        buffers: &'a BufferPool,
+    ) -> Self {
         Self {
             inner,
             buffered,
@@ -40,10 +47,15 @@ impl<'a, B> ReplayBody<'a, B> {
 impl<B: RequestBody> BodySource for ReplayBody<'_, B> {
     fn try_next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
         self.copy_reservation = None;
-        if let Some(finished) = self.buffered.take_if(|body| self.offset == Some(body.bytes.len())) {
+        if let Some(finished) = self
+            .buffered
+            .take_if(|body| self.offset == Some(body.bytes.len()))
+        {
             return Ok(Some(BodyFrame::End(finished.trailers)));
         }
-        let Some(buffered) = &self.buffered else { return self.inner.try_next() };
+        let Some(buffered) = &self.buffered else {
+            return self.inner.try_next();
+        };
 
         let offset = self.offset.get_or_insert(0);
         if *offset - self.offset_at_yield >= TURN_BYTES {
@@ -56,7 +68,10 @@ impl<B: RequestBody> BodySource for ReplayBody<'_, B> {
         if remaining.len() > BufferPool::UNPOOLED_BYTES {
             self.copy_reservation = self.buffers.relay();
         }
-        let max_length = self.copy_reservation.as_ref().map_or(BufferPool::UNPOOLED_BYTES, |buffer| buffer.len());
+        let max_length = self
+            .copy_reservation
+            .as_ref()
+            .map_or(BufferPool::UNPOOLED_BYTES, |buffer| buffer.len());
         let length = remaining.len().min(max_length);
         *offset += length;
         Ok(Some(BodyFrame::Data(&remaining[..length])))

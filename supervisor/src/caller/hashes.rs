@@ -1,7 +1,8 @@
 //! This module hashes the executables of callers, and detects when one has been replaced.
 //!
-//! The first hash that is seen at a path is trusted (trust on first use). A program that later has another hash at
-//! the same path is marked as changed, and loses the rights that the policy gives to that path.
+//! The first hash that is seen at a path is trusted (trust on first use). A program that later has
+//! another hash at the same path is marked as changed, and loses the rights that the policy gives
+//! to that path.
 
 #[cfg(test)]
 mod tests;
@@ -48,12 +49,14 @@ pub(super) enum BinaryHash {
     Pending(Arc<HashJob>),
 }
 
-/// The hashing of one file, which advances in steps. It is abandoned once no connection waits for it.
+/// The hashing of one file, which advances in steps. It is abandoned once no connection waits for
+/// it.
 pub(super) struct HashJob {
     path: Arc<Path>,
     stamp: FileStamp,
     entry: Arc<Mutex<PathEntry>>,
-    /// The connection that holds this lock queues the steps, on behalf of all that wait for the job.
+    /// The connection that holds this lock queues the steps, on behalf of all that wait for the
+    /// job.
     driver: tokio::sync::Mutex<()>,
     progress: Mutex<HashProgress>,
     /// The result once the job has ended, which is `None` if the file could not be read.
@@ -87,9 +90,11 @@ impl BinaryHashCache {
         }
     }
 
-    /// Returns the cached hash of `file`, or a job that will compute it. This reads only the file's metadata.
+    /// Returns the cached hash of `file`, or a job that will compute it. This reads only the file's
+    /// metadata.
     ///
-    /// Returns `None` if the metadata cannot be read, or if too many files are being hashed already.
+    /// Returns `None` if the metadata cannot be read, or if too many files are being hashed
+    /// already.
     pub(super) fn get_or_start(&self, path: PathBuf, file: File) -> Option<BinaryHash> {
         let stamp = FileStamp::from(&file.metadata().ok()?);
         let path: Arc<Path> = path.into();
@@ -113,7 +118,10 @@ impl BinaryHashCache {
             stamp,
             entry: Arc::clone(&shared_entry),
             driver: tokio::sync::Mutex::default(),
-            progress: Mutex::new(HashProgress { file, hasher: Context::new(&SHA256) }),
+            progress: Mutex::new(HashProgress {
+                file,
+                hasher: Context::new(&SHA256),
+            }),
             outcome: OnceLock::new(),
             _open_file: permit,
         });
@@ -134,7 +142,8 @@ impl BinaryHashCache {
 }
 
 impl BinaryHash {
-    /// Waits for the hash. Returns `None` if the file cannot be read, or if the workers' queue is full.
+    /// Waits for the hash. Returns `None` if the file cannot be read, or if the workers' queue is
+    /// full.
     pub(super) async fn wait(self, limits: &Limits) -> Option<HashedBinary> {
         let job = match self {
             Self::Known(binary) => return Some(binary),
@@ -147,8 +156,13 @@ impl BinaryHash {
                 return outcome.clone();
             }
             let job_on_worker = Arc::clone(&job);
-            limits.workers().run(&job.path, move || job_on_worker.step()).await.ok()?;
-            // In a process without workers, the step has just run on this thread, so other tasks need their turn.
+            limits
+                .workers()
+                .run(&job.path, move || job_on_worker.step())
+                .await
+                .ok()?;
+            // In a process without workers, the step has just run on this thread, so other tasks
+            // need their turn.
             tokio::task::yield_now().await;
         }
     }
@@ -162,7 +176,8 @@ impl HashJob {
         for _ in 0..BLOCKS_PER_STEP {
             match progress.file.read(&mut block) {
                 Ok(0) => {
-                    self.outcome.get_or_init(|| Some(self.finish(progress.hasher.clone())));
+                    self.outcome
+                        .get_or_init(|| Some(self.finish(progress.hasher.clone())));
                     return;
                 }
                 Ok(length) => progress.hasher.update(&block[..length]),
@@ -179,10 +194,16 @@ impl HashJob {
     fn finish(&self, hasher: Context) -> HashedBinary {
         let sha256: Arc<str> = weir_text::hex(hasher.finish()).into();
         let mut entry = lock(&self.entry);
-        let trusted = entry.first_sha256.get_or_insert_with(|| Arc::clone(&sha256));
+        let trusted = entry
+            .first_sha256
+            .get_or_insert_with(|| Arc::clone(&sha256));
         let changed = *trusted != sha256;
 
-        let binary = HashedBinary { path: Arc::clone(&self.path), sha256, changed };
+        let binary = HashedBinary {
+            path: Arc::clone(&self.path),
+            sha256,
+            changed,
+        };
         entry.latest = Some((self.stamp, binary.clone()));
         binary
     }

@@ -1,7 +1,8 @@
-//! This module runs the steps that identify a connection's caller, within their limits and one timeout.
+//! This module runs the steps that identify a connection's caller, within their limits and one
+//! timeout.
 //!
-//! A quick search reads only the processes that have few descriptors, which is almost always enough. If it is not, a
-//! full search reads all of them.
+//! A quick search reads only the processes that have few descriptors, which is almost always
+//! enough. If it is not, a full search reads all of them.
 
 #[cfg(test)]
 mod tests;
@@ -22,8 +23,8 @@ use super::source::{CallerSource, KernelTables};
 pub(crate) enum CallerIdentity {
     /// These are the caller and then its ancestors.
     Observed(Vec<CallerProcess>),
-    /// These are the caller and then its ancestors, but one of their executables has been replaced since it was first
-    /// seen at its path.
+    /// These are the caller and then its ancestors, but one of their executables has been replaced
+    /// since it was first seen at its path.
     Changed(Vec<CallerProcess>),
     /// The caller could not be identified.
     Unknown,
@@ -42,8 +43,8 @@ pub(crate) struct CallerIdentifier {
 
 /// How much of /proc a search reads.
 ///
-/// This is also the key of the worker's job. Searches of one depth therefore run one at a time, and a quick search
-/// never waits for a full one.
+/// This is also the key of the worker's job. Searches of one depth therefore run one at a time, and
+/// a quick search never waits for a full one.
 #[derive(Clone, Copy, Hash)]
 enum SearchDepth {
     Quick,
@@ -84,37 +85,57 @@ impl CallerIdentifier {
     /// The searching and hashing run on workers, so other connections are served in the meantime.
     pub(crate) async fn identify(self: &Arc<Self>, addrs: SocketAddrs) -> CallerIdentity {
         let deadline = Deadline::total(&self.limits, IDENTIFY);
-        // The lookup is queued before the wait for a permit, so that a scan for another connection can answer it.
+        // The lookup is queued before the wait for a permit, so that a scan for another connection
+        // can answer it.
         let lookup = self.quick_queue.enqueue(addrs);
-        let Ok(permit) = self.permits.acquire(1).await else { return CallerIdentity::Unknown };
+        let Ok(permit) = self.permits.acquire(1).await else {
+            return CallerIdentity::Unknown;
+        };
 
         let identify = async {
             let mut result = self.search(SearchDepth::Quick, lookup).await;
-            // The remaining steps may be slow, and must not delay the quick searches of other connections.
+            // The remaining steps may be slow, and must not delay the quick searches of other
+            // connections.
             drop(permit);
             if let SearchResult::NeedsFullSearch = result {
-                result = self.search(SearchDepth::Full, self.full_queue.enqueue(addrs)).await;
+                result = self
+                    .search(SearchDepth::Full, self.full_queue.enqueue(addrs))
+                    .await;
             }
             match result {
                 SearchResult::Found(lineage) => self.wait_for_hashes(lineage).await,
                 SearchResult::NeedsFullSearch | SearchResult::Unknown => CallerIdentity::Unknown,
             }
         };
-        deadline.run(Box::pin(identify)).await.unwrap_or(CallerIdentity::Unknown)
+        deadline
+            .run(Box::pin(identify))
+            .await
+            .unwrap_or(CallerIdentity::Unknown)
     }
 
     async fn wait_for_hashes(&self, lineage: Vec<ObservedProcess>) -> CallerIdentity {
         let mut programs = Vec::new();
         let mut any_changed = false;
         for process in lineage {
-            let Some(binary) = process.hash.wait(&self.limits).await else { return CallerIdentity::Unknown };
+            let Some(binary) = process.hash.wait(&self.limits).await else {
+                return CallerIdentity::Unknown;
+            };
             any_changed |= binary.changed;
-            programs.push(CallerProcess { pid: process.pid, path: binary.path, sha256: binary.sha256 });
+            programs.push(CallerProcess {
+                pid: process.pid,
+                path: binary.path,
+                sha256: binary.sha256,
+            });
         }
-        if any_changed { CallerIdentity::Changed(programs) } else { CallerIdentity::Observed(programs) }
+        if any_changed {
+            CallerIdentity::Changed(programs)
+        } else {
+            CallerIdentity::Observed(programs)
+        }
     }
 
-    /// Runs a search on a worker. The worker has only a weak reference, so dropping this future cancels `lookup`.
+    /// Runs a search on a worker. The worker has only a weak reference, so dropping this future
+    /// cancels `lookup`.
     async fn search(
         self: &Arc<Self>,
         depth: SearchDepth,
@@ -122,14 +143,25 @@ impl CallerIdentifier {
     ) -> SearchResult<Vec<ObservedProcess>> {
         let identifier = Arc::clone(self);
         let weak_lookup = Arc::downgrade(&lookup);
-        let job = self.limits.lookup_workers().run(depth, move || identifier.search_blocking(depth, &weak_lookup));
+        let job = self.limits.lookup_workers().run(depth, move || {
+            identifier.search_blocking(depth, &weak_lookup)
+        });
         job.await.unwrap_or(SearchResult::Unknown)
     }
 
-    fn search_blocking(&self, depth: SearchDepth, lookup: &Weak<PendingLookup>) -> SearchResult<Vec<ObservedProcess>> {
-        let Some(tables) = &self.source.tables else { return SearchResult::Unknown };
+    fn search_blocking(
+        &self,
+        depth: SearchDepth,
+        lookup: &Weak<PendingLookup>,
+    ) -> SearchResult<Vec<ObservedProcess>> {
+        let Some(tables) = &self.source.tables else {
+            return SearchResult::Unknown;
+        };
         let owner = match depth {
-            SearchDepth::Quick => self.quick_queue.find_owner(lookup, tables, self.limits.get(QUICK_DESCRIPTORS)),
+            SearchDepth::Quick => {
+                self.quick_queue
+                    .find_owner(lookup, tables, self.limits.get(QUICK_DESCRIPTORS))
+            }
             SearchDepth::Full => self.full_queue.find_owner(lookup, tables, u64::MAX),
         };
         match owner {
@@ -142,10 +174,16 @@ impl CallerIdentifier {
         }
     }
 
-    /// Returns the caller and then its ancestors, and starts to hash any executable that is not in the cache.
+    /// Returns the caller and then its ancestors, and starts to hash any executable that is not in
+    /// the cache.
     fn lineage(&self, caller_pid: u32, tables: &KernelTables) -> Option<Vec<ObservedProcess>> {
         // The walk stops below weir's own processes, and at the limit on ancestors.
-        let parent = |pid: &u32| tables.processes.parent(*pid).filter(|parent| *parent >= tables.first_workload_pid);
+        let parent = |pid: &u32| {
+            tables
+                .processes
+                .parent(*pid)
+                .filter(|parent| *parent >= tables.first_workload_pid)
+        };
         let mut lineage = Vec::new();
         for (distance, pid) in std::iter::successors(Some(caller_pid), parent).enumerate() {
             if self.limits.check(ANCESTORS, distance).is_err() {
@@ -157,8 +195,8 @@ impl CallerIdentifier {
                     lineage.push(ObservedProcess { pid, hash });
                 }
                 None if pid == caller_pid => return None,
-                // An ancestor that may not be inspected, such as root's login daemon, is skipped. No rule can match
-                // it, but its own ancestors are still listed.
+                // An ancestor that may not be inspected, such as root's login daemon, is skipped.
+                // No rule can match it, but its own ancestors are still listed.
                 None => {}
             }
         }

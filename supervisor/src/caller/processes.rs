@@ -1,6 +1,7 @@
 //! This module reads processes, their sockets and their executables from /proc.
 //!
-//! Processes can exit at any moment, and some may not be inspected, so a failure is normal here and yields `None`.
+//! Processes can exit at any moment, and some may not be inspected, so a failure is normal here and
+//! yields `None`.
 
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
@@ -25,7 +26,8 @@ const STAT_PREFIX_BYTES: usize = 256;
 /// An open /proc directory, which may be that of a sandbox's PID namespace.
 pub(super) struct ProcFs {
     proc: OwnedFd,
-    /// The supervisor's id, if it is visible there. It is never a caller, and has two sockets for every connection.
+    /// The supervisor's id, if it is visible there. It is never a caller, and has two sockets for
+    /// every connection.
     own_pid: Option<u32>,
 }
 
@@ -68,13 +70,18 @@ impl ProcFs {
     /// Returns every process except the supervisor, in the order of their ids.
     pub(super) fn list_processes(&self) -> Vec<ProcessInfo> {
         let mut processes = Vec::new();
-        let Some(directory) = self.open(".", OFlags::DIRECTORY) else { return processes };
+        let Some(directory) = self.open(".", OFlags::DIRECTORY) else {
+            return processes;
+        };
         let _ = for_each_numeric_entry(&directory, |pid, _name| {
             // The kernel reports the number of descriptors as the size of their directory.
             if Some(pid) != self.own_pid
                 && let Ok(stat) = statat(&self.proc, format!("{pid}/fd"), AtFlags::empty())
             {
-                processes.push(ProcessInfo { pid, descriptors: stat.st_size.unsigned_abs() });
+                processes.push(ProcessInfo {
+                    pid,
+                    descriptors: stat.st_size.unsigned_abs(),
+                });
             }
             ControlFlow::Continue(())
         });
@@ -88,11 +95,23 @@ impl ProcFs {
         is_cancelled: &dyn Fn() -> bool,
         mut visit: impl FnMut(OpenSocket),
     ) -> ControlFlow<()> {
-        let check_cancelled = || if is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
-        let Some(directory) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else { return check_cancelled() };
+        let check_cancelled = || {
+            if is_cancelled() {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        };
+        let Some(directory) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else {
+            return check_cancelled();
+        };
         for_each_numeric_entry(&directory, |descriptor, name| {
             if let Some(inode) = socket_inode(&directory, name) {
-                visit(OpenSocket { pid, descriptor, inode });
+                visit(OpenSocket {
+                    pid,
+                    descriptor,
+                    inode,
+                });
             }
             check_cancelled()
         })
@@ -100,12 +119,16 @@ impl ProcFs {
 
     /// Returns whether the process has the same socket open under the same descriptor now.
     pub(super) fn is_still_open(&self, socket: OpenSocket) -> bool {
-        socket_inode(&self.proc, format!("{}/fd/{}", socket.pid, socket.descriptor)) == Some(socket.inode)
+        socket_inode(
+            &self.proc,
+            format!("{}/fd/{}", socket.pid, socket.descriptor),
+        ) == Some(socket.inode)
     }
 
     /// Opens the executable of a process.
     ///
-    /// The path is read from the open file, so it is that file's path even if the process calls exec in between.
+    /// The path is read from the open file, so it is that file's path even if the process calls
+    /// exec in between.
     pub(super) fn executable(&self, pid: u32) -> Option<Executable> {
         let file = File::from(self.open(&format!("{pid}/exe"), OFlags::RDONLY)?);
         let link = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
@@ -120,7 +143,8 @@ impl ProcFs {
         let mut stat = [0; STAT_PREFIX_BYTES];
         let length = file.read(&mut stat).ok()?;
 
-        // The line is `PID (NAME) STATE PARENT ...`. The process chooses its name, which may contain parentheses.
+        // The line is `PID (NAME) STATE PARENT ...`. The process chooses its name, which may
+        // contain parentheses.
         let after_name = stat[..length].rsplit(|byte| *byte == b')').next()?;
         let parent = str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?;
         parent.parse().ok()
@@ -131,7 +155,8 @@ impl ProcFs {
     }
 }
 
-/// Calls `visit` with the number and the name of each entry whose name is a number, until `visit` breaks.
+/// Calls `visit` with the number and the name of each entry whose name is a number, until `visit`
+/// breaks.
 ///
 /// A scan of /proc spends nearly all of its time in this loop.
 fn for_each_numeric_entry(
@@ -142,7 +167,8 @@ fn for_each_numeric_entry(
     let mut entries = RawDir::new(directory, &mut buffer);
     let mut visited = 0_usize;
     while let Some(Ok(entry)) = entries.next() {
-        // The kernel would otherwise let a long scan keep the core from the reactor until its next tick.
+        // The kernel would otherwise let a long scan keep the core from the reactor until its next
+        // tick.
         visited += 1;
         if visited.is_multiple_of(ENTRIES_BETWEEN_YIELDS) {
             std::thread::yield_now();
@@ -154,14 +180,19 @@ fn for_each_numeric_entry(
     ControlFlow::Continue(())
 }
 
-/// Returns the inode of the socket that a descriptor's link points to, or `None` if it is not a socket.
+/// Returns the inode of the socket that a descriptor's link points to, or `None` if it is not a
+/// socket.
 fn socket_inode(directory: &OwnedFd, link: impl rustix::path::Arg) -> Option<u32> {
     let mut buffer = [0; LINK_BYTES];
     let target = read_link(directory, link, &mut buffer)?;
     parse_number(target.strip_prefix(b"socket:[")?.strip_suffix(b"]")?)
 }
 
-fn read_link<'a>(directory: &OwnedFd, link: impl rustix::path::Arg, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+fn read_link<'a>(
+    directory: &OwnedFd,
+    link: impl rustix::path::Arg,
+    buffer: &'a mut [u8],
+) -> Option<&'a [u8]> {
     let length = readlinkat_raw(directory, link, &mut *buffer).ok()?;
     Some(&buffer[..length])
 }

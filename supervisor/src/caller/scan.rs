@@ -1,7 +1,7 @@
 //! This module scans /proc for the processes that have certain sockets open.
 //!
-//! A socket identifies a caller only if all the processes that have it open run the same program. Otherwise any of
-//! those programs could be the one that uses it.
+//! A socket identifies a caller only if all the processes that have it open run the same program.
+//! Otherwise any of those programs could be the one that uses it.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -27,7 +27,8 @@ pub(super) enum SearchResult<T> {
 #[derive(Clone, Copy)]
 enum SocketOwners {
     Nobody,
-    /// All owners run the same program. `last_pid` saves a comparison for a process with several descriptors.
+    /// All owners run the same program. `last_pid` saves a comparison for a process with several
+    /// descriptors.
     OneProgram {
         first: OpenSocket,
         last_pid: u32,
@@ -51,23 +52,39 @@ struct ScanPlan {
     large: Vec<ProcessInfo>,
 }
 
-/// Returns the owner of each connection's socket, in the order of `connections`. A `None` among them is a cancelled lookup, whose result is `Unknown`.
+/// Returns the owner of each connection's socket, in the order of `connections`. A `None` among
+/// them is a cancelled lookup, whose result is `Unknown`.
 ///
-/// The scan blocks, reads about `max_descriptors` descriptors, and stops early once `is_cancelled` returns true.
+/// The scan blocks, reads about `max_descriptors` descriptors, and stops early once `is_cancelled`
+/// returns true.
 pub(super) fn find_owners(
     connections: &[Option<SocketAddrs>],
     is_cancelled: &dyn Fn() -> bool,
     tables: &KernelTables,
     max_descriptors: u64,
 ) -> Vec<SearchResult<OpenSocket>> {
-    let inodes: Vec<_> = connections.iter().map(|addrs| addrs.and_then(|addrs| tables.sockets.inode(addrs))).collect();
-    let owners = inodes.iter().flatten().map(|inode| (*inode, SocketOwners::Nobody)).collect();
-    let mut scan = ProcScan { processes: &tables.processes, owners, skipped: Vec::new() };
+    let inodes: Vec<_> = connections
+        .iter()
+        .map(|addrs| addrs.and_then(|addrs| tables.sockets.inode(addrs)))
+        .collect();
+    let owners = inodes
+        .iter()
+        .flatten()
+        .map(|inode| (*inode, SocketOwners::Nobody))
+        .collect();
+    let mut scan = ProcScan {
+        processes: &tables.processes,
+        owners,
+        skipped: Vec::new(),
+    };
 
     if scan.owners.is_empty() || scan.run(is_cancelled, max_descriptors).is_break() {
         return vec![SearchResult::Unknown; connections.len()];
     }
-    inodes.into_iter().map(|inode| inode.map_or(SearchResult::Unknown, |inode| scan.result(inode))).collect()
+    inodes
+        .into_iter()
+        .map(|inode| inode.map_or(SearchResult::Unknown, |inode| scan.result(inode)))
+        .collect()
 }
 
 impl ProcScan<'_> {
@@ -76,21 +93,34 @@ impl ProcScan<'_> {
         let processes = self.processes;
         let plan = ScanPlan::new(processes.list_processes(), max_descriptors);
         for process in plan.small {
-            processes.for_each_socket(process.pid, is_cancelled, |socket| self.record_owner(socket))?;
+            processes.for_each_socket(process.pid, is_cancelled, |socket| {
+                self.record_owner(socket)
+            })?;
         }
 
-        let found: Vec<_> = self.owners.values().filter_map(SocketOwners::first).collect();
+        let found: Vec<_> = self
+            .owners
+            .values()
+            .filter_map(SocketOwners::first)
+            .collect();
         for process in plan.large {
-            // Reading all of such a process's descriptors is no more work than checking it for each found socket.
+            // Reading all of such a process's descriptors is no more work than checking it for each
+            // found socket.
             if process.descriptors <= found.len() as u64 {
-                processes.for_each_socket(process.pid, is_cancelled, |socket| self.record_owner(socket))?;
+                processes.for_each_socket(process.pid, is_cancelled, |socket| {
+                    self.record_owner(socket)
+                })?;
                 continue;
             }
 
-            // An inherited socket keeps its descriptor number, so only that number is checked in this process.
+            // An inherited socket keeps its descriptor number, so only that number is checked in
+            // this process.
             self.skipped.push(process.pid);
             for socket in &found {
-                let inherited = OpenSocket { pid: process.pid, ..*socket };
+                let inherited = OpenSocket {
+                    pid: process.pid,
+                    ..*socket
+                };
                 if processes.is_still_open(inherited) {
                     self.record_owner(inherited);
                 }
@@ -107,7 +137,9 @@ impl ProcScan<'_> {
 
     fn result(&self, inode: u32) -> SearchResult<OpenSocket> {
         match self.owners.get(&inode) {
-            Some(SocketOwners::OneProgram { first, .. }) if self.has_skipped_ancestor(first.pid) => {
+            Some(SocketOwners::OneProgram { first, .. })
+                if self.has_skipped_ancestor(first.pid) =>
+            {
                 SearchResult::NeedsFullSearch
             }
             Some(SocketOwners::OneProgram { first, .. }) => SearchResult::Found(*first),
@@ -116,16 +148,19 @@ impl ProcScan<'_> {
         }
     }
 
-    /// Returns whether the scan skipped an ancestor of `pid`. After a redirection, that ancestor may have the same
-    /// socket open under another descriptor number.
+    /// Returns whether the scan skipped an ancestor of `pid`. After a redirection, that ancestor
+    /// may have the same socket open under another descriptor number.
     fn has_skipped_ancestor(&self, pid: u32) -> bool {
         if self.skipped.is_empty() {
             return false;
         }
-        // The scan does not know the configured limit on ancestors, so it uses the highest value that the limit may have.
+        // The scan does not know the configured limit on ancestors, so it uses the highest value
+        // that the limit may have.
         let max_ancestors = usize::try_from(ANCESTORS.row().ceiling).unwrap_or(usize::MAX);
         let ancestors = std::iter::successors(Some(pid), |&pid| self.processes.parent(pid));
-        ancestors.take(max_ancestors).any(|ancestor| self.skipped.contains(&ancestor))
+        ancestors
+            .take(max_ancestors)
+            .any(|ancestor| self.skipped.contains(&ancestor))
     }
 }
 
@@ -145,7 +180,10 @@ impl ScanPlan {
 
         let large = processes.split_off(small_count);
         processes.sort_by_key(|process| process.pid);
-        Self { small: processes, large }
+        Self {
+            small: processes,
+            large,
+        }
     }
 }
 
@@ -159,18 +197,26 @@ impl SocketOwners {
 
     fn with_owner(self, socket: OpenSocket, processes: &ProcFs) -> Self {
         match self {
-            Self::Nobody => Self::OneProgram { first: socket, last_pid: socket.pid },
+            Self::Nobody => Self::OneProgram {
+                first: socket,
+                last_pid: socket.pid,
+            },
             Self::OneProgram { first, last_pid }
-                if last_pid == socket.pid || !runs_another_program(socket.pid, first.pid, processes) =>
+                if last_pid == socket.pid
+                    || !runs_another_program(socket.pid, first.pid, processes) =>
             {
-                Self::OneProgram { first, last_pid: socket.pid }
+                Self::OneProgram {
+                    first,
+                    last_pid: socket.pid,
+                }
             }
             _ => Self::SeveralPrograms,
         }
     }
 }
 
-/// Returns whether `pid` runs a different executable from `first_pid`. A process that has just exited runs none.
+/// Returns whether `pid` runs a different executable from `first_pid`. A process that has just
+/// exited runs none.
 fn runs_another_program(pid: u32, first_pid: u32, processes: &ProcFs) -> bool {
     let path_of = |pid| processes.executable(pid).map(|executable| executable.path);
     match path_of(pid) {
@@ -185,8 +231,8 @@ mod tests {
 
     #[test]
     fn a_quick_search_skips_a_process_with_many_descriptors() {
-        let processes =
-            [(1, 300), (2, 9000), (3, 12), (4, 200)].map(|(pid, descriptors)| ProcessInfo { pid, descriptors });
+        let processes = [(1, 300), (2, 9000), (3, 12), (4, 200)]
+            .map(|(pid, descriptors)| ProcessInfo { pid, descriptors });
         let pids_read = |max_descriptors| -> Vec<u32> {
             let plan = ScanPlan::new(processes.into(), max_descriptors);
             plan.small.iter().map(|process| process.pid).collect()

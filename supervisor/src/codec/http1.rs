@@ -1,9 +1,10 @@
-//! This module reads and writes HTTP/1 messages on a buffered stream. The parsers themselves are in `weir_l7`.
+//! This module reads and writes HTTP/1 messages on a buffered stream. The parsers themselves are in
+//! `weir_l7`.
 
 use tokio::time::Instant;
 use weir_l7::http::{
-    BodyDecoder, BodyEvent, Fields, Framing, HeadScanner, HttpError, Request, Response, encode_chunk_size,
-    encode_last_chunk,
+    BodyDecoder, BodyEvent, Fields, Framing, HeadScanner, HttpError, Request, Response,
+    encode_chunk_size, encode_last_chunk,
 };
 use weir_limits::Deadline;
 use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL};
@@ -19,7 +20,8 @@ const STATUS_LINE_PREFIX: &[u8] = b"HTTP/1.1 ";
 pub(crate) struct Http1Body<'a> {
     reader: &'a mut BufferedReader,
     decoder: BodyDecoder,
-    /// The number of bytes that the latest frame borrows from the reader. They are consumed at the next read.
+    /// The number of bytes that the latest frame borrows from the reader. They are consumed at the
+    /// next read.
     borrowed: usize,
     /// The time at which the wait for the rest of a chunk-size line, or of the trailers, began.
     framing_wait_started: Option<Instant>,
@@ -51,7 +53,8 @@ pub(crate) async fn read_head<T>(
             reader.consume(length);
             return Ok(head);
         }
-        let deadline = deadline.get_or_insert_with(|| Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL));
+        let deadline =
+            deadline.get_or_insert_with(|| Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL));
         if !deadline.run(reader.fill()).await?? {
             return Err(HttpError::Truncated.into());
         }
@@ -60,10 +63,16 @@ pub(crate) async fn read_head<T>(
 
 impl<'a> Http1Body<'a> {
     pub(crate) fn new(reader: &'a mut BufferedReader, framing: Framing) -> Self {
-        Self { reader, decoder: BodyDecoder::new(framing), borrowed: 0, framing_wait_started: None }
+        Self {
+            reader,
+            decoder: BodyDecoder::new(framing),
+            borrowed: 0,
+            framing_wait_started: None,
+        }
     }
 
-    /// Stops reading, and returns whether the whole body was read, so that the next byte starts a new message.
+    /// Stops reading, and returns whether the whole body was read, so that the next byte starts a
+    /// new message.
     pub(crate) fn finish(self) -> bool {
         self.reader.consume(self.borrowed);
         self.decoder.is_done()
@@ -73,7 +82,10 @@ impl<'a> Http1Body<'a> {
 impl BodySource for Http1Body<'_> {
     fn try_next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
         self.reader.consume(std::mem::take(&mut self.borrowed));
-        match self.decoder.decode(self.reader.bytes(), self.reader.limits())? {
+        match self
+            .decoder
+            .decode(self.reader.bytes(), self.reader.limits())?
+        {
             BodyEvent::Data(range) => {
                 self.borrowed = range.end;
                 self.framing_wait_started = None;
@@ -112,7 +124,8 @@ impl RequestBody for Http1Body<'_> {
         if self.reader.bytes().is_empty() && !self.reader.fill().await? {
             return Ok(());
         }
-        // The next request has already arrived. It stays unread, so only a failed write can show a disconnect now.
+        // The next request has already arrived. It stays unread, so only a failed write can show a
+        // disconnect now.
         std::future::pending().await
     }
 
@@ -130,7 +143,13 @@ impl RequestBody for Http1Body<'_> {
 impl<'a> Http1Writer<'a> {
     /// Creates a writer for the body of a request whose head is already staged in `writer`.
     pub(crate) fn for_request_body(writer: &'a mut BufferedWriter, framing: Framing) -> Self {
-        Self { writer, framing, is_http10: false, connection_close: false, probe_bytes_sent: 0 }
+        Self {
+            writer,
+            framing,
+            is_http10: false,
+            connection_close: false,
+            probe_bytes_sent: 0,
+        }
     }
 
     /// Creates a writer for the response to `request`.
@@ -201,7 +220,8 @@ impl ResponseWriter for Http1Writer<'_> {
     }
 
     fn start(&mut self, response: &Response) -> Result<(), StreamError> {
-        // With chunks the client can tell a complete body from a truncated one. With a close it cannot.
+        // With chunks the client can tell a complete body from a truncated one. With a close it
+        // cannot.
         self.framing = match response.framing {
             Framing::Chunked | Framing::UntilClose if self.is_http10 => Framing::UntilClose,
             Framing::UntilClose => Framing::Chunked,
@@ -212,7 +232,8 @@ impl ResponseWriter for Http1Writer<'_> {
         Ok(())
     }
 
-    /// Sends one byte of the status line. A closed socket answers it with a reset, which fails the next write.
+    /// Sends one byte of the status line. A closed socket answers it with a reset, which fails the
+    /// next write.
     async fn probe(&mut self) -> Result<(), StreamError> {
         if let Some(&byte) = STATUS_LINE_PREFIX.get(self.probe_bytes_sent) {
             self.writer.staged().push(byte);

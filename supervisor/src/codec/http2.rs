@@ -1,4 +1,5 @@
-//! This module adapts the `h2` crate to the pipeline, and bounds the memory and time that an HTTP/2 peer can take.
+//! This module adapts the `h2` crate to the pipeline, and bounds the memory and time that an HTTP/2
+//! peer can take.
 
 pub(crate) mod heads;
 pub(crate) mod paced;

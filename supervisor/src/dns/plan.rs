@@ -1,7 +1,8 @@
 //! This module defines how the name server has decided to answer a question.
 //!
-//! Deciding is quick, but some answers then have to wait for a disk or for another server. The two steps are separate
-//! so that the UDP server can limit the answers that wait, and serve other queries in the meantime.
+//! Deciding is quick, but some answers then have to wait for a disk or for another server. The two
+//! steps are separate so that the UDP server can limit the answers that wait, and serve other
+//! queries in the meantime.
 
 use std::net::Ipv4Addr;
 

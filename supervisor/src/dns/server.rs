@@ -1,6 +1,8 @@
-//! This module holds the name server's state, and maps the fake IP that a client connects to back to its name.
+//! This module holds the name server's state, and maps the fake IP that a client connects to back
+//! to its name.
 //!
-//! A fake IP is the address that this server hands out for a name, in place of the name's real address.
+//! A fake IP is the address that this server hands out for a name, in place of the name's real
+//! address.
 
 use std::collections::HashSet;
 use std::io;
@@ -35,11 +37,13 @@ pub(crate) struct NameServer {
     pub(super) wildcard_questions: Mutex<HashSet<(Host, RecordType)>>,
 }
 
-/// The destination of a captured connection, which is one that the client made without knowing of the proxy.
+/// The destination of a captured connection, which is one that the client made without knowing of
+/// the proxy.
 pub(crate) struct CapturedDestination {
     /// The name behind the address that the client connected to, or else that address itself.
     pub(crate) authority: Authority,
-    /// The error to reject the connection with, if its address cannot be trusted to mean `authority`.
+    /// The error to reject the connection with, if its address cannot be trusted to mean
+    /// `authority`.
     pub(crate) error: Option<ErrorKind>,
 }
 
@@ -71,32 +75,46 @@ impl NameServer {
 
     /// Restores the table of fake IPs from the lines of a snapshot.
     pub(crate) fn restore_fake_ips(&self, lines: &[String]) {
-        // The names after a damaged line lose their addresses, and connections to those are rejected.
+        // The names after a damaged line lose their addresses, and connections to those are
+        // rejected.
         if let Err(error) = self.fake_ips.restore(lines.iter().map(String::as_str)) {
             tracing::warn!(%error, "cannot restore all fake IPs from the snapshot");
         }
     }
 
-    /// Loads the table of fake IPs from `file`, and saves every new name there, so that the addresses that clients
-    /// have cached survive a restart. Call this before the first query is answered.
+    /// Loads the table of fake IPs from `file`, and saves every new name there, so that the
+    /// addresses that clients have cached survive a restart. Call this before the first query is
+    /// answered.
     pub(crate) fn persist_fake_ips(&self, file: &Path) -> io::Result<()> {
         self.fake_ips.persist_to(file, self.network.fake_ip_range())
     }
 
     /// Turns the `address` that a captured connection was made to back into a name.
     pub(crate) fn captured_destination(&self, address: SocketAddr) -> CapturedDestination {
-        let destination =
-            |host, error| CapturedDestination { authority: Authority { host, port: address.port() }, error };
-        match self.fake_ips.lookup(address.ip(), self.network.fake_ip_range()) {
+        let destination = |host, error| CapturedDestination {
+            authority: Authority {
+                host,
+                port: address.port(),
+            },
+            error,
+        };
+        match self
+            .fake_ips
+            .lookup(address.ip(), self.network.fake_ip_range())
+        {
             FakeIpLookup::Name(name) => destination(name, None),
             FakeIpLookup::Literal => destination(address.ip().into(), None),
-            // The name is probably the one that the client means, which is good enough to explain a denial.
-            FakeIpLookup::Ambiguous(name) if !self.generations.current().policy.lists_host(&name) => {
+            // The name is probably the one that the client means, which is good enough to explain a
+            // denial.
+            FakeIpLookup::Ambiguous(name)
+                if !self.generations.current().policy.lists_host(&name) =>
+            {
                 destination(name, Some(ErrorKind::Policy(DenyReason::HostNotListed)))
             }
-            FakeIpLookup::Ambiguous(_) | FakeIpLookup::Stale => {
-                destination(address.ip().into(), Some(ErrorKind::Address(DestinationError::StaleFakeIp)))
-            }
+            FakeIpLookup::Ambiguous(_) | FakeIpLookup::Stale => destination(
+                address.ip().into(),
+                Some(ErrorKind::Address(DestinationError::StaleFakeIp)),
+            ),
         }
     }
 }

@@ -18,7 +18,8 @@ use crate::admission::listener_health::ListenerHealth;
 const LENGTH_PREFIX_BYTES: usize = size_of::<u16>();
 
 impl NameServer {
-    /// Serves DNS over UDP. Answers that have to wait do so concurrently, and do not delay other queries.
+    /// Serves DNS over UDP. Answers that have to wait do so concurrently, and do not delay other
+    /// queries.
     pub(crate) async fn serve_datagrams(&self, socket: &UdpSocket, health: &ListenerHealth) -> ! {
         let mut receiver = FairUdpReceiver::new(socket, &self.limits);
         let mut slow_answers = FuturesUnordered::new();
@@ -41,10 +42,12 @@ impl NameServer {
 
             match self.plan_answer(&question, client).await {
                 AnswerPlan::Reply(reply) => send_reply(socket, &question, reply, client),
-                plan if self.can_queue(&plan, slow_answers.len()) => slow_answers.push(async move {
-                    let reply = self.execute_plan(plan, client).await;
-                    send_reply(socket, &question, reply, client);
-                }),
+                plan if self.can_queue(&plan, slow_answers.len()) => {
+                    slow_answers.push(async move {
+                        let reply = self.execute_plan(plan, client).await;
+                        send_reply(socket, &question, reply, client);
+                    })
+                }
                 _ => send_reply(socket, &question, DnsReply::ServerFailure, client),
             }
         }
@@ -52,12 +55,18 @@ impl NameServer {
 
     /// Returns whether one more answer may wait, in addition to the `waiting` ones.
     fn can_queue(&self, plan: &AnswerPlan, waiting: usize) -> bool {
-        // Forwarded queries may fill only half of the queue, so that they cannot starve the lookups of new names.
-        let counted = if matches!(plan, AnswerPlan::Forward(_)) { 2 * waiting } else { waiting };
+        // Forwarded queries may fill only half of the queue, so that they cannot starve the lookups
+        // of new names.
+        let counted = if matches!(plan, AnswerPlan::Forward(_)) {
+            2 * waiting
+        } else {
+            waiting
+        };
         self.limits.check(SLOW_QUERIES, counted + 1).is_ok()
     }
 
-    /// Serves DNS over one TCP connection, until the client closes it, stalls or sends something invalid.
+    /// Serves DNS over one TCP connection, until the client closes it, stalls or sends something
+    /// invalid.
     pub(crate) async fn serve_stream(&self, mut stream: BufferedStream, client: SocketAddr) {
         while self.serve_one_query(&mut stream, client).await.is_some() {
             // A client can send many queries at once, in which case serving them never has to wait.
@@ -104,8 +113,13 @@ impl NameServer {
     }
 }
 
-/// Reads until `reader` has buffered `length` bytes. Returns `None` if the stream ends, fails or times out first.
-async fn fill_to(reader: &mut BufferedReader, length: usize, deadline: &Deadline<'_>) -> Option<()> {
+/// Reads until `reader` has buffered `length` bytes. Returns `None` if the stream ends, fails or
+/// times out first.
+async fn fill_to(
+    reader: &mut BufferedReader,
+    length: usize,
+    deadline: &Deadline<'_>,
+) -> Option<()> {
     while reader.bytes().len() < length {
         let has_more = deadline.run(reader.fill()).await.ok()?.ok()?;
         if !has_more {
@@ -123,7 +137,8 @@ fn send_reply(socket: &UdpSocket, question: &DnsQuestion, reply: DnsReply, clien
 
 fn send_datagram(socket: &UdpSocket, response: Vec<u8>, client: SocketAddr) {
     if let Some(datagram) = truncate_for_udp(response) {
-        // A response that does not fit in the socket's buffer is lost like any datagram, and the client asks again.
+        // A response that does not fit in the socket's buffer is lost like any datagram, and the
+        // client asks again.
         let _ = socket.try_send_to(&datagram, client);
     }
 }

@@ -1,4 +1,5 @@
-//! This module maps each [`ErrorKind`] to its HTTP status, its JSON error code and its audit classification.
+//! This module maps each [`ErrorKind`] to its HTTP status, its JSON error code and its audit
+//! classification.
 
 use weir_audit::Outcome::{self, Denied, Failed, Suspicious};
 use weir_credentials::{CredentialError, InferenceError, SigningError};
@@ -23,7 +24,12 @@ use super::stream::StreamError;
 pub(crate) const MIDDLEWARE_ENGINE: &str = "middleware";
 
 /// A client that exceeds one of these limits gets 431.
-const HEAD_LIMITS: [Limit; 4] = [CONNECT_HEAD_BYTES, REQUEST_HEAD_BYTES, HEAD_FIELDS, HEADER_LIST];
+const HEAD_LIMITS: [Limit; 4] = [
+    CONNECT_HEAD_BYTES,
+    REQUEST_HEAD_BYTES,
+    HEAD_FIELDS,
+    HEADER_LIST,
+];
 
 /// A client that exceeds one of these limits gets 413.
 const BODY_LIMITS: [Limit; 8] = [
@@ -43,7 +49,8 @@ pub(crate) struct ErrorClass {
     pub(crate) status: u16,
     /// The `error` key of the JSON response body.
     pub(crate) code: &'static str,
-    /// The audit log's name for the check that failed. The names are those of OpenShell, whose formats weir is compatible with, so `opa` is the connection policy.
+    /// The audit log's name for the check that failed. The names are those of OpenShell, whose
+    /// formats weir is compatible with, so `opa` is the connection policy.
     pub(crate) engine: &'static str,
     pub(crate) outcome: Outcome,
 }
@@ -55,11 +62,20 @@ impl ErrorClass {
         match kind {
             ErrorKind::Policy(reason) => classify_denial(reason),
             ErrorKind::Middleware(error) => classify_middleware_error(error),
-            ErrorKind::DeniedAfterRewrite(_) => class(403, "middleware_failed", MIDDLEWARE_ENGINE, Denied),
+            ErrorKind::DeniedAfterRewrite(_) => {
+                class(403, "middleware_failed", MIDDLEWARE_ENGINE, Denied)
+            }
             ErrorKind::Credentials(error) => classify_credential_error(error),
             ErrorKind::Model(_) => class(503, "inference_unavailable", "inference", Failed),
-            ErrorKind::NoClientToken => class(407, "proxy_authentication_required", "credentials", Suspicious),
-            ErrorKind::UserDenied | ErrorKind::UserUnanswered(_) => class(403, "policy_denied", "ask", Denied),
+            ErrorKind::NoClientToken => class(
+                407,
+                "proxy_authentication_required",
+                "credentials",
+                Suspicious,
+            ),
+            ErrorKind::UserDenied | ErrorKind::UserUnanswered(_) => {
+                class(403, "policy_denied", "ask", Denied)
+            }
             ErrorKind::Revoked(_) => class(403, "policy_denied", "opa", Denied),
             ErrorKind::ProgramChanged => class(403, "policy_denied", "opa", Suspicious),
             ErrorKind::Address(
@@ -70,7 +86,12 @@ impl ErrorClass {
             ) => class(502, "upstream_unreachable", "dns", Failed),
             ErrorKind::Address(_) => class(403, "ssrf_denied", "ssrf", Denied),
             ErrorKind::Overloaded(_) => class(503, "limit_exceeded", "limits", Denied),
-            ErrorKind::AuthorityMismatch => class(403, "request_authority_mismatch", "request-authority", Suspicious),
+            ErrorKind::AuthorityMismatch => class(
+                403,
+                "request_authority_mismatch",
+                "request-authority",
+                Suspicious,
+            ),
             ErrorKind::NoDestination => class(400, "invalid_request_target", "http-parser", Denied),
             ErrorKind::NotHttp | ErrorKind::HttpInTunnel => {
                 class(403, "unsupported_l7_protocol", "http-parser", Denied)
@@ -78,7 +99,9 @@ impl ErrorClass {
             ErrorKind::ClientHandshake(_) => class(400, "invalid_request", "tls", Failed),
             ErrorKind::Client(error) => classify_client_error(error),
             ErrorKind::HalfCloseTimeout(_) => class(408, "limit_exceeded", "relay", Failed),
-            ErrorKind::Dial(DialError::Tls(_)) => class(gateway_status, "upstream_unreachable", "tls", Failed),
+            ErrorKind::Dial(DialError::Tls(_)) => {
+                class(gateway_status, "upstream_unreachable", "tls", Failed)
+            }
             ErrorKind::Dial(_) => class(gateway_status, "upstream_unreachable", "relay", Failed),
             ErrorKind::ToolList(_) => class(502, "upstream_failed", "relay", Failed),
             ErrorKind::Upstream(_) | ErrorKind::UnexpectedUpgrade | ErrorKind::Cancelled => {
@@ -89,7 +112,12 @@ impl ErrorClass {
 }
 
 fn class(status: u16, code: &'static str, engine: &'static str, outcome: Outcome) -> ErrorClass {
-    ErrorClass { status, code, engine, outcome }
+    ErrorClass {
+        status,
+        code,
+        engine,
+        outcome,
+    }
 }
 
 fn classify_denial(reason: DenyReason) -> ErrorClass {
@@ -99,8 +127,12 @@ fn classify_denial(reason: DenyReason) -> ErrorClass {
         | DenyReason::BinaryNotListed
         | DenyReason::CallerUnknown => class(403, "policy_denied", "opa", Denied),
         DenyReason::InvalidAllowedIps => class(403, "ssrf_denied", "ssrf", Denied),
-        DenyReason::InvalidContent(ContentError::Limit(exceeded)) => classify_client_limit(exceeded),
-        DenyReason::InvalidContent(ContentError::HeaderMismatch) => class(400, "invalid_request", "l7", Suspicious),
+        DenyReason::InvalidContent(ContentError::Limit(exceeded)) => {
+            classify_client_limit(exceeded)
+        }
+        DenyReason::InvalidContent(ContentError::HeaderMismatch) => {
+            class(400, "invalid_request", "l7", Suspicious)
+        }
         _ => class(403, "policy_denied", "l7", Denied),
     }
 }
@@ -124,11 +156,15 @@ fn classify_client_error(error: StreamError) -> ErrorClass {
         StreamError::Transport(_)
         | StreamError::Reset
         | StreamError::Http(HttpError::Truncated)
-        | StreamError::Frame(FrameError::Truncated) => class(400, "invalid_request", "relay", Failed),
+        | StreamError::Frame(FrameError::Truncated) => {
+            class(400, "invalid_request", "relay", Failed)
+        }
         StreamError::Http(HttpError::Target(UrlError::Scheme)) => {
             class(400, "unsupported_proxy_scheme", "http-parser", Denied)
         }
-        StreamError::Http(HttpError::Target(_)) => class(400, "invalid_request_target", "http-parser", Denied),
+        StreamError::Http(HttpError::Target(_)) => {
+            class(400, "invalid_request_target", "http-parser", Denied)
+        }
         StreamError::Frame(_) => class(400, "invalid_request", "websocket", Denied),
         _ => class(400, "invalid_request", "http-parser", Denied),
     }
@@ -153,7 +189,12 @@ fn classify_credential_error(error: CredentialError) -> ErrorClass {
         CredentialError::NotBound
         | CredentialError::Misplaced
         | CredentialError::SigningKeyOnly
-        | CredentialError::Cleartext => class(403, "credential_endpoint_mismatch", "credential-binding", Suspicious),
+        | CredentialError::Cleartext => class(
+            403,
+            "credential_endpoint_mismatch",
+            "credential-binding",
+            Suspicious,
+        ),
         CredentialError::UninspectedEndpoint | CredentialError::BinaryMessage => {
             class(403, "uninspected_credentials", "credentials", Suspicious)
         }
@@ -175,7 +216,9 @@ fn classify_credential_error(error: CredentialError) -> ErrorClass {
         CredentialError::Inference(InferenceError::NoRoutes) => {
             class(503, "inference_unavailable", "inference", Denied)
         }
-        CredentialError::Inference(InferenceError::UnsupportedPath) => class(403, "policy_denied", "inference", Denied),
+        CredentialError::Inference(InferenceError::UnsupportedPath) => {
+            class(403, "policy_denied", "inference", Denied)
+        }
         CredentialError::Inference(_) => class(400, "invalid_request", "inference", Denied),
     }
 }

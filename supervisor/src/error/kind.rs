@@ -9,7 +9,8 @@ use weir_policy::DenyReason;
 
 use super::stream::StreamError;
 
-/// The reason why traffic was stopped. Its `Display` text is shown to the client and written to the audit log.
+/// The reason why traffic was stopped. Its `Display` text is shown to the client and written to the
+/// audit log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum ErrorKind {
     #[error("{0}")]
@@ -67,14 +68,16 @@ pub(crate) enum ErrorKind {
     ToolList(ContentError),
     #[error("the upstream switched to a protocol that was not asked for")]
     UnexpectedUpgrade,
-    /// A reload ended open traffic. The reason is `None` if the policy still allows it, but its handling has changed.
+    /// A reload ended open traffic. The reason is `None` if the policy still allows it, but its
+    /// handling has changed.
     #[error("a reload ended it: {}", revocation_text(*.0))]
     Revoked(Option<DenyReason>),
     #[error("the exchange was given up before it ended")]
     Cancelled,
 }
 
-/// The reason why the model behind inference.local, the built-in host that forwards to the operator's model, gave no response. It is reported as 503, which clients retry.
+/// The reason why the model behind inference.local, the built-in host that forwards to the
+/// operator's model, gave no response. It is reported as 503, which clients retry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum ModelError {
     #[error("for the route's endpoint, {0}")]
@@ -96,7 +99,8 @@ impl ErrorKind {
         Self::Upstream(error.into())
     }
 
-    /// Converts a dial error or an upstream timeout into the error that inference.local reports for it.
+    /// Converts a dial error or an upstream timeout into the error that inference.local reports for
+    /// it.
     pub(crate) fn for_model_call(self) -> Self {
         match (self, self.timeout()) {
             (Self::Dial(error), _) => Self::Model(ModelError::Dial(error)),
@@ -105,12 +109,16 @@ impl ErrorKind {
         }
     }
 
-    /// Returns whether the traffic could pass only as a tunnel, with its TLS and its protocol left alone.
+    /// Returns whether the traffic could pass only as a tunnel, with its TLS and its protocol left
+    /// alone.
     pub(crate) fn needs_tunnel(self) -> bool {
         match self {
             Self::NotHttp | Self::HttpInTunnel => true,
-            Self::ClientHandshake(error) => matches!(error, TlsError::Rejected | TlsError::Incompatible),
-            Self::Dial(DialError::Tls(error)) | Self::Upstream(StreamError::Transport(TransportError::Tls(error))) => {
+            Self::ClientHandshake(error) => {
+                matches!(error, TlsError::Rejected | TlsError::Incompatible)
+            }
+            Self::Dial(DialError::Tls(error))
+            | Self::Upstream(StreamError::Transport(TransportError::Tls(error))) => {
                 matches!(error, TlsError::ClientCertificate | TlsError::Incompatible)
             }
             _ => false,
@@ -119,7 +127,8 @@ impl ErrorKind {
 
     /// Returns the timeout that expired, if that is what caused the error.
     pub(crate) fn timeout(self) -> Option<Exceeded> {
-        self.exceeded().filter(|exceeded| exceeded.limit().row().kind == LimitKind::Time)
+        self.exceeded()
+            .filter(|exceeded| exceeded.limit().row().kind == LimitKind::Time)
     }
 
     /// Returns the limit that was exceeded, if that is what caused the error.
@@ -134,7 +143,9 @@ impl ErrorKind {
             | Self::ToolList(ContentError::Limit(exceeded))
             | Self::ClientHandshake(TlsError::Limit(exceeded))
             | Self::Dial(DialError::Limit(exceeded) | DialError::Tls(TlsError::Limit(exceeded)))
-            | Self::Credentials(CredentialError::Limit(exceeded) | CredentialError::DecodedTooLarge(exceeded))
+            | Self::Credentials(
+                CredentialError::Limit(exceeded) | CredentialError::DecodedTooLarge(exceeded),
+            )
             | Self::Credentials(CredentialError::Token(TokenError::Limit(exceeded)))
             | Self::Model(ModelError::Timeout(exceeded)) => Some(exceeded),
             Self::Credentials(CredentialError::Token(TokenError::Dial(error)))

@@ -6,7 +6,8 @@ use weir_l7::{TargetError, UrlError};
 use weir_limits::Exceeded;
 use weir_net::TransportError;
 
-/// An I/O or protocol error on one peer's stream. It does not say whether the peer is the client or the upstream.
+/// An I/O or protocol error on one peer's stream. It does not say whether the peer is the client or
+/// the upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum StreamError {
     #[error(transparent)]
@@ -32,7 +33,9 @@ impl StreamError {
             Self::Transport(TransportError::Limit(exceeded))
             | Self::Frame(FrameError::Limit(exceeded))
             | Self::Http(HttpError::Limit(exceeded))
-            | Self::Http(HttpError::Target(UrlError::Target(TargetError::TooLong(exceeded)))) => Some(exceeded),
+            | Self::Http(HttpError::Target(UrlError::Target(TargetError::TooLong(exceeded)))) => {
+                Some(exceeded)
+            }
             _ => None,
         }
     }

@@ -1,9 +1,12 @@
-//! This module assigns fake IPs to the names that the policy allows. Each address is handed out only once.
+//! This module assigns fake IPs to the names that the policy allows. Each address is handed out
+//! only once.
 //!
-//! A fake IP is the address that the sandbox's name server answers with, and that maps back to the name when a client connects.
+//! A fake IP is the address that the sandbox's name server answers with, and that maps back to the
+//! name when a client connects.
 //!
-//! A wildcard lets the sandbox ask for any number of names. So names are grouped by the pattern that allows them, and
-//! one pattern can neither evict the names of the others nor use up the range.
+//! A wildcard lets the sandbox ask for any number of names. So names are grouped by the pattern
+//! that allows them, and one pattern can neither evict the names of the others nor use up the
+//! range.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -21,7 +24,8 @@ use super::types::WildcardPattern;
 /// The allowed names that have an address now.
 pub(super) struct AllowedNames {
     limits: Limits,
-    /// Every address that a client may ever have been given, whether for an allowed name or a denied one.
+    /// Every address that a client may ever have been given, whether for an allowed name or a
+    /// denied one.
     pub(super) used: RangeSet,
     addresses: HashMap<Host, Ipv4Addr>,
     entries: HashMap<Ipv4Addr, AllowedEntry>,
@@ -36,7 +40,8 @@ struct AllowedEntry {
 /// The addresses of the names that one pattern allows.
 struct PatternGroup {
     by_last_use: LruCache<Ipv4Addr, ()>,
-    /// The number of addresses that the pattern has been assigned, including those that were evicted since.
+    /// The number of addresses that the pattern has been assigned, including those that were
+    /// evicted since.
     assigned_count: u32,
 }
 
@@ -52,7 +57,8 @@ impl AllowedNames {
         }
     }
 
-    /// Returns the address of `name`, and assigns a new one if it has none. Calls `on_change` for each change.
+    /// Returns the address of `name`, and assigns a new one if it has none. Calls `on_change` for
+    /// each change.
     ///
     /// Returns `None` if the range, or the pattern's share of it, is used up.
     pub(super) fn assign(
@@ -63,7 +69,11 @@ impl AllowedNames {
         mut on_change: impl FnMut(JournalLine),
     ) -> Option<Ipv4Addr> {
         if let Some(&address) = self.addresses.get(name) {
-            if self.entries.get(&address).is_some_and(|entry| entry.pattern != *pattern) {
+            if self
+                .entries
+                .get(&address)
+                .is_some_and(|entry| entry.pattern != *pattern)
+            {
                 // A reload has moved the name to another pattern.
                 self.remove(address);
                 self.insert(address, name, pattern);
@@ -76,7 +86,10 @@ impl AllowedNames {
         let half = range.lower_half();
         let next = self.used.first_missing(&half)?;
         // A wildcard never takes more addresses than it leaves, so it cannot use up the range.
-        let assigned_count = self.groups.get(pattern).map_or(0, |group| group.assigned_count);
+        let assigned_count = self
+            .groups
+            .get(pattern)
+            .map_or(0, |group| group.assigned_count);
         let remaining = half.end() - next;
         if pattern.is_some() && assigned_count >= remaining {
             return None;
@@ -87,14 +100,21 @@ impl AllowedNames {
             on_change(JournalLine::Free(evicted));
         }
         self.insert(address, name, pattern);
-        on_change(JournalLine::Name { address, name: name.clone(), pattern: pattern.clone() });
+        on_change(JournalLine::Name {
+            address,
+            name: name.clone(),
+            pattern: pattern.clone(),
+        });
         Some(address)
     }
 
     /// Returns the name that has `address`, and marks it as the most recently used of its pattern.
     pub(super) fn touch(&mut self, address: Ipv4Addr) -> Option<Host> {
         let entry = self.entries.get(&address)?;
-        self.groups.get_mut(&entry.pattern)?.by_last_use.promote(&address);
+        self.groups
+            .get_mut(&entry.pattern)?
+            .by_last_use
+            .promote(&address);
         Some(entry.name.clone())
     }
 
@@ -107,9 +127,17 @@ impl AllowedNames {
     pub(super) fn snapshot(&self) -> Vec<JournalLine> {
         let mut lines: Vec<_> = self.used.iter().map(JournalLine::Used).collect();
         // The least recently used names come first, so that replaying them restores their order.
-        for (&address, ()) in self.groups.values().flat_map(|group| group.by_last_use.iter().rev()) {
+        for (&address, ()) in self
+            .groups
+            .values()
+            .flat_map(|group| group.by_last_use.iter().rev())
+        {
             if let Some(AllowedEntry { name, pattern }) = self.entries.get(&address) {
-                lines.push(JournalLine::Name { address, name: name.clone(), pattern: pattern.clone() });
+                lines.push(JournalLine::Name {
+                    address,
+                    name: name.clone(),
+                    pattern: pattern.clone(),
+                });
             }
         }
         lines
@@ -120,10 +148,16 @@ impl AllowedNames {
         match line {
             JournalLine::Used(range) => self.used.insert(range),
             JournalLine::Free(address) => self.remove(address),
-            JournalLine::Name { address, name, .. } if self.contains(address) || self.addresses.contains_key(&name) => {
+            JournalLine::Name { address, name, .. }
+                if self.contains(address) || self.addresses.contains_key(&name) =>
+            {
                 return false;
             }
-            JournalLine::Name { address, name, pattern } => {
+            JournalLine::Name {
+                address,
+                name,
+                pattern,
+            } => {
                 while self.evict_if_full().is_some() {}
                 self.insert(address, &name, &pattern);
             }
@@ -131,14 +165,21 @@ impl AllowedNames {
         true
     }
 
-    /// If the table is full, evicts the least recently used name of the largest group, and returns its address.
+    /// If the table is full, evicts the least recently used name of the largest group, and returns
+    /// its address.
     fn evict_if_full(&mut self) -> Option<Ipv4Addr> {
-        if self.limits.check(ALLOWED_NAMES, self.entries.len() + 1).is_ok() {
+        if self
+            .limits
+            .check(ALLOWED_NAMES, self.entries.len() + 1)
+            .is_ok()
+        {
             return None;
         }
         // In a tie, a wildcard loses a name before the exactly listed names do.
-        let (_, largest) =
-            self.groups.iter().max_by_key(|(pattern, group)| (group.by_last_use.len(), pattern.is_some()))?;
+        let (_, largest) = self
+            .groups
+            .iter()
+            .max_by_key(|(pattern, group)| (group.by_last_use.len(), pattern.is_some()))?;
         let (&address, ()) = largest.by_last_use.peek_lru()?;
         self.remove(address);
         Some(address)
@@ -150,19 +191,30 @@ impl AllowedNames {
             Some((shared, _group)) => shared.clone(),
             None => pattern.clone(),
         };
-        let new_group = || PatternGroup { by_last_use: LruCache::unbounded(), assigned_count: 0 };
+        let new_group = || PatternGroup {
+            by_last_use: LruCache::unbounded(),
+            assigned_count: 0,
+        };
         let group = self.groups.entry(pattern.clone()).or_insert_with(new_group);
         group.by_last_use.put(address, ());
         group.assigned_count = group.assigned_count.saturating_add(1);
 
         self.used.insert(address.to_bits()..=address.to_bits());
         self.addresses.insert(name.clone(), address);
-        self.entries.insert(address, AllowedEntry { name: name.clone(), pattern });
+        self.entries.insert(
+            address,
+            AllowedEntry {
+                name: name.clone(),
+                pattern,
+            },
+        );
         self.limits.level(ALLOWED_NAMES, self.entries.len());
     }
 
     fn remove(&mut self, address: Ipv4Addr) {
-        let Some(AllowedEntry { name, pattern }) = self.entries.remove(&address) else { return };
+        let Some(AllowedEntry { name, pattern }) = self.entries.remove(&address) else {
+            return;
+        };
         self.addresses.remove(&name);
         if let Some(group) = self.groups.get_mut(&pattern) {
             group.by_last_use.pop(&address);

@@ -1,8 +1,9 @@
-//! This module assigns fake IPs to the names that the policy denies, so that a client can connect and be told why.
+//! This module assigns fake IPs to the names that the policy denies, so that a client can connect
+//! and be told why.
 //!
-//! The sandbox can ask for any number of such names, so their addresses wrap around their half of the range. Until
-//! the first wrap, an address has had only one name, and works if the policy comes to allow that name. After it, an
-//! address never opens a connection.
+//! The sandbox can ask for any number of such names, so their addresses wrap around their half of
+//! the range. Until the first wrap, an address has had only one name, and works if the policy comes
+//! to allow that name. After it, an address never opens a connection.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -34,7 +35,8 @@ struct DeniedEntry {
 }
 
 impl DeniedNames {
-    /// Creates an empty set of names. [`DeniedNames::set_range`] must be called before any address is assigned.
+    /// Creates an empty set of names. [`DeniedNames::set_range`] must be called before any address
+    /// is assigned.
     pub(super) fn new(limits: &Limits) -> Self {
         Self {
             limits: limits.clone(),
@@ -46,7 +48,8 @@ impl DeniedNames {
         }
     }
 
-    /// Makes new addresses come from `range`. `was_used` says whether any of them may have been handed out before.
+    /// Makes new addresses come from `range`. `was_used` says whether any of them may have been
+    /// handed out before.
     pub(super) fn set_range(&mut self, range: RangeInclusive<u32>, was_used: bool) {
         self.next = *range.start();
         self.range = range;
@@ -55,20 +58,32 @@ impl DeniedNames {
 
     /// Returns the address of `name`, and assigns a new one if it has none.
     ///
-    /// `is_taken` says whether an allowed name has an address, which can happen after the range has changed.
-    pub(super) fn assign(&mut self, name: &Host, is_taken: impl Fn(Ipv4Addr) -> bool) -> Option<Ipv4Addr> {
+    /// `is_taken` says whether an allowed name has an address, which can happen after the range has
+    /// changed.
+    pub(super) fn assign(
+        &mut self,
+        name: &Host,
+        is_taken: impl Fn(Ipv4Addr) -> bool,
+    ) -> Option<Ipv4Addr> {
         if let Some(address) = self.addresses.get(name) {
             return Some(*address);
         }
 
         let address = self.next_free(is_taken)?;
-        let entry = DeniedEntry { name: name.clone(), is_reused: self.is_reusing };
+        let entry = DeniedEntry {
+            name: name.clone(),
+            is_reused: self.is_reusing,
+        };
         if let Some(previous) = self.entries.insert(address, entry) {
             self.addresses.pop(&previous.name);
         }
         self.addresses.put(name.clone(), address);
 
-        while self.limits.check(DENIED_NAMES, self.addresses.len()).is_err() {
+        while self
+            .limits
+            .check(DENIED_NAMES, self.addresses.len())
+            .is_err()
+        {
             let (_name, oldest_address) = self.addresses.pop_lru()?;
             self.entries.remove(&oldest_address);
         }
@@ -80,10 +95,15 @@ impl DeniedNames {
     pub(super) fn lookup(&self, address: Ipv4Addr) -> Option<FakeIpLookup> {
         let entry = self.entries.get(&address)?;
         let name = entry.name.clone();
-        Some(if entry.is_reused { FakeIpLookup::Ambiguous(name) } else { FakeIpLookup::Name(name) })
+        Some(if entry.is_reused {
+            FakeIpLookup::Ambiguous(name)
+        } else {
+            FakeIpLookup::Name(name)
+        })
     }
 
-    /// Advances to the next address that is not taken. It gives up after one whole pass over the range.
+    /// Advances to the next address that is not taken. It gives up after one whole pass over the
+    /// range.
     fn next_free(&mut self, is_taken: impl Fn(Ipv4Addr) -> bool) -> Option<Ipv4Addr> {
         for _ in self.range.clone() {
             if self.next > *self.range.end() {

@@ -1,8 +1,9 @@
-//! This module defines the text form of the table of fake IPs, which a sidecar's journal and a VM's snapshot store.
+//! This module defines the text form of the table of fake IPs, which a sidecar's journal and a VM's
+//! snapshot store.
 //!
-//! Version 2 has a header, and then lines of the forms `used FIRST LAST`, `name ADDRESS NAME [PATTERN]` and
-//! `free ADDRESS`. Version 1 is only read. It is a list of names whose addresses count up from 198.18.0.1, and in a
-//! VM's snapshot it has no header.
+//! Version 2 has a header, and then lines of the forms `used FIRST LAST`,
+//! `name ADDRESS NAME [PATTERN]` and `free ADDRESS`. Version 1 is only read. It is a list of names
+//! whose addresses count up from 198.18.0.1, and in a VM's snapshot it has no header.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -26,12 +27,17 @@ pub(super) enum JournalLine {
     /// These addresses may have been handed out.
     Used(RangeInclusive<u32>),
     /// The address is assigned to an allowed name.
-    Name { address: Ipv4Addr, name: Host, pattern: WildcardPattern },
+    Name {
+        address: Ipv4Addr,
+        name: Host,
+        pattern: WildcardPattern,
+    },
     /// The name that had this address was evicted.
     Free(Ipv4Addr),
 }
 
-/// The reason why a saved table cannot be loaded. The messages are written to follow the name of the file.
+/// The reason why a saved table cannot be loaded. The messages are written to follow the name of
+/// the file.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum FormatError {
     #[error("its format is unknown")]
@@ -43,9 +49,22 @@ pub(super) enum FormatError {
 impl fmt::Display for JournalLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Used(range) => write!(f, "used {} {}", Ipv4Addr::from(*range.start()), Ipv4Addr::from(*range.end())),
-            Self::Name { address, name, pattern: None } => write!(f, "name {address} {name}"),
-            Self::Name { address, name, pattern: Some(pattern) } => write!(f, "name {address} {name} {pattern}"),
+            Self::Used(range) => write!(
+                f,
+                "used {} {}",
+                Ipv4Addr::from(*range.start()),
+                Ipv4Addr::from(*range.end())
+            ),
+            Self::Name {
+                address,
+                name,
+                pattern: None,
+            } => write!(f, "name {address} {name}"),
+            Self::Name {
+                address,
+                name,
+                pattern: Some(pattern),
+            } => write!(f, "name {address} {name} {pattern}"),
             Self::Free(address) => write!(f, "free {address}"),
         }
     }
@@ -72,7 +91,11 @@ impl JournalLine {
     }
 
     fn parse_name(address: Ipv4Addr, name: &str, pattern: WildcardPattern) -> Option<Self> {
-        Some(Self::Name { address, name: Host::parse(name).ok()?, pattern })
+        Some(Self::Name {
+            address,
+            name: Host::parse(name).ok()?,
+            pattern,
+        })
     }
 }
 
@@ -81,7 +104,8 @@ pub(super) fn encode(lines: &[JournalLine]) -> impl Iterator<Item = String> {
     std::iter::once(HEADER.to_owned()).chain(lines.iter().map(JournalLine::to_string))
 }
 
-/// Parses either version, and passes each line to `apply`, which returns whether the line is consistent.
+/// Parses either version, and passes each line to `apply`, which returns whether the line is
+/// consistent.
 pub(super) fn parse<'a>(
     lines: impl Iterator<Item = &'a str>,
     mut apply: impl FnMut(JournalLine) -> bool,

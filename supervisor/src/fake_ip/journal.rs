@@ -1,7 +1,9 @@
-//! This module saves the table of fake IPs in a file, so that the addresses that clients have cached still work after
-//! the supervisor restarts. That happens when it runs as a sidecar, beside a workload that keeps running.
+//! This module saves the table of fake IPs in a file, so that the addresses that clients have
+//! cached still work after the supervisor restarts. That happens when it runs as a sidecar, beside
+//! a workload that keeps running.
 //!
-//! Changes are appended to the file. Once there are too many, or after a failed write, it is rewritten as a whole.
+//! Changes are appended to the file. Once there are too many, or after a failed write, it is
+//! rewritten as a whole.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -80,18 +82,29 @@ impl Journal {
     /// Returns the write that brings the file up to date, or `None` if it already is.
     ///
     /// `snapshot` returns the whole table, and is called only for a rewrite.
-    pub(super) fn next_write(&mut self, snapshot: impl FnOnce() -> Vec<JournalLine>) -> Option<JournalWrite> {
+    pub(super) fn next_write(
+        &mut self,
+        snapshot: impl FnOnce() -> Vec<JournalLine>,
+    ) -> Option<JournalWrite> {
         let pending = std::mem::take(&mut self.pending);
         if self.needs_rewrite {
             self.needs_rewrite = false;
             self.appended = 0;
-            return Some(JournalWrite { path: self.path.clone(), lines: snapshot(), is_rewrite: true });
+            return Some(JournalWrite {
+                path: self.path.clone(),
+                lines: snapshot(),
+                is_rewrite: true,
+            });
         }
         if pending.is_empty() {
             return None;
         }
         self.appended += pending.len();
-        Some(JournalWrite { path: self.path.clone(), lines: pending, is_rewrite: false })
+        Some(JournalWrite {
+            path: self.path.clone(),
+            lines: pending,
+            is_rewrite: false,
+        })
     }
 
     /// Records the outcome of a write.
@@ -113,12 +126,18 @@ impl JournalWrite {
     /// Performs the write. This blocks.
     pub(super) fn run(&self) -> io::Result<()> {
         if self.is_rewrite {
-            let text: String = format::encode(&self.lines).map(|line| line + "\n").collect();
+            let text: String = format::encode(&self.lines)
+                .map(|line| line + "\n")
+                .collect();
             return weir_files::replace(&self.path, text.as_bytes(), FILE_MODE);
         }
-        // An append is not synced, because a crash of the host also ends every client that has cached an address.
+        // An append is not synced, because a crash of the host also ends every client that has
+        // cached an address.
         let text: String = self.lines.iter().map(|line| format!("{line}\n")).collect();
-        File::options().append(true).open(&self.path)?.write_all(text.as_bytes())
+        File::options()
+            .append(true)
+            .open(&self.path)?
+            .write_all(text.as_bytes())
     }
 }
 
@@ -131,7 +150,9 @@ pub(super) fn read(path: &Path) -> io::Result<Option<String>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         Err(error) => return Err(error),
     };
-    let Some(last_newline) = text.rfind('\n') else { return Ok(None) };
+    let Some(last_newline) = text.rfind('\n') else {
+        return Ok(None);
+    };
     text.truncate(last_newline);
     Ok(Some(text))
 }

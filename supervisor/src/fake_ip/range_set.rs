@@ -1,10 +1,12 @@
-//! This module has the compact set in which the table records every fake IP that was ever handed out.
+//! This module has the compact set in which the table records every fake IP that was ever handed
+//! out.
 
 use std::ops::RangeInclusive;
 
 /// A set of IPv4 addresses, as integers, stored as sorted ranges that neither overlap nor touch.
 ///
-/// Addresses are handed out in order, so there are only a few ranges, and a linear search is fast enough.
+/// Addresses are handed out in order, so there are only a few ranges, and a linear search is fast
+/// enough.
 #[derive(Default)]
 pub(super) struct RangeSet(Vec<RangeInclusive<u32>>);
 
@@ -13,7 +15,8 @@ impl RangeSet {
     pub(super) fn insert(&mut self, range: RangeInclusive<u32>) {
         let (mut first, mut last) = range.into_inner();
         self.0.retain(|other| {
-            let is_separate = other.end().saturating_add(1) < first || last.saturating_add(1) < *other.start();
+            let is_separate =
+                other.end().saturating_add(1) < first || last.saturating_add(1) < *other.start();
             if !is_separate {
                 first = first.min(*other.start());
                 last = last.max(*other.end());
@@ -31,7 +34,9 @@ impl RangeSet {
 
     /// Returns whether any address of `range` is in the set.
     pub(super) fn overlaps(&self, range: &RangeInclusive<u32>) -> bool {
-        self.0.iter().any(|other| other.start() <= range.end() && range.start() <= other.end())
+        self.0
+            .iter()
+            .any(|other| other.start() <= range.end() && range.start() <= other.end())
     }
 
     /// Returns the lowest address of `range` that is not in the set.

@@ -1,4 +1,5 @@
-//! These tests check that a fake IP never leads to the wrong name, through evictions, restarts and changes of range.
+//! These tests check that a fake IP never leads to the wrong name, through evictions, restarts and
+//! changes of range.
 
 use std::collections::HashMap;
 
@@ -18,13 +19,19 @@ fn small_range() -> FakeIpRange {
 /// Returns a table that holds at most this many allowed names.
 fn table(allowed_names: &str) -> FakeIpTable {
     let mut settings = Settings::default();
-    settings.set(Layer::Operator, "dns.allowed_names", allowed_names).unwrap();
+    settings
+        .set(Layer::Operator, "dns.allowed_names", allowed_names)
+        .unwrap();
     FakeIpTable::new(&Limits::new(&settings))
 }
 
 /// Assigns an address to the `n`th host, as a name that `pattern` allows.
 fn allow(table: &FakeIpTable, n: u32, pattern: Option<&str>) -> Option<Ipv4Addr> {
-    Some(table.assign_allowed(&host(n), &pattern.map(Arc::from), small_range())?.address)
+    Some(
+        table
+            .assign_allowed(&host(n), &pattern.map(Arc::from), small_range())?
+            .address,
+    )
 }
 
 fn lookup(table: &FakeIpTable, address: impl Into<IpAddr>) -> FakeIpLookup {
@@ -37,13 +44,19 @@ fn a_full_table_evicts_from_the_largest_pattern() {
     let table = FakeIpTable::new(&Limits::default());
     let exact = allow(&table, 0, None).unwrap();
     let other = allow(&table, 1, Some("*.other")).unwrap();
-    let flood: Vec<_> = (2..8192).map(|n| allow(&table, n, Some("*.flood")).unwrap()).collect();
+    let flood: Vec<_> = (2..8192)
+        .map(|n| allow(&table, n, Some("*.flood")).unwrap())
+        .collect();
     assert_eq!(table.limits.reading(ALLOWED_NAMES).hits, 0);
     assert_eq!(lookup(&table, flood[0]), FakeIpLookup::Name(host(2)));
 
     assert!(allow(&table, 8192, Some("*.other")).is_some());
     assert_eq!(lookup(&table, flood[1]), FakeIpLookup::Stale);
-    assert_eq!(lookup(&table, flood[0]), FakeIpLookup::Name(host(2)), "it has just been used");
+    assert_eq!(
+        lookup(&table, flood[0]),
+        FakeIpLookup::Name(host(2)),
+        "it has just been used"
+    );
     assert!((9000..17_000).all(|n| allow(&table, n, Some("*.flood")).is_some()));
     assert_eq!(lookup(&table, exact), FakeIpLookup::Name(host(0)));
     assert_eq!(lookup(&table, other), FakeIpLookup::Name(host(1)));
@@ -53,8 +66,13 @@ fn a_full_table_evicts_from_the_largest_pattern() {
 #[test]
 fn one_pattern_cannot_use_up_the_range() {
     let table = table("4");
-    let taken = (0..).take_while(|n| allow(&table, *n, Some("*.flood")).is_some()).count();
-    assert_eq!(taken, 16_383, "this is half of the addresses for allowed names");
+    let taken = (0..)
+        .take_while(|n| allow(&table, *n, Some("*.flood")).is_some())
+        .count();
+    assert_eq!(
+        taken, 16_383,
+        "this is half of the addresses for allowed names"
+    );
     assert!(allow(&table, 100_000, Some("*.other")).is_some());
     assert!(allow(&table, 100_001, None).is_some());
 }
@@ -72,13 +90,17 @@ fn a_denied_names_address_never_leads_to_another_host() {
 
     // The addresses wrap around, so another name eventually gets the first one.
     let next_owner = (1025..).find(|n| deny(*n) == first).unwrap();
-    assert_eq!(lookup(&table, first), FakeIpLookup::Ambiguous(host(next_owner)));
+    assert_eq!(
+        lookup(&table, first),
+        FakeIpLookup::Ambiguous(host(next_owner))
+    );
     assert_ne!(allow(&table, next_owner, None), Some(first));
 }
 
 #[test]
 fn no_address_maps_to_two_names_across_evictions_restarts_and_range_changes() {
-    let ranges: [FakeIpRange; 3] = ["10.8.0.0/15", "10.9.0.0/16", "10.8.0.0/16"].map(|range| range.parse().unwrap());
+    let ranges: [FakeIpRange; 3] =
+        ["10.8.0.0/15", "10.9.0.0/16", "10.8.0.0/16"].map(|range| range.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(7);
     let mut current = table("8");
     let mut range = ranges[0];
@@ -101,7 +123,9 @@ fn no_address_maps_to_two_names_across_evictions_restarts_and_range_changes() {
             2..100 => current.assign_denied(&name, range),
             n => {
                 let pattern = if n % 2 == 0 { Some("*.a".into()) } else { None };
-                current.assign_allowed(&name, &pattern, range).map(|assigned| assigned.address)
+                current
+                    .assign_allowed(&name, &pattern, range)
+                    .map(|assigned| assigned.address)
             }
         };
         if let Some(address) = address {
@@ -115,7 +139,11 @@ fn no_address_maps_to_two_names_across_evictions_restarts_and_range_changes() {
             }
         }
     }
-    assert!(first_owners.keys().all(|address| current.lookup((*address).into(), range) != FakeIpLookup::Literal));
+    assert!(
+        first_owners
+            .keys()
+            .all(|address| current.lookup((*address).into(), range) != FakeIpLookup::Literal)
+    );
 }
 
 #[tokio::test]
@@ -133,7 +161,11 @@ async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_sma
     for first in [0, 21, 42] {
         let table = start().unwrap();
         for n in first..first + 21 {
-            let assign = || table.assign_allowed(&host(n), &Some("*.test".into()), small_range()).unwrap();
+            let assign = || {
+                table
+                    .assign_allowed(&host(n), &Some("*.test".into()), small_range())
+                    .unwrap()
+            };
             assert!(assign().is_unsaved);
             table.save().await.unwrap();
             assert!(!assign().is_unsaved);
@@ -148,10 +180,20 @@ async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_sma
     // Only the last four of the 63 names, 59 to 62, are still in the table.
     let last = start().unwrap();
     for (n, address) in (0..).zip(assigned) {
-        assert_eq!(lookup(&last, address), if n < 59 { FakeIpLookup::Stale } else { FakeIpLookup::Name(host(n)) });
+        assert_eq!(
+            lookup(&last, address),
+            if n < 59 {
+                FakeIpLookup::Stale
+            } else {
+                FakeIpLookup::Name(host(n))
+            }
+        );
     }
 
-    for (text, cause) in [("weir stand-ins 3\n", "unknown"), ("weir stand-ins 1\na.test\na.test\n", "line 3")] {
+    for (text, cause) in [
+        ("weir stand-ins 3\n", "unknown"),
+        ("weir stand-ins 1\na.test\na.test\n", "line 3"),
+    ] {
         std::fs::write(&path, text).unwrap();
         assert!(start().err().unwrap().to_string().contains(cause));
     }
@@ -166,7 +208,11 @@ async fn an_address_that_could_not_be_saved_is_saved_later() {
 
     // Appending to a missing file fails.
     std::fs::remove_file(&path).unwrap();
-    let assign = || table.assign_allowed(&host(0), &None, small_range()).unwrap();
+    let assign = || {
+        table
+            .assign_allowed(&host(0), &None, small_range())
+            .unwrap()
+    };
     assign();
     assert!(table.save().await.is_err());
     assert!(assign().is_unsaved);
@@ -185,10 +231,15 @@ fn version_1_keeps_its_addresses_in_a_journal_and_in_a_snapshot() {
     // The first table reads version 1 and rewrites the file, so the second reads version 2.
     tables[0].persist_to(journal.path(), small_range()).unwrap();
     tables[1].persist_to(journal.path(), small_range()).unwrap();
-    tables[2].restore(["h0.test", "h1.test"].into_iter()).unwrap();
+    tables[2]
+        .restore(["h0.test", "h1.test"].into_iter())
+        .unwrap();
     for table in &tables {
         assert_eq!(lookup(table, [198, 18, 0, 2]), FakeIpLookup::Name(host(1)));
-        assert_eq!(allow(table, 0, Some("*.test")), Some([198, 18, 0, 1].into()));
+        assert_eq!(
+            allow(table, 0, Some("*.test")),
+            Some([198, 18, 0, 1].into())
+        );
         assert_eq!(allow(table, 2, None), Some([10, 9, 0, 1].into()));
         assert_eq!(lookup(table, [198, 19, 0, 1]), FakeIpLookup::Stale);
     }

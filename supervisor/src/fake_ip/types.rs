@@ -13,7 +13,8 @@ pub(crate) type WildcardPattern = Option<Arc<str>>;
 pub(crate) struct AssignedIp {
     /// The address.
     pub(crate) address: Ipv4Addr,
-    /// The address is not in the journal yet, so the table must be saved before a client is given it.
+    /// The address is not in the journal yet, so the table must be saved before a client is given
+    /// it.
     pub(crate) is_unsaved: bool,
 }
 
@@ -22,8 +23,8 @@ pub(crate) struct AssignedIp {
 pub(crate) enum FakeIpLookup {
     /// The address belongs to this name, and has never belonged to another.
     Name(Host),
-    /// The address belongs to this denied name, but may have belonged to another before. The name may be used only
-    /// to explain the denial.
+    /// The address belongs to this denied name, but may have belonged to another before. The name
+    /// may be used only to explain the denial.
     Ambiguous(Host),
     /// The address is a fake IP that no name has now.
     Stale,

@@ -1,6 +1,7 @@
 //! This module serves the admin endpoints: `/healthz`, `/readyz` and `/metrics`.
 //!
-//! Each connection carries one request. The listener has its own budget, so it responds while the proxy is full.
+//! Each connection carries one request. The listener has its own budget, so it responds while the
+//! proxy is full.
 
 use std::sync::Arc;
 
@@ -20,7 +21,11 @@ use crate::report::reporter::Reporter;
 
 /// Serves the admin endpoints for a process that has limits and no supervisor.
 pub async fn serve_standalone_admin(limits: &Limits, listener: TcpListener) -> ! {
-    let server = AdminServer { buffers: BufferPool::new(limits), health: Arc::default(), supervisor: None };
+    let server = AdminServer {
+        buffers: BufferPool::new(limits),
+        health: Arc::default(),
+        supervisor: None,
+    };
     Arc::new(server).serve(listener).await
 }
 
@@ -44,8 +49,13 @@ impl AdminServer {
     pub(crate) async fn serve(self: &Arc<Self>, listener: TcpListener) -> ! {
         let budget = Budget::new(self.buffers.limits(), ADMIN_CONNECTIONS);
         loop {
-            let (stream, _) = self.health.accept_with_retry(async || listener.accept().await).await;
-            let Ok(permit) = budget.try_acquire(1) else { continue };
+            let (stream, _) = self
+                .health
+                .accept_with_retry(async || listener.accept().await)
+                .await;
+            let Ok(permit) = budget.try_acquire(1) else {
+                continue;
+            };
             let stream = BufferedStream::new(stream, &self.buffers);
             let server = Arc::clone(self);
             tokio::spawn(async move {
@@ -61,18 +71,26 @@ impl AdminServer {
 
     /// Renders the metrics in Prometheus's text format.
     pub(crate) fn metrics(&self) -> String {
-        let supervisor = self.supervisor.as_ref().map(|supervisor| SupervisorMetrics {
-            reporter: Arc::clone(&supervisor.reporter),
-            generation_number: supervisor.generations.number(),
-            accept_errors: self.health.accept_errors(),
-        });
+        let supervisor = self
+            .supervisor
+            .as_ref()
+            .map(|supervisor| SupervisorMetrics {
+                reporter: Arc::clone(&supervisor.reporter),
+                generation_number: supervisor.generations.number(),
+                accept_errors: self.health.accept_errors(),
+            });
         metrics::render(self.buffers.limits(), supervisor)
     }
 
     async fn serve_request(&self, mut stream: BufferedStream) -> Result<(), StreamError> {
         let limits = self.buffers.limits();
-        let head = read_head(&mut stream.reader, |scanner, bytes| RequestHead::parse(scanner, bytes, limits)).await?;
-        let RequestHead::Request(request) = head else { return Ok(()) };
+        let head = read_head(&mut stream.reader, |scanner, bytes| {
+            RequestHead::parse(scanner, bytes, limits)
+        })
+        .await?;
+        let RequestHead::Request(request) = head else {
+            return Ok(());
+        };
 
         let (status, body) = match request.target.path() {
             "/healthz" => (200, "ok\n".to_owned()),
@@ -88,7 +106,11 @@ impl AdminServer {
         fields.append("Content-Type", b"text/plain; version=0.0.4; charset=utf-8")?;
         let framing = Framing::Length(body.len() as u64);
         let connection_close = true;
-        Response::new(status, fields, framing).encode(framing, connection_close, stream.writer.staged());
+        Response::new(status, fields, framing).encode(
+            framing,
+            connection_close,
+            stream.writer.staged(),
+        );
         if !Response::is_bodiless(status, &request.method) {
             stream.writer.staged().extend_from_slice(body.as_bytes());
         }
@@ -97,7 +119,8 @@ impl AdminServer {
         Ok(())
     }
 
-    /// Returns the reason why the supervisor would not serve a new connection, or `None` if it is ready.
+    /// Returns the reason why the supervisor would not serve a new connection, or `None` if it is
+    /// ready.
     fn why_not_ready(&self) -> Option<&'static str> {
         let admission = &self.supervisor.as_ref()?.admission;
         if self.health.is_failing() {

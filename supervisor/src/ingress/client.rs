@@ -31,8 +31,8 @@ pub(super) struct ClientConnection {
 impl ClientConnection {
     /// Waits for `next_request` on a connection that has no open request.
     ///
-    /// Returns `None` if the connection must close instead, because the keep-alive timeout expired, a reload denied it,
-    /// or admission control evicted it.
+    /// Returns `None` if the connection must close instead, because the keep-alive timeout expired,
+    /// a reload denied it, or admission control evicted it.
     pub(super) async fn while_idle<T>(
         &self,
         routing: &RoutingMode,

@@ -1,7 +1,8 @@
-//! This module serves connections that were accepted inside a VM, and that arrive with their destination and caller.
+//! This module serves connections that were accepted inside a VM, and that arrive with their
+//! destination and caller.
 //!
-//! The guest identifies each caller with a [`CallerResolver`]. The guest's kernel may be compromised, so the host
-//! validates what it reports.
+//! The guest identifies each caller with a [`CallerResolver`]. The guest's kernel may be
+//! compromised, so the host validates what it reports.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -47,14 +48,20 @@ impl CallerResolver {
     /// Identifies the process that owns the `client` end of a connection to `server`.
     pub async fn resolve(&self, client: SocketAddr, server: SocketAddr) -> ReportedCaller {
         let identity = self.0.identify(SocketAddrs { client, server }).await;
-        ReportedCaller { programs: identity.programs().into(), changed: matches!(identity, CallerIdentity::Changed(_)) }
+        ReportedCaller {
+            programs: identity.programs().into(),
+            changed: matches!(identity, CallerIdentity::Changed(_)),
+        }
     }
 }
 
 impl ReportedCaller {
     /// Truncates an overlong list of ancestors, and treats a malformed report as an unknown caller.
     fn validate(self, limits: &Limits) -> CallerIdentity {
-        let Self { mut programs, changed } = self;
+        let Self {
+            mut programs,
+            changed,
+        } = self;
         let ancestors = programs.len().saturating_sub(1);
         if limits.check(ANCESTORS, ancestors).is_err() {
             programs.truncate(limits.size(ANCESTORS) + 1);
@@ -72,7 +79,9 @@ impl ReportedCaller {
 
 fn is_well_formed(program: &CallerProcess) -> bool {
     let CallerProcess { path, sha256, .. } = program;
-    path.is_absolute() && sha256.len() == SHA256_HEX_DIGITS && sha256.bytes().all(|byte| byte.is_ascii_hexdigit())
+    path.is_absolute()
+        && sha256.len() == SHA256_HEX_DIGITS
+        && sha256.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// Serves the streams that `accept` returns in the same way as the supervisor's own connections.
@@ -84,13 +93,28 @@ pub(crate) async fn serve<S: AsyncTransport>(
     let identifies_callers = acceptor.sessions.identifier.is_some();
     let mut backlog = acceptor.admission.tracker.watch_backlog();
     loop {
-        let (stream, GuestConnection { listener, client, caller }) = backlog.accept(accept()).await;
+        let (
+            stream,
+            GuestConnection {
+                listener,
+                client,
+                caller,
+            },
+        ) = backlog.accept(accept()).await;
         let connection = AcceptedConnection {
             stream: BufferedStream::new(stream, &resources.buffers),
             listener,
-            // The server's address is needed only to identify the caller, which the guest has already done.
-            addrs: SocketAddrs { client, server: client },
-            identity: if identifies_callers { Some(caller.validate(&resources.limits)) } else { None },
+            // The server's address is needed only to identify the caller, which the guest has
+            // already done.
+            addrs: SocketAddrs {
+                client,
+                server: client,
+            },
+            identity: if identifies_callers {
+                Some(caller.validate(&resources.limits))
+            } else {
+                None
+            },
         };
         acceptor.spawn(connection).await;
     }
@@ -104,8 +128,15 @@ mod tests {
 
     /// Returns how many programs remain of a report that lists the same program `count` times.
     fn validated_count(count: usize, path: &str, sha256: &str) -> usize {
-        let program = CallerProcess { pid: 7, path: Path::new(path).into(), sha256: sha256.into() };
-        let report = ReportedCaller { programs: vec![program; count], changed: false };
+        let program = CallerProcess {
+            pid: 7,
+            path: Path::new(path).into(),
+            sha256: sha256.into(),
+        };
+        let report = ReportedCaller {
+            programs: vec![program; count],
+            changed: false,
+        };
         report.validate(&Limits::default()).programs().len()
     }
 
@@ -113,7 +144,10 @@ mod tests {
     fn a_reported_caller_is_truncated_or_treated_as_unknown() {
         // By default a report may list the caller and 64 ancestors.
         let sha256 = "a".repeat(64);
-        assert_eq!([0, 1, 65, 66].map(|count| validated_count(count, "/bin/sh", &sha256)), [0, 1, 65, 65]);
+        assert_eq!(
+            [0, 1, 65, 66].map(|count| validated_count(count, "/bin/sh", &sha256)),
+            [0, 1, 65, 65]
+        );
         assert_eq!(validated_count(1, "sh", &sha256), 0);
         assert_eq!(validated_count(1, "/bin/sh", &"\n".repeat(64)), 0);
     }

@@ -1,4 +1,5 @@
-//! This is the HTTP/2 front end. Each stream gets a task, which acquires a stream permit and calls the pipeline.
+//! This is the HTTP/2 front end. Each stream gets a task, which acquires a stream permit and calls
+//! the pipeline.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -59,7 +60,8 @@ struct NewStream {
     respond: SendResponse<Bytes>,
 }
 
-/// Serves streams until the connection ends. `_permit` counts the connection against `http2.connections`.
+/// Serves streams until the connection ends. `_permit` counts the connection against
+/// `http2.connections`.
 pub(super) async fn serve(
     client: &Arc<ClientConnection>,
     stream: BufferedStream,
@@ -74,7 +76,10 @@ pub(super) async fn serve(
 
     let handshake = server_settings(limits).handshake(stream);
     let mut server = match Deadline::idle(limits, HEAD_IDLE).run(handshake).await {
-        Ok(Ok(connection)) => Http2Server { connection, tasks: JoinSet::new() },
+        Ok(Ok(connection)) => Http2Server {
+            connection,
+            tasks: JoinSet::new(),
+        },
         Ok(Err(error)) => {
             routing.reject(session, ErrorKind::client(error));
             return;
@@ -96,13 +101,19 @@ pub(super) async fn serve(
         match event {
             Some(ConnectionEvent::ActivityChanged) => {}
             Some(ConnectionEvent::StreamOpened(stream)) => {
-                // h2 enforces this limit, and also counts streams that are still being written. It is only observed here.
+                // h2 enforces this limit, and also counts streams that are still being written. It
+                // is only observed here.
                 limits.observe(CONNECTION_STREAMS, server.tasks.len() as u64 + 1);
-                server.tasks.spawn(serve_stream(Arc::clone(client), Arc::clone(&routing), *stream));
+                server.tasks.spawn(serve_stream(
+                    Arc::clone(client),
+                    Arc::clone(&routing),
+                    *stream,
+                ));
             }
             Some(ConnectionEvent::Closed) => break,
             Some(ConnectionEvent::Failed(error)) => {
-                if let Some(error) = error_to_record(error, expired_timeout.get().copied(), limits) {
+                if let Some(error) = error_to_record(error, expired_timeout.get().copied(), limits)
+                {
                     routing.reject(session, error);
                 }
                 break;
@@ -110,20 +121,27 @@ pub(super) async fn serve(
             // A timeout, a reload or admission control has ended the connection.
             None => {
                 server.connection.abrupt_shutdown(Reason::NO_ERROR);
-                let _ = Deadline::total(limits, CLOSE).run(poll_fn(|cx| server.connection.poll_closed(cx))).await;
+                let _ = Deadline::total(limits, CLOSE)
+                    .run(poll_fn(|cx| server.connection.poll_closed(cx)))
+                    .await;
                 break;
             }
         }
     }
 
-    // Dropping the connection tells each stream's task that its client has gone, so that the task records that.
+    // Dropping the connection tells each stream's task that its client has gone, so that the task
+    // records that.
     drop(server.connection);
     let join_all = async { while server.tasks.join_next().await.is_some() {} };
     let _ = Deadline::total(limits, CLOSE).run(join_all).await;
 }
 
 /// Returns the error to record for a failed connection, or `None` for an ordinary disconnect.
-fn error_to_record(error: h2::Error, expired_timeout: Option<Exceeded>, limits: &Limits) -> Option<ErrorKind> {
+fn error_to_record(
+    error: h2::Error,
+    expired_timeout: Option<Exceeded>,
+    limits: &Limits,
+) -> Option<ErrorKind> {
     let is_reset_flood = error.is_library() && error.reason() == Some(Reason::ENHANCE_YOUR_CALM);
     if is_reset_flood {
         return Some(ErrorKind::client(limits.hit(RESETS)));
@@ -152,7 +170,8 @@ impl Http2Server {
         }
     }
 
-    /// Drives the connection until a stream opens, the connection ends, or its activity is no longer `activity`.
+    /// Drives the connection until a stream opens, the connection ends, or its activity is no
+    /// longer `activity`.
     fn next_event(&mut self, activity: Activity) -> impl Future<Output = ConnectionEvent> {
         poll_fn(move |cx| {
             while let Poll::Ready(Some(_)) = self.tasks.poll_join_next(cx) {}
@@ -173,7 +192,10 @@ impl Http2Server {
 async fn serve_stream(client: Arc<ClientConnection>, routing: Arc<RoutingMode>, stream: NewStream) {
     let ClientConnection { session, http, .. } = &*client;
     let limits = session.limits();
-    let NewStream { request, mut respond } = stream;
+    let NewStream {
+        request,
+        mut respond,
+    } = stream;
     let (head, recv_stream) = request.into_parts();
     let request = decode_request(head, recv_stream.is_end_stream(), routing.is_tls(), limits);
     let recv = RecvHalf::new(recv_stream);
@@ -183,19 +205,37 @@ async fn serve_stream(client: Arc<ClientConnection>, routing: Arc<RoutingMode>, 
         Some(permit) => permit,
         None => {
             let bytes = waiting_bytes(request.as_ref().ok(), limits);
-            let mut wait = Box::pin(wait_for_permit(&client, &routing, &host, bytes, &mut respond));
-            let Some(permit) = recv.coalesce_during(wait.as_mut()).await else { return };
+            let mut wait = Box::pin(wait_for_permit(
+                &client,
+                &routing,
+                &host,
+                bytes,
+                &mut respond,
+            ));
+            let Some(permit) = recv.coalesce_during(wait.as_mut()).await else {
+                return;
+            };
             permit
         }
     };
 
     let send = SendHalf::before_response(respond);
-    let mut body = Http2RequestBody { body: Http2Body::new(&recv, limits), send: &send };
+    let mut body = Http2RequestBody {
+        body: Http2Body::new(&recv, limits),
+        send: &send,
+    };
     let mut writer = Http2Writer::new(&send, Some(permit), limits);
     let is_complete = match request {
         Ok(request) => {
-            let mut handle = Box::pin(http.pipeline.handle(session, &routing, request, &mut body, &mut writer));
-            matches!(recv.coalesce_during(handle.as_mut()).await, Completion::Complete)
+            let mut handle =
+                Box::pin(
+                    http.pipeline
+                        .handle(session, &routing, request, &mut body, &mut writer),
+                );
+            matches!(
+                recv.coalesce_during(handle.as_mut()).await,
+                Completion::Complete
+            )
         }
         Err(kind) => {
             let error = routing.reject(session, kind);
@@ -210,7 +250,8 @@ async fn serve_stream(client: Arc<ClientConnection>, routing: Arc<RoutingMode>, 
     }
 }
 
-/// Waits in the stream queue. Returns `None` if the client resets the stream or the queue rejects it.
+/// Waits in the stream queue. Returns `None` if the client resets the stream or the queue rejects
+/// it.
 async fn wait_for_permit(
     client: &ClientConnection,
     routing: &RoutingMode,
@@ -230,14 +271,19 @@ async fn wait_for_permit(
     admitted.ok()
 }
 
-/// Returns the most memory that a stream holds while it waits: its task, its head, and one window of its body.
+/// Returns the most memory that a stream holds while it waits: its task, its head, and one window
+/// of its body.
 fn waiting_bytes(request: Option<&Request>, limits: &Limits) -> usize {
     let window = limits.size(CLIENT_WINDOW);
-    let Some(request) = request else { return WAITING_STREAM_BYTES + window };
+    let Some(request) = request else {
+        return WAITING_STREAM_BYTES + window;
+    };
     let head_bytes = request.fields.heap_bytes() + request.target.as_str().len();
     let body_bytes = match request.framing {
         Framing::None => 0,
-        Framing::Length(length) => usize::try_from(length).map_or(window, |length| length.min(window)),
+        Framing::Length(length) => {
+            usize::try_from(length).map_or(window, |length| length.min(window))
+        }
         Framing::Chunked | Framing::UntilClose => window,
     };
     WAITING_STREAM_BYTES + head_bytes + body_bytes.next_multiple_of(BACKLOG_BLOCK_BYTES)

@@ -1,4 +1,5 @@
-//! This module runs the accept loops. Each connection gets its own task, which first acquires a connection permit.
+//! This module runs the accept loops. Each connection gets its own task, which first acquires a
+//! connection permit.
 
 use std::io;
 use std::net::SocketAddr;
@@ -36,7 +37,8 @@ pub(crate) struct AcceptedConnection {
     pub(crate) stream: BufferedStream,
     pub(crate) listener: ListenerKind,
     pub(crate) addrs: SocketAddrs,
-    /// The caller, if it is already known. Otherwise it is identified when the policy first needs it.
+    /// The caller, if it is already known. Otherwise it is identified when the policy first needs
+    /// it.
     pub(crate) identity: Option<CallerIdentity>,
 }
 
@@ -60,7 +62,9 @@ impl Acceptor {
     ) -> ! {
         let mut backlog = self.admission.tracker.watch_backlog();
         loop {
-            let (stream, listener) = backlog.accept(self.health.accept_with_retry(&mut accept)).await;
+            let (stream, listener) = backlog
+                .accept(self.health.accept_with_retry(&mut accept))
+                .await;
             match self.prepare_socket(stream, listener) {
                 Ok(connection) => self.spawn(connection).await,
                 Err(error) => tracing::debug!(%error, "connection closed as it was accepted"),
@@ -68,9 +72,16 @@ impl Acceptor {
         }
     }
 
-    fn prepare_socket(&self, stream: TcpStream, listener: ListenerKind) -> io::Result<AcceptedConnection> {
+    fn prepare_socket(
+        &self,
+        stream: TcpStream,
+        listener: ListenerKind,
+    ) -> io::Result<AcceptedConnection> {
         let resources = &self.sessions.resources;
-        let addrs = SocketAddrs { client: stream.peer_addr()?, server: stream.local_addr()? };
+        let addrs = SocketAddrs {
+            client: stream.peer_addr()?,
+            server: stream.local_addr()?,
+        };
         // The connection works without these options, so a failure to set them does not end it.
         if let Err(error) = stream.set_nodelay(true) {
             tracing::debug!(%error, "could not set TCP_NODELAY");
@@ -89,9 +100,13 @@ impl Acceptor {
     /// Starts a task that serves `connection`.
     ///
     /// The returned future completes when the listener may accept again. See [`AdmissionTicket`].
-    // This is never inlined, so that the whole pipeline is compiled in this crate, which is optimized for speed.
+    // This is never inlined, so that the whole pipeline is compiled in this crate, which is
+    // optimized for speed.
     #[inline(never)]
-    pub(crate) fn spawn(self: &Arc<Self>, connection: AcceptedConnection) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn spawn(
+        self: &Arc<Self>,
+        connection: AcceptedConnection,
+    ) -> impl Future<Output = ()> + use<> {
         let (ticket, may_accept_again) = self.admission.issue_ticket();
         let acceptor = Arc::clone(self);
         let mut suspended = self.suspended.subscribe();
@@ -115,13 +130,20 @@ impl Acceptor {
         };
         drop(ticket);
 
-        let AcceptedConnection { stream, listener, addrs, identity } = connection;
+        let AcceptedConnection {
+            stream,
+            listener,
+            addrs,
+            identity,
+        } = connection;
         let client = self.new_client(addrs, identity, permit);
         match listener {
             ListenerKind::Proxy => self.handler.serve_proxy(&client, stream).await,
             ListenerKind::Captured(original_dst) => {
                 let destination = self.name_server.captured_destination(original_dst);
-                self.handler.serve_captured(&client, stream, destination).await;
+                self.handler
+                    .serve_captured(&client, stream, destination)
+                    .await;
             }
             ListenerKind::Dns => {
                 Box::pin(self.name_server.serve_stream(stream, addrs.client)).await;
@@ -129,27 +151,49 @@ impl Acceptor {
         }
     }
 
-    /// Rejects a connection that got no permit, with an error that its client can read if possible, or else a reset.
-    async fn shed(&self, connection: AcceptedConnection, ticket: AdmissionTicket, exceeded: Exceeded) {
-        let AcceptedConnection { stream, listener, addrs, identity } = connection;
+    /// Rejects a connection that got no permit, with an error that its client can read if possible,
+    /// or else a reset.
+    async fn shed(
+        &self,
+        connection: AcceptedConnection,
+        ticket: AdmissionTicket,
+        exceeded: Exceeded,
+    ) {
+        let AcceptedConnection {
+            stream,
+            listener,
+            addrs,
+            identity,
+        } = connection;
         let error = ErrorKind::Overloaded(exceeded).into();
         let authority = match listener {
-            ListenerKind::Captured(original_dst) => Some(self.name_server.captured_destination(original_dst).authority),
+            ListenerKind::Captured(original_dst) => Some(
+                self.name_server
+                    .captured_destination(original_dst)
+                    .authority,
+            ),
             ListenerKind::Proxy | ListenerKind::Dns => None,
         };
-        let context = AuditContext { authority: authority.as_ref(), ..AuditContext::new(addrs.client) };
+        let context = AuditContext {
+            authority: authority.as_ref(),
+            ..AuditContext::new(addrs.client)
+        };
         self.sessions.reporter.record_error(&context, &error);
 
         if let ListenerKind::Proxy = listener {
             return http1::send_error_without_lingering(stream, &context, &error).await;
         }
-        // A captured client may be starting TLS, so it can read an error only after a handshake, which takes a permit.
+        // A captured client may be starting TLS, so it can read an error only after a handshake,
+        // which takes a permit.
         if let Some(authority) = authority
             && let Ok(permit) = self.admission.admit_overflow()
         {
             drop(ticket);
             let client = self.new_client(addrs, identity, permit);
-            return self.handler.serve_rejected(&client, stream, authority, error).await;
+            return self
+                .handler
+                .serve_rejected(&client, stream, authority, error)
+                .await;
         }
         stream.abort();
     }
@@ -161,6 +205,10 @@ impl Acceptor {
         permit: ConnectionPermit,
     ) -> Arc<ClientConnection> {
         let session = ClientSession::new(&self.sessions, addrs, identity);
-        Arc::new(ClientConnection { session, permit, http: Arc::clone(&self.http) })
+        Arc::new(ClientConnection {
+            session,
+            permit,
+            http: Arc::clone(&self.http),
+        })
     }
 }

@@ -1,4 +1,6 @@
-//! This module decides whether a whole connection is allowed, and records that decision. An allowed connection gets a route, which is the policy's permission together with the destination's checked addresses.
+//! This module decides whether a whole connection is allowed, and records that decision. An allowed
+//! connection gets a route, which is the policy's permission together with the destination's
+//! checked addresses.
 
 use std::sync::Arc;
 
@@ -23,7 +25,8 @@ pub(super) async fn open_route(
     let mut context = session.audit_context(Some(authority));
     match &result {
         Ok(route) => {
-            // Nothing shows what a tunnel carries, so the audit log marks it as traffic that may change something upstream.
+            // Nothing shows what a tunnel carries, so the audit log marks it as traffic that may
+            // change something upstream.
             if route.connection_mode == ConnectionMode::Tunnel {
                 context.change = reporter.new_change();
             }
@@ -49,8 +52,12 @@ async fn route_and_dial(
         ConnectionMode::Inspect => false,
     };
     if may_speak_first {
-        let upstream = connector.connect_raw(route.upstream(WITHOUT_TLS), Vec::new()).await;
-        route.connections.put_exclusive(upstream.map_err(|error| route.error(error))?);
+        let upstream = connector
+            .connect_raw(route.upstream(WITHOUT_TLS), Vec::new())
+            .await;
+        route
+            .connections
+            .put_exclusive(upstream.map_err(|error| route.error(error))?);
     }
     Ok(Arc::new(route))
 }

@@ -1,6 +1,8 @@
-//! This module serves published ports, which forward connections from the host to a server in the sandbox.
+//! This module serves published ports, which forward connections from the host to a server in the
+//! sandbox.
 //!
-//! The connections are relayed without inspection, and count against the same budget as outbound connections.
+//! The connections are relayed without inspection, and count against the same budget as outbound
+//! connections.
 
 use std::future::poll_fn;
 use std::io;
@@ -17,7 +19,8 @@ use crate::admission::connections::{AdmissionTicket, ConnectionAdmission};
 use crate::admission::listener_health::ListenerHealth;
 use crate::relay::tunnel::copy_bidirectional;
 
-/// Accepts on each listener, and relays to the stream that `connect` opens to the sandbox port that is paired with it.
+/// Accepts on each listener, and relays to the stream that `connect` opens to the sandbox port that
+/// is paired with it.
 pub(crate) async fn serve<S: AsyncTransport, F>(
     admission: &Arc<ConnectionAdmission>,
     health: &ListenerHealth,
@@ -35,13 +38,23 @@ where
         listeners.rotate_left(1);
 
         let (ticket, may_accept_again) = admission.issue_ticket();
-        tokio::spawn(relay(Arc::clone(admission), ticket, buffers.clone(), client, connect(port)));
+        tokio::spawn(relay(
+            Arc::clone(admission),
+            ticket,
+            buffers.clone(),
+            client,
+            connect(port),
+        ));
         may_accept_again.await;
     }
 }
 
-/// Accepts from the first listener that has a connection, and returns it with that listener's sandbox port.
-fn poll_accept_any(listeners: &[(TcpListener, u16)], cx: &mut Context<'_>) -> Poll<io::Result<(TcpStream, u16)>> {
+/// Accepts from the first listener that has a connection, and returns it with that listener's
+/// sandbox port.
+fn poll_accept_any(
+    listeners: &[(TcpListener, u16)],
+    cx: &mut Context<'_>,
+) -> Poll<io::Result<(TcpStream, u16)>> {
     for (listener, port) in listeners {
         if let Poll::Ready(accepted) = listener.poll_accept(cx) {
             return Poll::Ready(accepted.map(|(client, _)| (client, *port)));
@@ -50,7 +63,8 @@ fn poll_accept_any(listeners: &[(TcpListener, u16)], cx: &mut Context<'_>) -> Po
     Poll::Pending
 }
 
-/// Relays one connection. The client is reset if there is no permit for it or the sandbox's server cannot be reached.
+/// Relays one connection. The client is reset if there is no permit for it or the sandbox's server
+/// cannot be reached.
 async fn relay<S: AsyncTransport>(
     admission: Arc<ConnectionAdmission>,
     mut ticket: AdmissionTicket,
@@ -63,7 +77,9 @@ async fn relay<S: AsyncTransport>(
         tracing::debug!(%error, "could not set TCP_NODELAY");
     }
     let mut client = BufferedStream::new(client, &buffers);
-    let Ok(_permit) = admission.admit(&mut ticket).await else { return client.abort() };
+    let Ok(_permit) = admission.admit(&mut ticket).await else {
+        return client.abort();
+    };
 
     let connected = Deadline::total(limits, CONNECT).run(connect).await;
     let mut server = match connected.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
@@ -74,7 +90,14 @@ async fn relay<S: AsyncTransport>(
             return client.abort();
         }
     };
-    if let Err(error) = copy_bidirectional(&mut client, &mut server, RequestLineMatcher::NotHttp, limits).await {
+    if let Err(error) = copy_bidirectional(
+        &mut client,
+        &mut server,
+        RequestLineMatcher::NotHttp,
+        limits,
+    )
+    .await
+    {
         tracing::debug!(%error, "a connection to a published port failed");
         client.abort();
         server.abort();

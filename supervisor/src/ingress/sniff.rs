@@ -24,7 +24,8 @@ enum FirstEvent {
     ClientSpoke(SniffedProtocol),
     /// The upstream sent the first bytes, which an HTTP server would not have sent.
     UpstreamSpoke,
-    /// One side closed before either had sent anything, while a connection to the upstream was open.
+    /// One side closed before either had sent anything, while a connection to the upstream was
+    /// open.
     Closed,
     /// The client closed while there was no connection to the upstream.
     ClientLeft,
@@ -44,13 +45,20 @@ pub(super) struct Sniffer<'a> {
 impl Sniffer<'_> {
     /// Returns the stream and its protocol if the supervisor is to serve it as TLS or HTTP.
     ///
-    /// Otherwise the stream has been relayed to its end, rejected or closed. `on_relay` is called before a relay starts.
+    /// Otherwise the stream has been relayed to its end, rejected or closed. `on_relay` is called
+    /// before a relay starts.
     pub(super) async fn sniff_or_relay(
         self,
         mut stream: BufferedStream,
         on_relay: impl FnOnce(),
     ) -> Option<(BufferedStream, SniffedProtocol)> {
-        let Self { session, connector, route, tls, dial_error } = self;
+        let Self {
+            session,
+            connector,
+            route,
+            tls,
+            dial_error,
+        } = self;
         let first_event = tokio::select! {
             biased;
             first_event = self.first_event(&mut stream.reader) => first_event,
@@ -58,16 +66,23 @@ impl Sniffer<'_> {
         };
 
         let error = match first_event {
-            Ok(FirstEvent::ClientSpoke(protocol @ (SniffedProtocol::Http1 | SniffedProtocol::Http2))) => {
+            Ok(FirstEvent::ClientSpoke(
+                protocol @ (SniffedProtocol::Http1 | SniffedProtocol::Http2),
+            )) => {
                 return Some((stream, protocol));
             }
-            Ok(FirstEvent::ClientSpoke(SniffedProtocol::Tls)) if !tls => return Some((stream, SniffedProtocol::Tls)),
+            Ok(FirstEvent::ClientSpoke(SniffedProtocol::Tls)) if !tls => {
+                return Some((stream, SniffedProtocol::Tls));
+            }
             Ok(FirstEvent::ClientLeft) => return None,
             Ok(_) if session.may_relay(route, tls) => match dial_error {
                 Some(error) => ErrorKind::Dial(error),
                 None => {
                     on_relay();
-                    Box::pin(tunnel::connect_and_relay(session, connector, stream, route, tls)).await;
+                    Box::pin(tunnel::connect_and_relay(
+                        session, connector, stream, route, tls,
+                    ))
+                    .await;
                     return None;
                 }
             },
@@ -81,22 +96,36 @@ impl Sniffer<'_> {
         None
     }
 
-    /// Waits for either side to speak. The upstream is dialed if the client stays silent on a port other than 80 and 443.
+    /// Waits for either side to speak. The upstream is dialed if the client stays silent on a port
+    /// other than 80 and 443.
     async fn first_event(&self, client: &mut BufferedReader) -> Result<FirstEvent, ErrorKind> {
-        let Self { session, connector, route, tls, dial_error } = *self;
+        let Self {
+            session,
+            connector,
+            route,
+            tls,
+            dial_error,
+        } = *self;
         if let Some(upstream) = route.connections.take_exclusive(tls) {
-            // Some clients open a connection long before they use it, and nothing says that this one is HTTP.
-            return self.first_event_of_either(client, upstream, TUNNEL_IDLE).await;
+            // Some clients open a connection long before they use it, and nothing says that this
+            // one is HTTP.
+            return self
+                .first_event_of_either(client, upstream, TUNNEL_IDLE)
+                .await;
         }
         if is_web_port(route.authority.port) {
             return first_event_of_client(client, OPENING).await;
         }
         match first_event_of_client(client, SILENT_CLIENT).await {
-            Err(error) if error.exceeded().is_some_and(|exceeded| exceeded.limit() == SILENT_CLIENT) => {}
+            Err(error)
+                if error
+                    .exceeded()
+                    .is_some_and(|exceeded| exceeded.limit() == SILENT_CLIENT) => {}
             result => return result,
         }
 
-        // The client may be waiting for the server's greeting, which cannot come until the upstream is dialed.
+        // The client may be waiting for the server's greeting, which cannot come until the upstream
+        // is dialed.
         let connected = match dial_error {
             Some(error) => Err(error),
             None => Box::pin(connector.connect_raw(route.upstream(tls), Vec::new())).await,
@@ -108,7 +137,8 @@ impl Sniffer<'_> {
         }
     }
 
-    /// Waits for the client or the upstream to send something, and then puts `upstream` back on the route.
+    /// Waits for the client or the upstream to send something, and then puts `upstream` back on the
+    /// route.
     async fn first_event_of_either(
         &self,
         client: &mut BufferedReader,
@@ -124,8 +154,11 @@ impl Sniffer<'_> {
             },
             first_event = first_event_of_upstream(&mut upstream) => Ok(first_event),
         };
-        // Where only HTTP may pass, the client can still send a request, which then gets a new upstream connection.
-        if matches!(first_event, Ok(FirstEvent::Closed)) && !self.session.may_relay(self.route, self.tls) {
+        // Where only HTTP may pass, the client can still send a request, which then gets a new
+        // upstream connection.
+        if matches!(first_event, Ok(FirstEvent::Closed))
+            && !self.session.may_relay(self.route, self.tls)
+        {
             drop(upstream);
             return first_event_of_client(client, OPENING).await;
         }
@@ -134,12 +167,18 @@ impl Sniffer<'_> {
     }
 }
 
-async fn first_event_of_client(client: &mut BufferedReader, idle_timeout: Limit) -> Result<FirstEvent, ErrorKind> {
-    let protocol = sniff_client(client, idle_timeout).await.map_err(ErrorKind::Client)?;
+async fn first_event_of_client(
+    client: &mut BufferedReader,
+    idle_timeout: Limit,
+) -> Result<FirstEvent, ErrorKind> {
+    let protocol = sniff_client(client, idle_timeout)
+        .await
+        .map_err(ErrorKind::Client)?;
     Ok(protocol.map_or(FirstEvent::ClientLeft, FirstEvent::ClientSpoke))
 }
 
-/// Waits until the upstream sends a greeting or closes. The preface of an HTTP/2 server does not count as a greeting.
+/// Waits until the upstream sends a greeting or closes. The preface of an HTTP/2 server does not
+/// count as a greeting.
 async fn first_event_of_upstream(upstream: &mut Upstream) -> FirstEvent {
     let reader = &mut upstream.stream.reader;
     // The reader remembers a close or an error, so a relay can still pass it on.
@@ -147,19 +186,26 @@ async fn first_event_of_upstream(upstream: &mut Upstream) -> FirstEvent {
     if !has_bytes {
         return FirstEvent::Closed;
     }
-    if is_http_server_greeting(reader.bytes()) { std::future::pending().await } else { FirstEvent::UpstreamSpoke }
+    if is_http_server_greeting(reader.bytes()) {
+        std::future::pending().await
+    } else {
+        FirstEvent::UpstreamSpoke
+    }
 }
 
 /// Detects the protocol from a client's first bytes, without consuming them.
 ///
-/// The first byte must arrive within `idle_timeout`. Returns `None` if the stream ends without any bytes.
+/// The first byte must arrive within `idle_timeout`. Returns `None` if the stream ends without any
+/// bytes.
 pub(super) async fn sniff_client(
     reader: &mut BufferedReader,
     idle_timeout: Limit,
 ) -> Result<Option<SniffedProtocol>, StreamError> {
     let limits = reader.limits().clone();
     if reader.bytes().is_empty() {
-        Deadline::idle(&limits, idle_timeout).run(reader.fill()).await??;
+        Deadline::idle(&limits, idle_timeout)
+            .run(reader.fill())
+            .await??;
     }
     let deadline = Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL);
     loop {
@@ -167,7 +213,11 @@ pub(super) async fn sniff_client(
             return Ok(Some(protocol));
         }
         if !deadline.run(reader.fill()).await?? {
-            return Ok(if reader.bytes().is_empty() { None } else { Some(SniffedProtocol::Other) });
+            return Ok(if reader.bytes().is_empty() {
+                None
+            } else {
+                Some(SniffedProtocol::Other)
+            });
         }
     }
 }

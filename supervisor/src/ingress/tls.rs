@@ -1,4 +1,5 @@
-//! This module terminates a client's TLS with a certificate from the supervisor's CA, and negotiates ALPN.
+//! This module terminates a client's TLS with a certificate from the supervisor's CA, and
+//! negotiates ALPN.
 
 use std::sync::Arc;
 
@@ -35,8 +36,8 @@ pub(super) struct HttpStream {
 impl TlsTerminator {
     /// Completes the handshake as the server for `authority`.
     ///
-    /// Returns `None` if the handshake failed, or if the TLS carried another protocol, which has then been relayed or
-    /// rejected.
+    /// Returns `None` if the handshake failed, or if the TLS carried another protocol, which has
+    /// then been relayed or rejected.
     pub(super) async fn terminate(
         &self,
         session: &ClientSession,
@@ -45,7 +46,10 @@ impl TlsTerminator {
         authority: Authority,
     ) -> Option<HttpStream> {
         let record_failure = |error| routing.reject(session, ErrorKind::ClientHandshake(error));
-        let hello = ClientHello::read(stream).await.map_err(record_failure).ok()?;
+        let hello = ClientHello::read(stream)
+            .await
+            .map_err(record_failure)
+            .ok()?;
         let mut http2_permit = None;
         let http_protocol = hello.choose_http(|| {
             http2_permit = self.http2_connections.try_acquire(1).ok();
@@ -53,13 +57,15 @@ impl TlsTerminator {
         });
         let may_be_other_protocol = http_protocol.is_none() && !is_web_port(authority.port);
 
-        // The upstream may speak first, and only it can choose among protocols that weir does not know.
+        // The upstream may speak first, and only it can choose among protocols that weir does not
+        // know.
         let mut alpn = http_protocol.map(<[u8]>::to_vec);
         let mut dial_error = None;
         if let RoutingMode::Routed { route, .. } = &routing
             && may_be_other_protocol
             && session.may_relay(route, WITH_TLS)
-            // If the client offers no protocol and the pool has a connection, the upstream is known to speak HTTP.
+            // If the client offers no protocol and the pool has a connection, the upstream is known
+            // to speak HTTP.
             && !(hello.alpn().is_empty() && self.connector.has_idle(&route.destination))
         {
             match self.let_upstream_choose(route, hello.alpn()).await {
@@ -68,17 +74,37 @@ impl TlsTerminator {
             }
         }
 
-        let accepted = hello.accept(&self.ca, &authority.host, alpn.as_deref()).await;
-        let AcceptedTls { stream, server_name_matches, server_name } = accepted.map_err(record_failure).ok()?;
-        if !server_name_matches && !session.router().is_short_name(&server_name, &authority.host) {
+        let accepted = hello
+            .accept(&self.ca, &authority.host, alpn.as_deref())
+            .await;
+        let AcceptedTls {
+            stream,
+            server_name_matches,
+            server_name,
+        } = accepted.map_err(record_failure).ok()?;
+        if !server_name_matches
+            && !session
+                .router()
+                .is_short_name(&server_name, &authority.host)
+        {
             let error = routing.reject(session, ErrorKind::AuthorityMismatch);
-            return Some(HttpStream { stream, routing: RoutingMode::Rejected { authority, error }, http2_permit });
+            return Some(HttpStream {
+                stream,
+                routing: RoutingMode::Rejected { authority, error },
+                http2_permit,
+            });
         }
 
         let connector = &*self.connector;
         let (stream, routing) = match &routing {
             RoutingMode::Routed { route, .. } if may_be_other_protocol => {
-                let sniffer = Sniffer { session, connector, route, tls: true, dial_error };
+                let sniffer = Sniffer {
+                    session,
+                    connector,
+                    route,
+                    tls: true,
+                    dial_error,
+                };
                 let (stream, _) = sniffer.sniff_or_relay(stream, || ()).await?;
                 (stream, routing)
             }
@@ -87,10 +113,15 @@ impl TlsTerminator {
             }
             _ => (stream, routing),
         };
-        Some(HttpStream { stream, routing, http2_permit })
+        Some(HttpStream {
+            stream,
+            routing,
+            http2_permit,
+        })
     }
 
-    /// Connects to the upstream with the client's ALPN protocols other than `h2`, and returns the one that it selects.
+    /// Connects to the upstream with the client's ALPN protocols other than `h2`, and returns the
+    /// one that it selects.
     ///
     /// The connection is kept on the route for the relay.
     async fn let_upstream_choose(
@@ -99,7 +130,10 @@ impl TlsTerminator {
         mut protocols: Vec<Vec<u8>>,
     ) -> Result<Option<Vec<u8>>, DialError> {
         protocols.retain(|protocol| protocol != b"h2");
-        let upstream = self.connector.connect_raw(route.upstream(WITH_TLS), protocols).await?;
+        let upstream = self
+            .connector
+            .connect_raw(route.upstream(WITH_TLS), protocols)
+            .await?;
         let selected = upstream.alpn().map(<[u8]>::to_vec);
         route.connections.put_exclusive(upstream);
         Ok(selected)

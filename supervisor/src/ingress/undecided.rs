@@ -1,7 +1,8 @@
 //! This module handles connections that are served before they have a route.
 //!
-//! Those are connections to policy.local, the API that the supervisor itself serves, and connections that no rule allows while `--learn` (allow it and record a rule) or `--ask` (ask the user) is on. Nothing is
-//! resolved or dialed until it is known what the client wants.
+//! Those are connections to policy.local, the API that the supervisor itself serves, and
+//! connections that no rule allows while `--learn` (allow it and record a rule) or `--ask` (ask the
+//! user) is on. Nothing is resolved or dialed until it is known what the client wants.
 
 use weir_advisor::{AdvisorMode, Answer, MissingRule, POLICY_LOCAL_HOST};
 use weir_l7::Authority;
@@ -19,19 +20,25 @@ use crate::routing::route::{RouteBasis, RouteCache};
 use crate::routing::session::ClientSession;
 use crate::upstream::connector::Connector;
 
-/// Returns whether the decision on a connection to `authority` has to wait for what the client sends.
+/// Returns whether the decision on a connection to `authority` has to wait for what the client
+/// sends.
 pub(super) async fn applies(session: &ClientSession, authority: &Authority) -> bool {
     let Some(mode) = session.router().advisor_mode(authority) else {
         return authority.host.as_str() == POLICY_LOCAL_HOST;
     };
     match session.grant(authority, RouteBasis::Policy).await {
         // Traffic that only `--allow` permits is learned too.
-        Ok(grant) => mode == AdvisorMode::Learn && !grant.matches_policy_file() && grant.source().is_allow_flag(),
+        Ok(grant) => {
+            mode == AdvisorMode::Learn
+                && !grant.matches_policy_file()
+                && grant.source().is_allow_flag()
+        }
         Err(error) => matches!(error.kind, ErrorKind::Policy(reason) if reason.is_missing_rule()),
     }
 }
 
-/// Returns the stream and its routing mode if it carries HTTP or starts TLS. Anything else is decided as a whole.
+/// Returns the stream and its routing mode if it carries HTTP or starts TLS. Anything else is
+/// decided as a whole.
 ///
 /// With `tls`, the stream is the plaintext inside the client's TLS.
 pub(super) async fn sniff_or_relay(
@@ -42,16 +49,25 @@ pub(super) async fn sniff_or_relay(
     tls: bool,
 ) -> Option<(BufferedStream, RoutingMode)> {
     let is_web = is_web_port(authority.port);
-    let may_be_other_protocol =
-        match sniff_client(&mut stream.reader, if is_web { TUNNEL_IDLE } else { FIRST_BYTES }).await {
-            Ok(None) => return None,
-            Ok(Some(SniffedProtocol::Other)) if !is_web => true,
-            Ok(Some(protocol)) => {
-                return Some((stream, route_each_request(authority, tls || protocol == SniffedProtocol::Tls)));
-            }
-            // A silent client may be waiting for the server to speak first.
-            Err(error) => error.exceeded().is_some_and(|exceeded| exceeded.limit() == FIRST_BYTES),
-        };
+    let may_be_other_protocol = match sniff_client(
+        &mut stream.reader,
+        if is_web { TUNNEL_IDLE } else { FIRST_BYTES },
+    )
+    .await
+    {
+        Ok(None) => return None,
+        Ok(Some(SniffedProtocol::Other)) if !is_web => true,
+        Ok(Some(protocol)) => {
+            return Some((
+                stream,
+                route_each_request(authority, tls || protocol == SniffedProtocol::Tls),
+            ));
+        }
+        // A silent client may be waiting for the server to speak first.
+        Err(error) => error
+            .exceeded()
+            .is_some_and(|exceeded| exceeded.limit() == FIRST_BYTES),
+    };
 
     if may_be_other_protocol && let Some(mode) = session.router().advisor_mode(&authority) {
         return decide_connection(session, connector, stream, authority, tls, mode).await;
@@ -61,10 +77,15 @@ pub(super) async fn sniff_or_relay(
 }
 
 fn route_each_request(authority: Authority, tls: bool) -> RoutingMode {
-    RoutingMode::Undecided { authority, tls, cache: RouteCache::default() }
+    RoutingMode::Undecided {
+        authority,
+        tls,
+        cache: RouteCache::default(),
+    }
 }
 
-/// Learns or asks about a connection that is not HTTP, or whose client is waiting for the server to speak.
+/// Learns or asks about a connection that is not HTTP, or whose client is waiting for the server to
+/// speak.
 async fn decide_connection(
     session: &ClientSession,
     connector: &Connector,
@@ -91,7 +112,9 @@ async fn decide_connection(
             // The policy now has the rule.
             Ok(Answer::Always) => basis = RouteBasis::Policy,
             Ok(Answer::No(_)) | Err(_) => {
-                let kind = answer.err().map_or(ErrorKind::UserDenied, ErrorKind::UserUnanswered);
+                let kind = answer
+                    .err()
+                    .map_or(ErrorKind::UserDenied, ErrorKind::UserUnanswered);
                 session.reject(Some(&authority), kind);
                 stream.abort();
                 return None;
@@ -103,13 +126,20 @@ async fn decide_connection(
         stream.abort();
         return None;
     };
-    // The rule is learned only when a relay starts. An HTTP client that was merely slow must not be allowed everything.
+    // The rule is learned only when a relay starts. An HTTP client that was merely slow must not be
+    // allowed everything.
     let learn = || {
         if mode == AdvisorMode::Learn {
             session.advisor().learn(&rule);
         }
     };
-    let sniffer = Sniffer { session, connector, route: &route, tls, dial_error: None };
+    let sniffer = Sniffer {
+        session,
+        connector,
+        route: &route,
+        tls,
+        dial_error: None,
+    };
     let (stream, protocol) = sniffer.sniff_or_relay(stream, learn).await?;
 
     let tls = tls || protocol == SniffedProtocol::Tls;

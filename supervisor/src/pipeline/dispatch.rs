@@ -1,4 +1,5 @@
-//! This is the last pipeline step. It injects credentials, sets up the response filters and forwards the request.
+//! This is the last pipeline step. It injects credentials, sets up the response filters and
+//! forwards the request.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -38,7 +39,8 @@ pub(crate) struct Dispatcher {
     pub(crate) sse_sessions: Arc<SseSessions>,
 }
 
-/// A request that is ready to be sent, with everything that determines how its response is filtered.
+/// A request that is ready to be sent, with everything that determines how its response is
+/// filtered.
 struct Outgoing<'a> {
     route: &'a Arc<Route>,
     /// The copy with credentials, or `None` if the client's own head is sent.
@@ -59,7 +61,12 @@ impl Dispatcher {
     ) -> Result<Completion, ProxyError> {
         let session = exchange.session;
         let resources = session.resources();
-        let AuthorizedRequest { snapshot, body: mut inspected, chain, websocket_policy } = authorized;
+        let AuthorizedRequest {
+            snapshot,
+            body: mut inspected,
+            chain,
+            websocket_policy,
+        } = authorized;
         let RouteSnapshot { route, generation } = snapshot;
 
         // Nothing could be evaluated after a switch to a protocol that weir does not parse.
@@ -72,26 +79,48 @@ impl Dispatcher {
         }
         let middleware_session = match &chain {
             Some(chain) if exchange.request.websocket => {
-                let step = MiddlewareStep { runner: &self.middleware, chain, route: &route };
+                let step = MiddlewareStep {
+                    runner: &self.middleware,
+                    chain,
+                    route: &route,
+                };
                 Box::pin(step.preflight(exchange)).await?
             }
             _ => None,
         };
-        let injection = self.injector.plan(&generation.credentials, &route, &mut exchange.request, exchange.tls);
-        // A long response must not keep this configuration, with its secrets, in memory after a reload.
+        let injection = self.injector.plan(
+            &generation.credentials,
+            &route,
+            &mut exchange.request,
+            exchange.tls,
+        );
+        // A long response must not keep this configuration, with its secrets, in memory after a
+        // reload.
         drop((generation, chain));
 
         let mut message_inspection = None;
         if exchange.request.websocket {
-            let secrets = injection.as_ref().and_then(|injection| injection.message_secrets());
-            let prepared =
-                MessageInspection::prepare(&route, &mut exchange.request, exchange.tls, middleware_session, secrets);
+            let secrets = injection
+                .as_ref()
+                .and_then(|injection| injection.message_secrets());
+            let prepared = MessageInspection::prepare(
+                &route,
+                &mut exchange.request,
+                exchange.tls,
+                middleware_session,
+                secrets,
+            );
             message_inspection = prepared.map_err(|kind| exchange.attribute(kind))?;
         }
         let injected = match injection {
             Some(injection) => {
-                let body = BodyAccess { buffered: &mut inspected.buffered, source: &mut *body, writer: &mut *writer };
-                let injected = Box::pin(injection.apply(resources, &mut exchange.request, body)).await;
+                let body = BodyAccess {
+                    buffered: &mut inspected.buffered,
+                    source: &mut *body,
+                    writer: &mut *writer,
+                };
+                let injected =
+                    Box::pin(injection.apply(resources, &mut exchange.request, body)).await;
                 Some(injected.map_err(|kind| exchange.attribute(kind))?)
             }
             None => None,
@@ -113,7 +142,9 @@ impl Dispatcher {
         };
         let mut body = ReplayBody::new(body, inspected.buffered, &resources.buffers);
         let result = self.forward(exchange, outgoing, &mut body, writer).await;
-        let Some(upstream) = result.map_err(|kind| exchange.attribute(kind))? else { return Ok(Completion::Complete) };
+        let Some(upstream) = result.map_err(|kind| exchange.attribute(kind))? else {
+            return Ok(Completion::Complete);
+        };
 
         // Asking for an upgrade changes nothing upstream, but whatever follows the upgrade may.
         if exchange.change.is_none() {
@@ -121,14 +152,23 @@ impl Dispatcher {
         }
         Ok(match websocket_policy {
             Some(policy) => {
-                let handoff = WebSocketHandoff { route, upstream, policy, inspection: message_inspection };
+                let handoff = WebSocketHandoff {
+                    route,
+                    upstream,
+                    policy,
+                    inspection: message_inspection,
+                };
                 Completion::WebSocket(Box::new(handoff))
             }
-            None => Completion::Tunnel { route, upstream: Box::new(upstream) },
+            None => Completion::Tunnel {
+                route,
+                upstream: Box::new(upstream),
+            },
         })
     }
 
-    /// Builds the list of response filters and runs the exchange. Returns the upstream connection after a 101.
+    /// Builds the list of response filters and runs the exchange. Returns the upstream connection
+    /// after a 101.
     async fn forward<W: ResponseWriter>(
         &self,
         exchange: &mut Exchange<'_>,
@@ -138,36 +178,63 @@ impl Dispatcher {
     ) -> Result<Option<Upstream>, ErrorKind> {
         let session = exchange.session;
         let limits = session.limits();
-        let Outgoing { route, mut injected, message_inspection, lists_tools } = outgoing;
-        let redactor = injected.as_mut().and_then(|injected| injected.redactor.take());
-        let model = injected.as_ref().and_then(|injected| injected.model.as_ref());
-        let request = injected.as_ref().map_or(&exchange.request, |injected| &injected.head);
+        let Outgoing {
+            route,
+            mut injected,
+            message_inspection,
+            lists_tools,
+        } = outgoing;
+        let redactor = injected
+            .as_mut()
+            .and_then(|injected| injected.redactor.take());
+        let model = injected
+            .as_ref()
+            .and_then(|injected| injected.model.as_ref());
+        let request = injected
+            .as_ref()
+            .map_or(&exchange.request, |injected| &injected.head);
 
         // The filters are in order from the upstream to the client.
         let mut filters: FilterList<'_, W> = Vec::new();
         if let Some(inspection) = message_inspection {
-            filters.push(Box::new(HandshakeFilter { inspection, request }));
+            filters.push(Box::new(HandshakeFilter {
+                inspection,
+                request,
+            }));
         }
         if model.is_some() {
             filters.push(Box::new(SizeLimitFilter::new(limits)));
         }
         if let Some(redactor) = redactor {
-            filters.push(Box::new(RedactFilter::new(redactor, &session.resources().buffers)));
+            filters.push(Box::new(RedactFilter::new(
+                redactor,
+                &session.resources().buffers,
+            )));
         }
         if model.is_some() {
             filters.push(Box::new(ErrorEventFilter::new(limits)));
         }
         if lists_tools {
-            filters.push(Box::new(ToolListFilter::new(session, route, &exchange.request, &self.sse_sessions)));
+            filters.push(Box::new(ToolListFilter::new(
+                session,
+                route,
+                &exchange.request,
+                &self.sse_sessions,
+            )));
         }
 
         let forwarder = Forwarder {
             connector: &self.connector,
             target: model.map_or_else(|| route.upstream(exchange.tls), ModelCall::target),
             request,
-            response_idle_timeout: if model.is_some() { INFERENCE_IDLE } else { STALL },
+            response_idle_timeout: if model.is_some() {
+                INFERENCE_IDLE
+            } else {
+                STALL
+            },
         };
-        // This context is built field by field, because the chain borrows `exchange.status` while it is in use.
+        // This context is built field by field, because the chain borrows `exchange.status` while
+        // it is in use.
         let in_progress = AuditContext {
             request: Some(&exchange.request),
             tls: exchange.tls,
@@ -194,15 +261,20 @@ impl Dispatcher {
     }
 }
 
-/// Completes when a model call that does not stream reaches `inference.call`. For any other request it never completes.
+/// Completes when a model call that does not stream reaches `inference.call`. For any other request
+/// it never completes.
 async fn model_call_timeout(model: Option<&ModelCall>, limits: &Limits) -> ErrorKind {
     if model.is_none_or(|model| model.may_stream) {
         return pending().await;
     }
-    let Err(timeout) = Box::pin(Deadline::total(limits, INFERENCE_CALL).run(pending::<Infallible>())).await;
+    let Err(timeout) =
+        Box::pin(Deadline::total(limits, INFERENCE_CALL).run(pending::<Infallible>())).await;
     ErrorKind::upstream(timeout)
 }
 
 fn is_read_only(request: &Request) -> bool {
-    matches!(request.method.as_str(), "GET" | "HEAD" | "OPTIONS" | "TRACE")
+    matches!(
+        request.method.as_str(),
+        "GET" | "HEAD" | "OPTIONS" | "TRACE"
+    )
 }

@@ -1,4 +1,5 @@
-//! This module defines the state of one request in the pipeline, and writes the request's audit record.
+//! This module defines the state of one request in the pipeline, and writes the request's audit
+//! record.
 
 use std::sync::Arc;
 
@@ -22,12 +23,16 @@ use crate::routing::session::ClientSession;
 pub(crate) enum Completion {
     /// The client has a complete response, which is either the upstream's or an error.
     Complete,
-    /// The response is incomplete. It must be aborted, so that the client does not take it for complete.
+    /// The response is incomplete. It must be aborted, so that the client does not take it for
+    /// complete.
     Aborted,
     /// Both sides have switched to WebSocket.
     WebSocket(Box<WebSocketHandoff>),
     /// Both sides have switched to another protocol, which nothing needs to inspect.
-    Tunnel { route: Arc<Route>, upstream: Box<Upstream> },
+    Tunnel {
+        route: Arc<Route>,
+        upstream: Box<Upstream>,
+    },
 }
 
 /// One request and what has been decided about it so far.
@@ -45,16 +50,19 @@ pub(super) struct Exchange<'a> {
     pub(super) allowed_by: Option<RuleSource>,
     /// The rule that the request broke on an endpoint with `enforcement: audit`.
     pub(super) violation: Option<DenyReason>,
-    /// The name under which the audit log records the check of the body, such as `l7-mcp`, if the body is inspected.
+    /// The name under which the audit log records the check of the body, such as `l7-mcp`, if the
+    /// body is inspected.
     pub(super) inspected_by: Option<&'static str>,
     /// The rule that `--learn` adds if nothing else stops the request.
     pub(super) rule_to_learn: Option<MissingRule>,
-    /// The id that marks the request's audit records as a change. It is set on forwarding a request that may modify the upstream.
+    /// The id that marks the request's audit records as a change. It is set on forwarding a request
+    /// that may modify the upstream.
     pub(super) change: Option<ChangeId>,
     /// The status that the client was sent.
     pub(super) status: Option<u16>,
 
-    /// The error to record. It starts as `Cancelled`, which is what is recorded if the request's task is dropped.
+    /// The error to record. It starts as `Cancelled`, which is what is recorded if the request's
+    /// task is dropped.
     pub(super) error: Option<ProxyError>,
     /// Whether a step has already sent the client a complete response about the error.
     pub(super) error_was_sent: bool,
@@ -95,10 +103,17 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Applies a verdict of the policy. The first violation stays on record, whatever allows the request afterwards.
-    pub(super) fn apply_verdict(&mut self, verdict: Verdict, rule: RuleSource) -> Result<(), ProxyError> {
+    /// Applies a verdict of the policy. The first violation stays on record, whatever allows the
+    /// request afterwards.
+    pub(super) fn apply_verdict(
+        &mut self,
+        verdict: Verdict,
+        rule: RuleSource,
+    ) -> Result<(), ProxyError> {
         let violation = match verdict {
-            Verdict::Deny(reason) => return Err(ProxyError::new(ErrorKind::Policy(reason), Some(rule))),
+            Verdict::Deny(reason) => {
+                return Err(ProxyError::new(ErrorKind::Policy(reason), Some(rule)));
+            }
             Verdict::Audit(reason) => Some(reason),
             Verdict::Allow => None,
         };
@@ -111,7 +126,10 @@ impl<'a> Exchange<'a> {
 
     /// Attributes an error to the rule that has allowed the request so far.
     pub(super) fn attribute(&self, error: impl Into<ProxyError>) -> ProxyError {
-        ProxyError { rule: self.allowed_by.clone(), ..error.into() }
+        ProxyError {
+            rule: self.allowed_by.clone(),
+            ..error.into()
+        }
     }
 
     /// Returns the context for reporting on the request as it is now.

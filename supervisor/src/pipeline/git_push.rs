@@ -1,6 +1,7 @@
 //! This pipeline step enforces `git.push` rules.
 //!
-//! A push starts with its ref updates, which are buffered and evaluated. The pack that follows them is streamed.
+//! A push starts with its ref updates, which are buffered and evaluated. The pack that follows them
+//! is streamed.
 
 use weir_l7::git::{PushRequest, PushScanner, RefUpdate};
 use weir_l7::http::{Fields, Framing, Request, Response};
@@ -29,10 +30,13 @@ pub(super) fn rules_for(exchange: &Exchange<'_>, route: &Route) -> Option<PushRu
     if exchange.request.framing.is_empty() {
         return None;
     }
-    route.grant.push_rules(&exchange.request.target, exchange.allowed_by.as_ref()?)
+    route
+        .grant
+        .push_rules(&exchange.request.target, exchange.allowed_by.as_ref()?)
 }
 
-/// Reads and evaluates the ref updates of a push. If they are allowed, this returns the bytes that it has read.
+/// Reads and evaluates the ref updates of a push. If they are allowed, this returns the bytes that
+/// it has read.
 pub(super) async fn authorize(
     exchange: &mut Exchange<'_>,
     rules: &PushRules,
@@ -43,9 +47,14 @@ pub(super) async fn authorize(
     exchange.inspected_by = Some("l7-git");
     let prefix = read_ref_updates(resources, &mut exchange.request, body, writer).await;
     let prefix = prefix.map_err(|kind| exchange.attribute(kind))?;
-    let Err(error) = evaluate_refs(exchange, rules, &prefix.bytes) else { return Ok(Box::new(prefix)) };
+    let Err(error) = evaluate_refs(exchange, rules, &prefix.bytes) else {
+        return Ok(Box::new(prefix));
+    };
 
-    if matches!(error.kind, ErrorKind::Policy(DenyReason::RefNotListed | DenyReason::RefDeletion)) {
+    if matches!(
+        error.kind,
+        ErrorKind::Policy(DenyReason::RefNotListed | DenyReason::RefDeletion)
+    ) {
         // The request is recorded as denied even if the client leaves before it has the report.
         exchange.error = Some(error.clone());
         match send_rejection_report(&prefix.bytes, rules, body, writer, &resources.limits).await {
@@ -64,14 +73,19 @@ pub(super) async fn authorize(
 }
 
 /// Evaluates the ref updates at the start of `body`.
-pub(super) fn evaluate_refs(exchange: &mut Exchange<'_>, rules: &PushRules, body: &[u8]) -> Result<(), ProxyError> {
+pub(super) fn evaluate_refs(
+    exchange: &mut Exchange<'_>,
+    rules: &PushRules,
+    body: &[u8],
+) -> Result<(), ProxyError> {
     match rules.evaluate(&exchange.request.fields, body, exchange.session.limits()) {
         Some((verdict, rule)) => exchange.apply_verdict(verdict, rule),
         None => Ok(()),
     }
 }
 
-/// Reads until the ref updates are complete, or until it is clear that they are malformed or too large.
+/// Reads until the ref updates are complete, or until it is clear that they are malformed or too
+/// large.
 async fn read_ref_updates(
     resources: &Resources,
     request: &mut Request,
@@ -80,11 +94,20 @@ async fn read_ref_updates(
 ) -> Result<BodyPrefix, ErrorKind> {
     let limits = &resources.limits;
     // The read that completes the ref updates also brings some of the pack.
-    let max_read_bytes = limits.size(RELAY_BUFFER).max(2 * limits.size(REQUEST_HEAD_BYTES));
+    let max_read_bytes = limits
+        .size(RELAY_BUFFER)
+        .max(2 * limits.size(REQUEST_HEAD_BYTES));
     let size = limits.size(PUSH_COMMANDS) + max_read_bytes;
-    let mut reservation = resources.pools.body(INSPECTED, size).await.map_err(ErrorKind::Overloaded)?;
+    let mut reservation = resources
+        .pools
+        .body(INSPECTED, size)
+        .await
+        .map_err(ErrorKind::Overloaded)?;
     if std::mem::take(&mut request.expects_continue) {
-        writer.send_interim(&continue_response()).await.map_err(ErrorKind::Client)?;
+        writer
+            .send_interim(&continue_response())
+            .await
+            .map_err(ErrorKind::Client)?;
     }
 
     let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
@@ -99,16 +122,26 @@ async fn read_ref_updates(
                 is_whole_body = true;
                 trailers = fields;
             }
-            None => deadline.run(body.readable()).await.map_err(ErrorKind::client)?.map_err(ErrorKind::Client)?,
+            None => deadline
+                .run(body.readable())
+                .await
+                .map_err(ErrorKind::client)?
+                .map_err(ErrorKind::Client)?,
         }
     }
 
     bytes.shrink_to_fit();
     reservation.shrink_to(bytes.len());
-    Ok(BodyPrefix { bytes, is_whole_body, trailers, _reservation: reservation })
+    Ok(BodyPrefix {
+        bytes,
+        is_whole_body,
+        trailers,
+        _reservation: reservation,
+    })
 }
 
-/// Responds as a git server that rejects every ref, because git shows nothing of a 403 but its number.
+/// Responds as a git server that rejects every ref, because git shows nothing of a 403 but its
+/// number.
 async fn send_rejection_report(
     ref_updates: &[u8],
     rules: &PushRules,
@@ -120,8 +153,12 @@ async fn send_rejection_report(
         Some((Verdict::Deny(reason), _)) => format!("weir: {reason}"),
         _ => "weir: another ref of this push is refused".to_owned(),
     };
-    let Ok(push) = PushRequest::parse(ref_updates, limits) else { return Ok(ReportOutcome::NotRequested) };
-    let Some(report) = push.rejection_report(reason_for) else { return Ok(ReportOutcome::NotRequested) };
+    let Ok(push) = PushRequest::parse(ref_updates, limits) else {
+        return Ok(ReportOutcome::NotRequested);
+    };
+    let Some(report) = push.rejection_report(reason_for) else {
+        return Ok(ReportOutcome::NotRequested);
+    };
 
     // git reads no response until it has sent the whole pack.
     let discarded = discard_rest(body, limits).await;
@@ -137,7 +174,9 @@ async fn send_rejection_report(
         }
         writer.finish(None).await
     };
-    Deadline::total(limits, BODY_FORWARD).run(send_report).await??;
+    Deadline::total(limits, BODY_FORWARD)
+        .run(send_report)
+        .await??;
     Ok(ReportOutcome::Sent)
 }
 

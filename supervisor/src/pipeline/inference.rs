@@ -1,6 +1,8 @@
-//! This module turns a request to inference.local into a call to the model that the operator has configured.
+//! This module turns a request to inference.local into a call to the model that the operator has
+//! configured.
 //!
-//! inference.local is a built-in host. A client calls it with no key, and an inference route in the operator's configuration supplies the real endpoint, the key and the model's name.
+//! inference.local is a built-in host. A client calls it with no key, and an inference route in the
+//! operator's configuration supplies the real endpoint, the key and the model's name.
 
 use std::sync::Arc;
 
@@ -15,7 +17,8 @@ use crate::error::{ErrorKind, ModelError};
 use crate::resources::Resources;
 use crate::upstream::connections::UpstreamConnections;
 
-/// Picks the inference route for `request`, and builds the request for its model, with the route's key and model name.
+/// Picks the inference route for `request`, and builds the request for its model, with the route's
+/// key and model name.
 pub(super) async fn prepare_model_call(
     resources: &Resources,
     network: &Network,
@@ -23,8 +26,14 @@ pub(super) async fn prepare_model_call(
     request: &mut Request,
     mut body: BodyAccess<'_, impl RequestBody, impl ResponseWriter>,
 ) -> Result<Box<UpstreamRequest>, ErrorKind> {
-    let Resources { limits, buffers, pools } = resources;
-    let call = credentials.route_inference(request).map_err(CredentialError::from)?;
+    let Resources {
+        limits,
+        buffers,
+        pools,
+    } = resources;
+    let call = credentials
+        .route_inference(request)
+        .map_err(CredentialError::from)?;
     let (authority, tls) = call.upstream();
     let destination = network.check_service(authority).await;
     let model = ModelCall {
@@ -38,21 +47,31 @@ pub(super) async fn prepare_model_call(
     let mut upstream_request = UpstreamRequest::new(head, call.redactor(), buffers)?;
     upstream_request.model = Some(model);
 
-    let buffered = body.buffer(resources, request, INFERENCE_REQUEST_BYTES).await?;
+    let buffered = body
+        .buffer(resources, request, INFERENCE_REQUEST_BYTES)
+        .await?;
     let body_length = buffered.map(|buffered| buffered.bytes.len());
-    limits.check(INFERENCE_CHUNKS, body.source.chunk_count()).map_err(ErrorKind::client)?;
+    limits
+        .check(INFERENCE_CHUNKS, body.source.chunk_count())
+        .map_err(ErrorKind::client)?;
 
     if let Some(length) = body_length {
-        let scratch = pools.scratch_for(&authority.host, call.scratch_bytes(length)).await;
+        let scratch = pools
+            .scratch_for(&authority.host, call.scratch_bytes(length))
+            .await;
         let scratch = scratch.map_err(ErrorKind::Overloaded)?;
-        // `call` borrows the credentials and cannot move to a worker, so the job picks the route again.
+        // `call` borrows the credentials and cannot move to a worker, so the job picks the route
+        // again.
         let job_credentials = Arc::clone(credentials);
         let job_request = request.clone();
         let set_model = move |bytes: &[u8]| {
-            let rewritten = job_credentials.route_inference(&job_request).and_then(|call| call.rewrite_body(bytes));
+            let rewritten = job_credentials
+                .route_inference(&job_request)
+                .and_then(|call| call.rewrite_body(bytes));
             (rewritten, scratch)
         };
-        let (rewritten, scratch) = BufferedBody::compute(body.buffered, pools, &authority.host, set_model).await?;
+        let (rewritten, scratch) =
+            BufferedBody::compute(body.buffered, pools, &authority.host, set_model).await?;
         if let Some(buffered) = body.buffered {
             if let Some(bytes) = rewritten.map_err(CredentialError::from)? {
                 buffered.replace(bytes, scratch);

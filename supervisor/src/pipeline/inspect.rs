@@ -1,7 +1,9 @@
-//! This pipeline step takes a request's body through the body rules and the middleware that apply to it.
+//! This pipeline step takes a request's body through the body rules and the middleware that apply
+//! to it.
 //!
-//! A body can take a long time to arrive. If a reload happens meanwhile, the request is evaluated again under the new
-//! generation, which is the newly loaded configuration. This is the only place where a request replaces its snapshot of the configuration.
+//! A body can take a long time to arrive. If a reload happens meanwhile, the request is evaluated
+//! again under the new generation, which is the newly loaded configuration. This is the only place
+//! where a request replaces its snapshot of the configuration.
 
 use weir_middleware::{Chain, MiddlewareRunner};
 use weir_policy::{BodyInspection, PushRules};
@@ -52,16 +54,28 @@ pub(super) async fn inspect_body(
 ) -> Result<AuthorizedRequest, ProxyError> {
     let session = exchange.session;
     let route = &head.snapshot.route;
-    let chain = head.snapshot.generation.middleware.select(&route.authority.host);
+    let chain = head
+        .snapshot
+        .generation
+        .middleware
+        .select(&route.authority.host);
     let websocket_policy = if exchange.request.websocket {
-        Some(Box::new(SessionPolicy::new(&head.snapshot, &exchange.request.target)))
+        Some(Box::new(SessionPolicy::new(
+            &head.snapshot,
+            &exchange.request.target,
+        )))
     } else {
         None
     };
 
     let is_mcp = head.inspection.as_ref().is_some_and(BodyInspection::is_mcp);
     let scanned = &mut ScannedBody::new(body, is_mcp, session.limits());
-    let checks = BodyChecks { route, inspection: head.inspection.as_ref(), runner, chain: chain.as_ref() };
+    let checks = BodyChecks {
+        route,
+        inspection: head.inspection.as_ref(),
+        runner,
+        chain: chain.as_ref(),
+    };
     let mut inspected = match checks.run(exchange, scanned, writer).await {
         Ok(inspected) => inspected,
         Err(error) => Box::pin(checks.retry_as_mcp_error(exchange, error, scanned, writer)).await?,
@@ -79,18 +93,31 @@ pub(super) async fn inspect_body(
     if let (Some(rules), Some(buffered)) = (&head.push_rules, &inspected.buffered) {
         git_push::evaluate_refs(exchange, rules, &buffered.bytes)?;
     }
-    Ok(AuthorizedRequest { snapshot: head.snapshot, body: inspected, chain, websocket_policy })
+    Ok(AuthorizedRequest {
+        snapshot: head.snapshot,
+        body: inspected,
+        chain,
+        websocket_policy,
+    })
 }
 
 /// Evaluates the head again under the current generation.
-async fn reauthorize_head(exchange: &mut Exchange<'_>, stale: AuthorizedHead) -> Result<AuthorizedHead, ProxyError> {
+async fn reauthorize_head(
+    exchange: &mut Exchange<'_>,
+    stale: AuthorizedHead,
+) -> Result<AuthorizedHead, ProxyError> {
     let snapshot = exchange.session.snapshot(&stale.snapshot.route).await?;
     let inspection = head::evaluate(exchange, &snapshot.route)?;
     let push_rules = git_push::rules_for(exchange, &snapshot.route);
-    Ok(AuthorizedHead { snapshot, inspection, push_rules })
+    Ok(AuthorizedHead {
+        snapshot,
+        inspection,
+        push_rules,
+    })
 }
 
-/// Evaluates the body again under the rules of a new generation. Middleware does not run a second time.
+/// Evaluates the body again under the rules of a new generation. Middleware does not run a second
+/// time.
 async fn reinspect_body(
     exchange: &mut Exchange<'_>,
     head: &AuthorizedHead,
@@ -103,9 +130,14 @@ async fn reinspect_body(
     }
     let route = &head.snapshot.route;
     match (&head.inspection, previous.buffered) {
-        (inspection, None) => buffer_and_evaluate(exchange, route, inspection.as_ref(), body, writer).await,
+        (inspection, None) => {
+            buffer_and_evaluate(exchange, route, inspection.as_ref(), body, writer).await
+        }
         (Some(inspection), buffered) => evaluate_body(exchange, route, inspection, buffered).await,
-        (None, buffered) => Ok(InspectedBody { buffered, ..InspectedBody::default() }),
+        (None, buffered) => Ok(InspectedBody {
+            buffered,
+            ..InspectedBody::default()
+        }),
     }
 }
 
@@ -116,17 +148,27 @@ impl BodyChecks<'_> {
         body: &mut impl RequestBody,
         writer: &mut impl ResponseWriter,
     ) -> Result<InspectedBody, ProxyError> {
-        let Self { route, inspection, runner, chain } = self;
+        let Self {
+            route,
+            inspection,
+            runner,
+            chain,
+        } = self;
         match chain {
             Some(chain) => {
-                let step = MiddlewareStep { runner, chain, route };
+                let step = MiddlewareStep {
+                    runner,
+                    chain,
+                    route,
+                };
                 Box::pin(step.process_request(exchange, inspection, body, writer)).await
             }
             None => buffer_and_evaluate(exchange, route, inspection, body, writer).await,
         }
     }
 
-    /// If the denied body is an MCP client's response, replaces it with a JSON-RPC error, which must pass the same checks.
+    /// If the denied body is an MCP client's response, replaces it with a JSON-RPC error, which
+    /// must pass the same checks.
     ///
     /// In every other case this returns the original `error`.
     async fn retry_as_mcp_error(
@@ -139,8 +181,13 @@ impl BodyChecks<'_> {
         if !body.replace_with_error(&mut exchange.request, &error).await {
             return Err(error);
         }
-        let Ok(inspected) = self.run(exchange, body, writer).await else { return Err(error) };
-        exchange.session.reporter().record_error(&exchange.audit_context(), &error);
+        let Ok(inspected) = self.run(exchange, body, writer).await else {
+            return Err(error);
+        };
+        exchange
+            .session
+            .reporter()
+            .record_error(&exchange.audit_context(), &error);
         Ok(inspected)
     }
 }

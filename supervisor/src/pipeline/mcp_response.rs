@@ -1,7 +1,9 @@
-//! This module handles the denial of an MCP client's response to a request from the server, such as one for sampling.
+//! This module handles the denial of an MCP client's response to a request from the server, such as
+//! one for sampling.
 //!
-//! If such a response were only rejected, the server would wait for it forever, and so would the client's own call. A
-//! JSON-RPC error with the same `id` is therefore sent to the server in its place.
+//! If such a response were only rejected, the server would wait for it forever, and so would the
+//! client's own call. A JSON-RPC error with the same `id` is therefore sent to the server in its
+//! place.
 
 use serde_json::json;
 use weir_l7::http::{Framing, Request};
@@ -14,7 +16,8 @@ use crate::body::{BodyFrame, BodySource, Pacer, RequestBody};
 use crate::error::{ProxyError, StreamError};
 use crate::report::error_response::RPC_DENIED;
 
-/// A request body that is scanned for a JSON-RPC response id as it is read, and that can be replaced once it has ended.
+/// A request body that is scanned for a JSON-RPC response id as it is read, and that can be
+/// replaced once it has ended.
 pub(super) struct ScannedBody<'a, B> {
     inner: &'a mut B,
     limits: &'a Limits,
@@ -31,38 +34,66 @@ struct Replacement {
 
 impl<'a, B: RequestBody> ScannedBody<'a, B> {
     pub(super) fn new(inner: &'a mut B, is_mcp: bool, limits: &'a Limits) -> Self {
-        let scanner = if is_mcp { Some(ResponseIdScanner::default()) } else { None };
-        Self { inner, limits, scanner, has_started: false, replacement: None }
+        let scanner = if is_mcp {
+            Some(ResponseIdScanner::default())
+        } else {
+            None
+        };
+        Self {
+            inner,
+            limits,
+            scanner,
+            has_started: false,
+            replacement: None,
+        }
     }
 
-    /// If the body is a JSON-RPC response, replaces it with one that reports `error`, and returns true.
-    pub(super) async fn replace_with_error(&mut self, request: &mut Request, error: &ProxyError) -> bool {
+    /// If the body is a JSON-RPC response, replaces it with one that reports `error`, and returns
+    /// true.
+    pub(super) async fn replace_with_error(
+        &mut self,
+        request: &mut Request,
+        error: &ProxyError,
+    ) -> bool {
         let is_denied_or_too_large = matches!(error.class().status, 403 | 413);
         // A client that is still waiting for `100 Continue` will not send its body.
         if !is_denied_or_too_large || request.expects_continue {
             return false;
         }
-        let Some(id) = self.read_response_id().await else { return false };
+        let Some(id) = self.read_response_id().await else {
+            return false;
+        };
 
         let message = format!("weir denied the client's response: {}", error.kind);
         let rpc_error = json!({ "code": RPC_DENIED, "message": message });
         let text = format!(r#"{{"jsonrpc":"2.0","id":{id},"error":{rpc_error}}}"#);
         request.framing = Framing::Length(text.len() as u64);
-        self.replacement = Some(Replacement { text, was_read: false });
+        self.replacement = Some(Replacement {
+            text,
+            was_read: false,
+        });
         true
     }
 
-    /// Reads and discards the rest of the body for as long as it may be a response, because the `id` may come last.
+    /// Reads and discards the rest of the body for as long as it may be a response, because the
+    /// `id` may come last.
     async fn read_response_id(&mut self) -> Option<String> {
         let limits = self.limits;
         let body_deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
         let mut pacer = Pacer::default();
         while self.scanner.as_ref()?.may_be_response() {
-            // A body that was rejected for its declared length may never start, so the first wait is short.
-            let deadline = if self.has_started { body_deadline } else { Deadline::idle(limits, OVERSIZE_WAIT) };
+            // A body that was rejected for its declared length may never start, so the first wait
+            // is short.
+            let deadline = if self.has_started {
+                body_deadline
+            } else {
+                Deadline::idle(limits, OVERSIZE_WAIT)
+            };
             match self.try_next().ok()? {
                 Some(BodyFrame::Data(data)) => pacer.spend(data.len()).await,
-                Some(BodyFrame::End(_)) => return self.scanner.as_ref()?.id(limits).map(str::to_owned),
+                Some(BodyFrame::End(_)) => {
+                    return self.scanner.as_ref()?.id(limits).map(str::to_owned);
+                }
                 None => deadline.run(self.inner.readable()).await.ok()?.ok()?,
             }
         }

@@ -1,4 +1,5 @@
-//! This module names the two directions of a relay, so that one function can serve both and blame the right peer.
+//! This module names the two directions of a relay, so that one function can serve both and blame
+//! the right peer.
 
 use crate::error::{ErrorKind, StreamError};
 

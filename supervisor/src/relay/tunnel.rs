@@ -1,7 +1,7 @@
 //! This module relays bytes unchanged between a client and an upstream.
 //!
-//! Each direction runs to its own end, and a half-close is passed on as a half-close. An error in either direction
-//! resets both connections.
+//! Each direction runs to its own end, and a half-close is passed on as a half-close. An error in
+//! either direction resets both connections.
 
 use std::sync::Arc;
 
@@ -20,7 +20,8 @@ use crate::upstream::connector::Connector;
 
 /// Relays a connection to the upstream that was dialed for it, or else to a new one.
 ///
-/// With `tls`, the client's TLS has been terminated, and the upstream connection has TLS of its own.
+/// With `tls`, the client's TLS has been terminated, and the upstream connection has TLS of its
+/// own.
 pub(crate) async fn connect_and_relay(
     session: &ClientSession,
     connector: &Connector,
@@ -29,8 +30,17 @@ pub(crate) async fn connect_and_relay(
     tls: bool,
 ) {
     let authority = Some(&route.authority);
-    if let Some(chain) = session.router().generations.current().middleware.select(&route.authority.host) {
-        session.reporter().record_findings(&session.audit_context(authority), &mut chain.tunnel_findings());
+    if let Some(chain) = session
+        .router()
+        .generations
+        .current()
+        .middleware
+        .select(&route.authority.host)
+    {
+        session.reporter().record_findings(
+            &session.audit_context(authority),
+            &mut chain.tunnel_findings(),
+        );
     }
 
     let connected = match route.connections.take_exclusive(tls) {
@@ -40,18 +50,29 @@ pub(crate) async fn connect_and_relay(
     let upstream = match connected {
         Ok(upstream) => upstream,
         Err(error) => {
-            session.reporter().record_error(&session.audit_context(authority), &route.error(error));
+            session
+                .reporter()
+                .record_error(&session.audit_context(authority), &route.error(error));
             return client.abort();
         }
     };
 
-    // A tunnel that the policy asks for may carry anything. Any other relay must not turn out to carry HTTP.
+    // A tunnel that the policy asks for may carry anything. Any other relay must not turn out to
+    // carry HTTP.
     let http_detector = match route.connection_mode {
         ConnectionMode::Tunnel => RequestLineMatcher::NotHttp,
         ConnectionMode::Sniff | ConnectionMode::Inspect => RequestLineMatcher::Start,
     };
     let is_allowed = |reloaded: &RouteSnapshot| reloaded.route.may_relay(&reloaded.generation, tls);
-    relay(session, client, upstream.stream, route, http_detector, is_allowed).await;
+    relay(
+        session,
+        client,
+        upstream.stream,
+        route,
+        http_detector,
+        is_allowed,
+    )
+    .await;
 }
 
 /// Relays what follows a 101 response, in a protocol that both sides have agreed on.
@@ -62,10 +83,19 @@ pub(crate) async fn relay_upgraded(
     route: &Arc<Route>,
 ) {
     let is_allowed = |reloaded: &RouteSnapshot| !reloaded.route.must_inspect(&reloaded.generation);
-    relay(session, client, upstream, route, RequestLineMatcher::NotHttp, is_allowed).await;
+    relay(
+        session,
+        client,
+        upstream,
+        route,
+        RequestLineMatcher::NotHttp,
+        is_allowed,
+    )
+    .await;
 }
 
-/// Relays until both directions end, one fails, or a reload denies the route or makes `is_allowed` false.
+/// Relays until both directions end, one fails, or a reload denies the route or makes `is_allowed`
+/// false.
 async fn relay(
     session: &ClientSession,
     mut client: BufferedStream,
@@ -76,13 +106,18 @@ async fn relay(
 ) {
     // A tunnel that the policy asks for was already recorded as a change when it was opened.
     if route.connection_mode != ConnectionMode::Tunnel {
-        session
-            .reporter()
-            .record_uninspected_relay(&session.audit_context(Some(&route.authority)), route.grant.source());
+        session.reporter().record_uninspected_relay(
+            &session.audit_context(Some(&route.authority)),
+            route.grant.source(),
+        );
     }
 
     let recheck = |reloaded: &RouteSnapshot| {
-        if is_allowed(reloaded) { Ok(()) } else { Err(reloaded.route.error(ErrorKind::NotHttp)) }
+        if is_allowed(reloaded) {
+            Ok(())
+        } else {
+            Err(reloaded.route.error(ErrorKind::NotHttp))
+        }
     };
     let result = tokio::select! {
         biased;
@@ -100,8 +135,8 @@ async fn relay(
 
 /// Copies both directions until both have ended.
 ///
-/// The copy fails if `http_detector` finds that the client's first line is an HTTP request line. Pass
-/// `RequestLineMatcher::NotHttp` to turn that check off.
+/// The copy fails if `http_detector` finds that the client's first line is an HTTP request line.
+/// Pass `RequestLineMatcher::NotHttp` to turn that check off.
 pub(crate) async fn copy_bidirectional(
     client: &mut BufferedStream,
     upstream: &mut BufferedStream,
@@ -111,8 +146,20 @@ pub(crate) async fn copy_bidirectional(
     let idle_timer = IdleTimer::new(limits);
     let no_detector = RequestLineMatcher::NotHttp;
     tokio::try_join!(
-        copy(Direction::ClientToUpstream, &mut client.reader, &mut upstream.writer, http_detector, &idle_timer),
-        copy(Direction::UpstreamToClient, &mut upstream.reader, &mut client.writer, no_detector, &idle_timer),
+        copy(
+            Direction::ClientToUpstream,
+            &mut client.reader,
+            &mut upstream.writer,
+            http_detector,
+            &idle_timer
+        ),
+        copy(
+            Direction::UpstreamToClient,
+            &mut upstream.reader,
+            &mut client.writer,
+            no_detector,
+            &idle_timer
+        ),
     )?;
     Ok(())
 }
@@ -131,18 +178,28 @@ async fn copy(
         }
         // Spliced bytes bypass the detector, so splicing waits until it has decided.
         let may_splice = http_detector.is_decided();
-        write_available(reader, writer, may_splice, idle_timer).await.map_err(|error| direction.write_error(error))?;
+        write_available(reader, writer, may_splice, idle_timer)
+            .await
+            .map_err(|error| direction.write_error(error))?;
 
-        let filled = idle_timer.run(TUNNEL_IDLE, reader.fill()).await.map_err(TransportError::from).flatten();
+        let filled = idle_timer
+            .run(TUNNEL_IDLE, reader.fill())
+            .await
+            .map_err(TransportError::from)
+            .flatten();
         let has_more = filled.map_err(|error| direction.read_error(error))?;
         if !has_more {
-            return writer.shutdown().await.map_err(|error| direction.write_error(error));
+            return writer
+                .shutdown()
+                .await
+                .map_err(|error| direction.write_error(error));
         }
         idle_timer.reset();
     }
 }
 
-/// Writes what has been read. If that looks like the start of a bulk transfer, the rest of it is spliced.
+/// Writes what has been read. If that looks like the start of a bulk transfer, the rest of it is
+/// spliced.
 async fn write_available(
     reader: &mut BufferedReader,
     writer: &mut BufferedWriter,

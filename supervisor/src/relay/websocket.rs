@@ -1,7 +1,8 @@
 //! This module relays a WebSocket session after its upgrade.
 //!
-//! If rules, middleware or secrets apply to the messages, `inspected` parses the session: the client's text messages are
-//! buffered and evaluated, and the server's frames are streamed back. Otherwise `passthrough` relays it unchanged.
+//! If rules, middleware or secrets apply to the messages, `inspected` parses the session: the
+//! client's text messages are buffered and evaluated, and the server's frames are streamed back.
+//! Otherwise `passthrough` relays it unchanged.
 
 mod client_to_server;
 mod close;
@@ -45,18 +46,47 @@ pub(crate) struct WebSocketHandoff {
 
 impl WebSocketRelay {
     pub(crate) fn new(limits: &Limits, middleware: Arc<MiddlewareRunner>) -> Self {
-        let assemblies = Budget::with_wait_queue(limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT);
-        Self { assemblies, middleware }
+        let assemblies =
+            Budget::with_wait_queue(limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT);
+        Self {
+            assemblies,
+            middleware,
+        }
     }
 
     /// Relays one session until it ends.
-    pub(crate) async fn run(&self, session: &ClientSession, client: BufferedStream, handoff: Box<WebSocketHandoff>) {
+    pub(crate) async fn run(
+        &self,
+        session: &ClientSession,
+        client: BufferedStream,
+        handoff: Box<WebSocketHandoff>,
+    ) {
         let route = &handoff.route;
         let Some(mut inspection) = handoff.inspection else {
-            return passthrough::relay(session, client, handoff.upstream.stream, route, &handoff.policy).await;
+            return passthrough::relay(
+                session,
+                client,
+                handoff.upstream.stream,
+                route,
+                &handoff.policy,
+            )
+            .await;
         };
         let stages = inspection.stages.take();
-        let context = RelayContext::new(session, route, &inspection, &self.assemblies, &self.middleware);
-        inspected::relay(&context, client, handoff.upstream.stream, &handoff.policy, stages).await;
+        let context = RelayContext::new(
+            session,
+            route,
+            &inspection,
+            &self.assemblies,
+            &self.middleware,
+        );
+        inspected::relay(
+            &context,
+            client,
+            handoff.upstream.stream,
+            &handoff.policy,
+            stages,
+        )
+        .await;
     }
 }

@@ -1,4 +1,5 @@
-//! This module defines the facts about a connection or a request that audit records and error responses are built from.
+//! This module defines the facts about a connection or a request that audit records and error
+//! responses are built from.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -32,13 +33,16 @@ pub(crate) struct AuditContext<'a> {
     pub(crate) tls: bool,
     /// The status that the client was sent.
     pub(crate) status: Option<u16>,
-    /// The name under which the audit log records the check of the body, such as `l7-mcp`, if the body was inspected.
+    /// The name under which the audit log records the check of the body, such as `l7-mcp`, if the
+    /// body was inspected.
     pub(crate) inspected_by: Option<&'static str>,
     /// The rule that the request broke on an endpoint with `enforcement: audit`.
     pub(crate) violation: Option<DenyReason>,
-    /// The reason that the user gave for denying the request. It is sent to the client, and is never logged.
+    /// The reason that the user gave for denying the request. It is sent to the client, and is
+    /// never logged.
     pub(crate) user_reason: Option<&'a str>,
-    /// Whether the client can propose a rule for the user to approve, through the supervisor's API at policy.local.
+    /// Whether the client can propose a rule for the user to approve, through the supervisor's API
+    /// at policy.local.
     pub(crate) may_propose: bool,
     /// This is set once traffic that may change something upstream has been forwarded.
     pub(crate) change: Option<ChangeId>,
@@ -64,9 +68,11 @@ impl AuditContext<'_> {
         }
     }
 
-    /// Returns the audit activity, which is the request if there is one and otherwise the opening of the connection.
+    /// Returns the audit activity, which is the request if there is one and otherwise the opening
+    /// of the connection.
     pub(super) fn activity(&self) -> Activity<'_> {
-        self.request_info().map_or(Activity::Open, Activity::Request)
+        self.request_info()
+            .map_or(Activity::Open, Activity::Request)
     }
 
     /// Returns the parts of the request that the audit log records.
@@ -81,12 +87,18 @@ impl AuditContext<'_> {
     }
 }
 
-/// Writes a description such as `GET api.test:443/user from /usr/bin/curl`. It never includes the query string.
+/// Writes a description such as `GET api.test:443/user from /usr/bin/curl`. It never includes the
+/// query string.
 impl fmt::Display for AuditContext<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.request, self.authority) {
             (Some(request), Some(authority)) => {
-                write!(f, "{} {authority}{}", request.method.as_str(), request.target.path())?;
+                write!(
+                    f,
+                    "{} {authority}{}",
+                    request.method.as_str(),
+                    request.target.path()
+                )?;
             }
             (None, Some(authority)) => write!(f, "{authority}")?,
             (_, None) => f.write_str("a connection")?,

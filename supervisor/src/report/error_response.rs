@@ -1,4 +1,5 @@
-//! This module builds the response that a client gets for an error, as JSON, as a gRPC status or as JSON-RPC errors.
+//! This module builds the response that a client gets for an error, as JSON, as a gRPC status or as
+//! JSON-RPC errors.
 
 use serde_json::{Value, json};
 use weir_audit::Outcome;
@@ -12,7 +13,8 @@ use super::hint::{ADD_INFERENCE_ROUTE, NO_INFERENCE_ROUTES, hint_for};
 use crate::body::ResponseWriter;
 use crate::error::{ErrorKind, ProxyError, StreamError};
 
-/// The JSON-RPC error code for a denial. JSON-RPC leaves this code to the server, and MCP gives it no meaning.
+/// The JSON-RPC error code for a denial. JSON-RPC leaves this code to the server, and MCP gives it
+/// no meaning.
 pub(crate) const RPC_DENIED: i32 = -32003;
 /// MCP's `HeaderMismatch` error code, which is sent with status 400.
 const RPC_HEADER_MISMATCH: i32 = -32020;
@@ -36,7 +38,8 @@ pub(crate) async fn send_error(
     error: &ProxyError,
     writer: &mut impl ResponseWriter,
 ) -> Result<u16, StreamError> {
-    let response = ErrorResponse::grpc(context, error).unwrap_or_else(|| ErrorResponse::json(context, error));
+    let response =
+        ErrorResponse::grpc(context, error).unwrap_or_else(|| ErrorResponse::json(context, error));
     writer.start(&response.head)?;
     if response.head.framing != Framing::None {
         writer.write(&response.body).await?;
@@ -46,7 +49,8 @@ pub(crate) async fn send_error(
 }
 
 impl ErrorResponse {
-    /// Builds a JSON response. It has the keys of OpenShell, whose formats weir is compatible with, and adds `limit` and `message`, which AI agents print.
+    /// Builds a JSON response. It has the keys of OpenShell, whose formats weir is compatible with,
+    /// and adds `limit` and `message`, which AI agents print.
     pub(crate) fn json(context: &AuditContext<'_>, error: &ProxyError) -> Self {
         let class = error.class();
         let mut document = error_details(error);
@@ -57,18 +61,22 @@ impl ErrorResponse {
             && class.engine == "l7"
         {
             document["protocol"] = "rest".into();
-            document["rule"] = format!("{} {}", request.method.as_str(), request.target.path()).into();
+            document["rule"] =
+                format!("{} {}", request.method.as_str(), request.target.path()).into();
             document["rule_missing"] = json!({ "type": "rest_allow" });
             describe_traffic(context, &mut document["rule_missing"]);
             document["next_steps"] = json!([]);
         }
-        if context.may_propose && matches!(error.kind, ErrorKind::Policy(reason) if reason.is_missing_rule()) {
+        if context.may_propose
+            && matches!(error.kind, ErrorKind::Policy(reason) if reason.is_missing_rule())
+        {
             for (key, value) in weir_advisor::denial_guidance() {
                 document[key] = value;
             }
         }
 
-        // An oversized call was not read, so its id is unknown. In this form a JSON-RPC client can still show why.
+        // An oversized call was not read, so its id is unknown. In this form a JSON-RPC client can
+        // still show why.
         if class.status == 413 && matches!(context.inspected_by, Some("l7-mcp" | "l7-jsonrpc")) {
             let rpc_error = json!({ "code": RPC_DENIED, "message": document["message"], "data": error_details(error) });
             document["jsonrpc"] = "2.0".into();
@@ -77,19 +85,29 @@ impl ErrorResponse {
         }
 
         let body = format!("{document:#}\n").into_bytes();
-        let is_bodiless = context.request.is_some_and(|request| Response::is_bodiless(class.status, &request.method));
-        let framing = if is_bodiless { Framing::None } else { Framing::Length(body.len() as u64) };
+        let is_bodiless = context
+            .request
+            .is_some_and(|request| Response::is_bodiless(class.status, &request.method));
+        let framing = if is_bodiless {
+            Framing::None
+        } else {
+            Framing::Length(body.len() as u64)
+        };
         let mut head = Response::new(class.status, error_headers(error), framing);
         head.connection_close = true;
         Self { head, body }
     }
 
-    /// Builds a response that has only a gRPC status and message, which are all that a gRPC client shows.
+    /// Builds a response that has only a gRPC status and message, which are all that a gRPC client
+    /// shows.
     ///
     /// Returns `None` if the request is not a gRPC call.
     fn grpc(context: &AuditContext<'_>, error: &ProxyError) -> Option<Self> {
         let request = context.request?;
-        let subtype = request.fields.media_type().strip_prefix(b"application/grpc")?;
+        let subtype = request
+            .fields
+            .media_type()
+            .strip_prefix(b"application/grpc")?;
         if !request.http2 || !matches!(subtype, [] | [b'+', ..]) {
             return None;
         }
@@ -105,19 +123,27 @@ impl ErrorResponse {
             _ => format!("%{byte:02X}"),
         };
         let message = error_message(context, error);
-        let message: String = message.bytes().take(MAX_GRPC_MESSAGE_BYTES).map(percent_encode).collect();
+        let message: String = message
+            .bytes()
+            .take(MAX_GRPC_MESSAGE_BYTES)
+            .map(percent_encode)
+            .collect();
 
         let mut fields = Fields::default();
         fields.append("content-type", b"application/grpc").ok()?;
         fields.append("grpc-status", status.as_bytes()).ok()?;
         fields.append("grpc-message", message.as_bytes()).ok()?;
-        Some(Self { head: Response::new(200, fields, Framing::None), body: Vec::new() })
+        Some(Self {
+            head: Response::new(200, fields, Framing::None),
+            body: Vec::new(),
+        })
     }
 }
 
 /// A response that answers each call in a denied JSON-RPC body with an error.
 ///
-/// A client can show such an error, whereas some clients would end their whole session on a 4xx status.
+/// A client can show such an error, whereas some clients would end their whole session on a 4xx
+/// status.
 pub(crate) struct RpcErrorResponse<'a> {
     ids: &'a RequestIds,
     status: u16,
@@ -129,28 +155,54 @@ pub(crate) struct RpcErrorResponse<'a> {
 impl<'a> RpcErrorResponse<'a> {
     pub(crate) fn new(context: &AuditContext<'_>, error: &ProxyError, ids: &'a RequestIds) -> Self {
         let (status, code) = match error.kind {
-            ErrorKind::Policy(DenyReason::InvalidContent(ContentError::HeaderMismatch)) => (400, RPC_HEADER_MISMATCH),
+            ErrorKind::Policy(DenyReason::InvalidContent(ContentError::HeaderMismatch)) => {
+                (400, RPC_HEADER_MISMATCH)
+            }
             _ => (200, RPC_DENIED),
         };
         let rpc_error = json!({ "code": code, "message": error_message(context, error), "data": error_details(error) });
         let message_prefix = format!(r#"{{"jsonrpc":"2.0","error":{rpc_error},"id":"#);
-        Self { ids, status, headers: error_headers(error), message_prefix }
+        Self {
+            ids,
+            status,
+            headers: error_headers(error),
+            message_prefix,
+        }
     }
 
     /// Returns one JSON-RPC error message for each call.
     pub(crate) fn messages(&self) -> impl Iterator<Item = String> {
-        self.ids.ids().map(|id| format!("{}{id}}}", self.message_prefix))
+        self.ids
+            .ids()
+            .map(|id| format!("{}{id}}}", self.message_prefix))
     }
 
     /// Sends the response, and returns its status.
     pub(crate) async fn send(self, writer: &mut impl ResponseWriter) -> Result<u16, StreamError> {
-        let Self { ids, status, headers, message_prefix } = self;
-        let (open, close) = if ids.is_batch { ("[", "]\n") } else { ("", "\n") };
+        let Self {
+            ids,
+            status,
+            headers,
+            message_prefix,
+        } = self;
+        let (open, close) = if ids.is_batch {
+            ("[", "]\n")
+        } else {
+            ("", "\n")
+        };
 
-        // The response to a batch is far longer than the batch, so it is streamed and never assembled in memory.
-        let with_separators: usize = ids.ids().map(|id| message_prefix.len() + id.len() + "},".len()).sum();
+        // The response to a batch is far longer than the batch, so it is streamed and never
+        // assembled in memory.
+        let with_separators: usize = ids
+            .ids()
+            .map(|id| message_prefix.len() + id.len() + "},".len())
+            .sum();
         let length = open.len() + with_separators - ",".len() + close.len();
-        writer.start(&Response::new(status, headers, Framing::Length(length as u64)))?;
+        writer.start(&Response::new(
+            status,
+            headers,
+            Framing::Length(length as u64),
+        ))?;
         for (index, id) in ids.ids().enumerate() {
             let separator = if index == 0 { open } else { "," };
             for part in [separator, &message_prefix, id, "}"] {
@@ -171,7 +223,8 @@ fn error_headers(error: &ProxyError) -> Fields {
         let _ = fields.append("Proxy-Authenticate", b"Basic realm=\"weir\"");
     }
     if let Some(rule) = &error.rule {
-        // An entry name that is not a valid header value is left out here, and is still in the body.
+        // An entry name that is not a valid header value is left out here, and is still in the
+        // body.
         let _ = fields.append("X-OpenShell-Policy", rule.entry.as_bytes());
     }
     fields
@@ -203,9 +256,14 @@ fn error_details(error: &ProxyError) -> Value {
     details
 }
 
-/// Returns the sentences that tell a person or an agent what was stopped, why, and what can be done about it.
+/// Returns the sentences that tell a person or an agent what was stopped, why, and what can be done
+/// about it.
 fn error_message(context: &AuditContext<'_>, error: &ProxyError) -> String {
-    let verb = if error.class().outcome == Outcome::Failed { "could not carry" } else { "denied" };
+    let verb = if error.class().outcome == Outcome::Failed {
+        "could not carry"
+    } else {
+        "denied"
+    };
     let message = format!("weir {verb} {context}: {}.", error.description());
     if let Some(reason) = context.user_reason {
         format!("{message} Their reason: {reason}")

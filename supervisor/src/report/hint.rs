@@ -1,9 +1,11 @@
-//! This module writes the hint that accompanies an error: the flag, rule or setting that would allow the traffic.
+//! This module writes the hint that accompanies an error: the flag, rule or setting that would
+//! allow the traffic.
 //!
-//! A hint must work when it is followed. It therefore names only flags that the running command has, and there is no
-//! hint for traffic that nothing can allow.
+//! A hint must work when it is followed. It therefore names only flags that the running command
+//! has, and there is no hint for traffic that nothing can allow.
 //!
-//! Hints refer to two files: the policy, and the operator file, which is the TOML configuration of whoever runs weir.
+//! Hints refer to two files: the policy, and the operator file, which is the TOML configuration of
+//! whoever runs weir.
 
 use serde_json::Value;
 use weir_credentials::{CredentialError, InferenceError};
@@ -41,7 +43,11 @@ pub(super) fn hint_for(context: &AuditContext<'_>, error: &ProxyError) -> Option
         return limit_hint(exceeded);
     }
 
-    let denied = DeniedTraffic { context, authority: context.authority?, rule: error.rule.as_ref() };
+    let denied = DeniedTraffic {
+        context,
+        authority: context.authority?,
+        rule: error.rule.as_ref(),
+    };
     match error.kind {
         ErrorKind::Policy(reason) => denied.policy_hint(reason),
         ErrorKind::Address(error) => denied.address_hint(error),
@@ -69,9 +75,9 @@ impl DeniedTraffic<'_> {
         };
         let hint = match reason {
             DenyReason::HostNotListed | DenyReason::PortNotListed => self.allow_destination()?,
-            DenyReason::NoEndpointPath => {
-                self.or_allow_flag(format!("widen the `path` of the endpoint {location}, or remove it"))
-            }
+            DenyReason::NoEndpointPath => self.or_allow_flag(format!(
+                "widen the `path` of the endpoint {location}, or remove it"
+            )),
             DenyReason::BinaryNotListed => {
                 let path = self.context.programs.first()?.path.to_string_lossy();
                 self.or_allow_flag(add_binary(path.into()))
@@ -85,8 +91,12 @@ impl DeniedTraffic<'_> {
             DenyReason::NoMethodRule | DenyReason::NoToolRule | DenyReason::NoOperationRule => {
                 format!("add a rule for it to the endpoint {location}")
             }
-            DenyReason::RefNotListed => format!("push to a ref that it lists, or add this one {location}"),
-            DenyReason::RefDeletion => format!("list the ref under `delete`, beside `push`, {location}"),
+            DenyReason::RefNotListed => {
+                format!("push to a ref that it lists, or add this one {location}")
+            }
+            DenyReason::RefDeletion => {
+                format!("list the ref under `delete`, beside `push`, {location}")
+            }
             DenyReason::DenyRule => format!("change the deny rule {location}"),
             _ => return None,
         };
@@ -107,7 +117,9 @@ impl DeniedTraffic<'_> {
                 "list the host's address under `allowed_ips` on the endpoint \
                  {location}"
             )),
-            DestinationError::NotInAllowedIps => format!("widen `allowed_ips` on the endpoint {location}"),
+            DestinationError::NotInAllowedIps => {
+                format!("widen `allowed_ips` on the endpoint {location}")
+            }
             _ => return None,
         };
         Some(hint)
@@ -120,12 +132,17 @@ impl DeniedTraffic<'_> {
         }
     }
 
-    /// Suggests how to allow the whole destination, unless its port or its address is always blocked.
+    /// Suggests how to allow the whole destination, unless its port or its address is always
+    /// blocked.
     fn allow_destination(&self) -> Option<String> {
         if is_loopback(self.authority) {
             return Some(self.allow_host_port());
         }
-        let is_blocked_ip = self.authority.host.ip().is_some_and(|ip| AddressClass::of(ip) == AddressClass::Blocked);
+        let is_blocked_ip = self
+            .authority
+            .host
+            .ip()
+            .is_some_and(|ip| AddressClass::of(ip) == AddressClass::Blocked);
         if is_blocked_ip || is_blocked_port(self.authority.port) {
             return None;
         }
@@ -144,12 +161,21 @@ impl DeniedTraffic<'_> {
         }
     }
 
-    /// Suggests a whole policy entry for the destination. `extra_keys` is appended to the keys of its endpoint.
+    /// Suggests a whole policy entry for the destination. `extra_keys` is appended to the keys of
+    /// its endpoint.
     fn add_entry(&self, extra_keys: &str) -> String {
         let Authority { host, port } = self.authority;
-        let name = format!("{}_{port}", host.as_str().replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
-        let endpoint = format!("{{ host: {}, port: {port}{extra_keys} }}", Value::from(host.as_str()));
-        let entry = format!("{name}: {{ binaries: [{{ path: \"/**\" }}], endpoints: [{endpoint}] }}");
+        let name = format!(
+            "{}_{port}",
+            host.as_str()
+                .replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+        );
+        let endpoint = format!(
+            "{{ host: {}, port: {port}{extra_keys} }}",
+            Value::from(host.as_str())
+        );
+        let entry =
+            format!("{name}: {{ binaries: [{{ path: \"/**\" }}], endpoints: [{endpoint}] }}");
         format!("add `{entry}` under `network_policies` in the file given to --policy")
     }
 
@@ -159,7 +185,10 @@ impl DeniedTraffic<'_> {
         let location = self.rule_location();
         if !self.has_preset() {
             let path = Value::from(path_pattern(&request.target));
-            let rule = format!("- allow: {{ method: {}, path: {path} }}", Value::from(method));
+            let rule = format!(
+                "- allow: {{ method: {}, path: {path} }}",
+                Value::from(method)
+            );
             return format!("add `{rule}` to the rules of the endpoint {location}");
         }
 
@@ -170,7 +199,11 @@ impl DeniedTraffic<'_> {
                  endpoint {location}"
             );
         }
-        let preset = if matches!(method, "POST" | "PUT" | "PATCH" | WEBSOCKET_TEXT) { "read-write" } else { "full" };
+        let preset = if matches!(method, "POST" | "PUT" | "PATCH" | WEBSOCKET_TEXT) {
+            "read-write"
+        } else {
+            "full"
+        };
         format!("set `access: {preset}` on the endpoint {location}")
     }
 
@@ -180,7 +213,11 @@ impl DeniedTraffic<'_> {
             return None;
         }
         let authority = self.authority;
-        let argument = if is_web_port(authority.port) { authority.host.to_string() } else { authority.to_string() };
+        let argument = if is_web_port(authority.port) {
+            authority.host.to_string()
+        } else {
+            authority.to_string()
+        };
         // A shell would take the brackets of an IPv6 address for a glob.
         if argument.starts_with('[') {
             Some(format!("--allow '{argument}'"))
@@ -199,9 +236,17 @@ impl DeniedTraffic<'_> {
 
     /// Describes where the rule is written, for example "at line 4 of the policy".
     fn rule_location(&self) -> String {
-        let Some(line) = self.rule_line() else { return "in a policy".to_owned() };
-        let is_profile = self.rule.is_some_and(|rule| rule.entry.starts_with(PROVIDER_ENTRY_PREFIX));
-        let file = if is_profile { "a copy of the provider's profile" } else { "the policy" };
+        let Some(line) = self.rule_line() else {
+            return "in a policy".to_owned();
+        };
+        let is_profile = self
+            .rule
+            .is_some_and(|rule| rule.entry.starts_with(PROVIDER_ENTRY_PREFIX));
+        let file = if is_profile {
+            "a copy of the provider's profile"
+        } else {
+            "the policy"
+        };
         format!("at line {line} of {file}")
     }
 
@@ -217,24 +262,39 @@ impl DeniedTraffic<'_> {
 
 fn is_loopback(authority: &Authority) -> bool {
     let host = &authority.host;
-    host.as_str() == "localhost" || host.ip().is_some_and(|ip| AddressClass::of(ip) == AddressClass::Loopback)
+    host.as_str() == "localhost"
+        || host
+            .ip()
+            .is_some_and(|ip| AddressClass::of(ip) == AddressClass::Loopback)
 }
 
-/// Returns a glob that matches every way in which a server could read the target's path, and nothing else.
+/// Returns a glob that matches every way in which a server could read the target's path, and
+/// nothing else.
 fn path_pattern(target: &Target) -> String {
     let resolved = target.without_dot_segments().ok().flatten();
-    let Ok(readings) = resolved.as_ref().unwrap_or(target).readings() else { return escape_glob(target.path()) };
+    let Ok(readings) = resolved.as_ref().unwrap_or(target).readings() else {
+        return escape_glob(target.path());
+    };
     if readings.for_allow_rules().count() == 1 {
         return escape_glob(readings.raw());
     }
-    let alternatives: Vec<_> = readings.for_allow_rules().map(|path| escape_glob(path).replace(',', "\\,")).collect();
+    let alternatives: Vec<_> = readings
+        .for_allow_rules()
+        .map(|path| escape_glob(path).replace(',', "\\,"))
+        .collect();
     format!("{{{}}}", alternatives.join(","))
 }
 
-/// Suggests raising a limit in the file that set its value, because raising it anywhere else would change nothing.
+/// Suggests raising a limit in the file that set its value, because raising it anywhere else would
+/// change nothing.
 fn limit_hint(exceeded: Exceeded) -> Option<String> {
-    let limit = if exceeded.follows_bodies_pool() { BODIES } else { exceeded.limit() };
-    // Nothing can be suggested for a limit that is fixed, or that is already at its highest allowed value.
+    let limit = if exceeded.follows_bodies_pool() {
+        BODIES
+    } else {
+        exceeded.limit()
+    };
+    // Nothing can be suggested for a limit that is fixed, or that is already at its highest allowed
+    // value.
     let row = limit.row();
     if row.set_by == SetBy::Platform || exceeded.value() >= row.ceiling {
         return None;
@@ -247,16 +307,21 @@ fn limit_hint(exceeded: Exceeded) -> Option<String> {
         _ => format!("raise \"{id}\" under [limits] in the operator file, to at most {ceiling}"),
     };
     Some(match (limit.endpoint_key(), exceeded.layer()) {
-        (Some(key), Layer::Platform) => format!("raise `{key}` on the endpoint, to at most {ceiling}"),
+        (Some(key), Layer::Platform) => {
+            format!("raise `{key}` on the endpoint, to at most {ceiling}")
+        }
         (Some(key), _) => format!("{edit}, and raise `{key}` on the endpoint"),
         (None, _) => edit,
     })
 }
 
-/// Suggests a change to a middleware stage. If a stage's own timeout or size was hit, raising the limit would not help.
+/// Suggests a change to a middleware stage. If a stage's own timeout or size was hit, raising the
+/// limit would not help.
 fn middleware_hint(error: ChainErrorKind) -> Option<&'static str> {
     match error.exceeded().map(|exceeded| exceeded.limit()) {
-        Some(limit) if limit == STAGE_TIMEOUT => Some("raise the service's `timeout` in the operator file"),
+        Some(limit) if limit == STAGE_TIMEOUT => {
+            Some("raise the service's `timeout` in the operator file")
+        }
         Some(limit) if limit == PAYLOAD_BYTES => Some(
             "use a middleware that takes more, or add the host to the `exclude` \
              of this one",

@@ -1,6 +1,7 @@
 //! This module renders the metrics in Prometheus's text format.
 //!
-//! No label ever contains a host or anything else that a sandbox chooses, so the number of series is fixed.
+//! No label ever contains a host or anything else that a sandbox chooses, so the number of series
+//! is fixed.
 
 use std::fmt;
 use std::sync::Arc;
@@ -26,7 +27,10 @@ pub(crate) struct SupervisorMetrics {
 /// Renders the metrics of every limit, followed by the supervisor's if there is one.
 pub(crate) fn render(limits: &Limits, supervisor: Option<SupervisorMetrics>) -> String {
     let mut registry = Registry::default();
-    registry.register_collector(Box::new(MetricsCollector { limits: limits.clone(), supervisor }));
+    registry.register_collector(Box::new(MetricsCollector {
+        limits: limits.clone(),
+        supervisor,
+    }));
     let mut text = String::new();
     // Writing to a `String` cannot fail.
     let _ = prometheus_text::encode(&mut text, &registry);
@@ -63,34 +67,110 @@ impl fmt::Debug for MetricsCollector {
 
 fn encode_limits(encoder: &mut DescriptorEncoder<'_>, limits: &Limits) -> fmt::Result {
     let mut encode = |name, help, kind, value_of: &dyn Fn(Limit) -> u64| {
-        let samples = Limit::all().map(|limit| Sample { label: Some(("limit", limit.id())), value: value_of(limit) });
+        let samples = Limit::all().map(|limit| Sample {
+            label: Some(("limit", limit.id())),
+            value: value_of(limit),
+        });
         encode_metric(encoder, name, help, kind, samples.collect())
     };
-    encode("weir_limit_effective", "The limit's current value", Gauge, &|limit| limits.get(limit))?;
-    encode("weir_limit_in_use", "The amount in use now", Gauge, &|limit| limits.reading(limit).in_use)?;
-    encode("weir_limit_peak", "The highest amount seen", Gauge, &|limit| limits.reading(limit).peak)?;
-    encode("weir_limit_waiting", "The number of waiters now", Gauge, &|limit| limits.reading(limit).waiting)?;
-    encode("weir_limit_hits", "How often the limit was hit", Counter, &|limit| limits.reading(limit).hits)
+    encode(
+        "weir_limit_effective",
+        "The limit's current value",
+        Gauge,
+        &|limit| limits.get(limit),
+    )?;
+    encode(
+        "weir_limit_in_use",
+        "The amount in use now",
+        Gauge,
+        &|limit| limits.reading(limit).in_use,
+    )?;
+    encode(
+        "weir_limit_peak",
+        "The highest amount seen",
+        Gauge,
+        &|limit| limits.reading(limit).peak,
+    )?;
+    encode(
+        "weir_limit_waiting",
+        "The number of waiters now",
+        Gauge,
+        &|limit| limits.reading(limit).waiting,
+    )?;
+    encode(
+        "weir_limit_hits",
+        "How often the limit was hit",
+        Counter,
+        &|limit| limits.reading(limit).hits,
+    )
 }
 
-fn encode_supervisor(encoder: &mut DescriptorEncoder<'_>, supervisor: &SupervisorMetrics) -> fmt::Result {
+fn encode_supervisor(
+    encoder: &mut DescriptorEncoder<'_>,
+    supervisor: &SupervisorMetrics,
+) -> fmt::Result {
     let counters = &supervisor.reporter.counters;
     let findings = counters.findings.load(Relaxed);
     let reload_failed = u64::from(counters.last_reload_failed.load(Relaxed));
-    let dropped_records = supervisor.reporter.log.as_ref().map_or(0, AuditLog::dropped);
+    let dropped_records = supervisor
+        .reporter
+        .log
+        .as_ref()
+        .map_or(0, AuditLog::dropped);
 
     let mut encode = |name, help, kind, samples| encode_metric(encoder, name, help, kind, samples);
-    encode("weir_connections", "Decisions on connections", Counter, by_outcome(&counters.connections))?;
-    encode("weir_requests", "Decisions on requests", Counter, by_outcome(&counters.requests))?;
-    encode("weir_findings", "Findings of middleware", Counter, unlabelled(findings))?;
-    encode("weir_generation", "Generations that have been in force", Gauge, unlabelled(supervisor.generation_number))?;
-    encode("weir_reload_refused", "Whether the latest reload was refused", Gauge, unlabelled(reload_failed))?;
-    encode("weir_accept_errors", "Failed accepts", Counter, unlabelled(supervisor.accept_errors))?;
-    encode("weir_audit_dropped", "Audit records that were lost", Counter, unlabelled(dropped_records))
+    encode(
+        "weir_connections",
+        "Decisions on connections",
+        Counter,
+        by_outcome(&counters.connections),
+    )?;
+    encode(
+        "weir_requests",
+        "Decisions on requests",
+        Counter,
+        by_outcome(&counters.requests),
+    )?;
+    encode(
+        "weir_findings",
+        "Findings of middleware",
+        Counter,
+        unlabelled(findings),
+    )?;
+    encode(
+        "weir_generation",
+        "Generations that have been in force",
+        Gauge,
+        unlabelled(supervisor.generation_number),
+    )?;
+    encode(
+        "weir_reload_refused",
+        "Whether the latest reload was refused",
+        Gauge,
+        unlabelled(reload_failed),
+    )?;
+    encode(
+        "weir_accept_errors",
+        "Failed accepts",
+        Counter,
+        unlabelled(supervisor.accept_errors),
+    )?;
+    encode(
+        "weir_audit_dropped",
+        "Audit records that were lost",
+        Counter,
+        unlabelled(dropped_records),
+    )
 }
 
 fn by_outcome(counters: &OutcomeCounters) -> Vec<Sample> {
-    counters.by_label().map(|(outcome, value)| Sample { label: Some(("outcome", outcome)), value }).into()
+    counters
+        .by_label()
+        .map(|(outcome, value)| Sample {
+            label: Some(("outcome", outcome)),
+            value,
+        })
+        .into()
 }
 
 fn unlabelled(value: u64) -> Vec<Sample> {

@@ -1,8 +1,10 @@
-//! This module defines [`ResponseFilter`], the one way to observe, rewrite or stop a response, and the chain of them.
+//! This module defines [`ResponseFilter`], the one way to observe, rewrite or stop a response, and
+//! the chain of them.
 //!
-//! Each part of a response is offered to the filters in order. A filter either lets the part pass, or takes it over
-//! and writes whatever it likes to the rest of the chain. Those writes are awaited, so a slow client slows the filter
-//! and the upstream too. An empty chain allocates nothing, and neither does a filter that lets a part pass.
+//! Each part of a response is offered to the filters in order. A filter either lets the part pass,
+//! or takes it over and writes whatever it likes to the rest of the chain. Those writes are
+//! awaited, so a slow client slows the filter and the upstream too. An empty chain allocates
+//! nothing, and neither does a filter that lets a part pass.
 
 use std::future::pending;
 
@@ -24,7 +26,8 @@ pub(crate) enum FilterStep<'a> {
     Pass,
     /// The exchange ends with this error.
     Fail(ErrorKind),
-    /// The filter has taken the part. The rest of the chain gets only what this future writes to it.
+    /// The filter has taken the part. The rest of the chain gets only what this future writes to
+    /// it.
     Handle(FilterFuture<'a>),
 }
 
@@ -40,12 +43,21 @@ impl<'a> FilterStep<'a> {
 /// In each method, `next` is the rest of the chain. By default every part passes unchanged.
 pub(crate) trait ResponseFilter<W>: Send {
     /// Filters a 1xx response other than 101.
-    fn interim<'a>(&'a mut self, _head: &'a Response, _next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    fn interim<'a>(
+        &'a mut self,
+        _head: &'a Response,
+        _next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         FilterStep::Pass
     }
 
-    /// Filters the final head. A filter may keep it and send it later, and until then can still reject the response.
-    fn head<'a>(&'a mut self, _head: &'a Response, _next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    /// Filters the final head. A filter may keep it and send it later, and until then can still
+    /// reject the response.
+    fn head<'a>(
+        &'a mut self,
+        _head: &'a Response,
+        _next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         FilterStep::Pass
     }
 
@@ -60,7 +72,11 @@ pub(crate) trait ResponseFilter<W>: Send {
     }
 
     /// Filters the end of the body.
-    fn finish<'a>(&'a mut self, _trailers: Option<&'a Fields>, _next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    fn finish<'a>(
+        &'a mut self,
+        _trailers: Option<&'a Fields>,
+        _next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         FilterStep::Pass
     }
 
@@ -71,7 +87,8 @@ pub(crate) trait ResponseFilter<W>: Send {
 
     /// Returns a future to run while the upstream has no data. It is dropped when data arrives.
     ///
-    /// The future returns `Ok` to ask for a flush, or an error, such as a timeout, to end the exchange.
+    /// The future returns `Ok` to ask for a flush, or an error, such as a timeout, to end the
+    /// exchange.
     fn idle(&mut self) -> Option<FilterFuture<'_>> {
         None
     }
@@ -81,7 +98,8 @@ pub(crate) trait ResponseFilter<W>: Send {
 pub(crate) struct FilterChain<'a, 'f, W> {
     filters: &'a mut [Box<dyn ResponseFilter<W> + 'f>],
     writer: &'a mut W,
-    /// This is set when the final head reaches the client, after which an error can no longer be sent instead.
+    /// This is set when the final head reaches the client, after which an error can no longer be
+    /// sent instead.
     sent_status: &'a mut Option<u16>,
 }
 
@@ -96,14 +114,25 @@ enum ResponsePart<'a> {
 }
 
 impl<'a, 'f, W: ResponseWriter> FilterChain<'a, 'f, W> {
-    pub(crate) fn new(filters: &'a mut FilterList<'f, W>, writer: &'a mut W, sent_status: &'a mut Option<u16>) -> Self {
-        Self { filters, writer, sent_status }
+    pub(crate) fn new(
+        filters: &'a mut FilterList<'f, W>,
+        writer: &'a mut W,
+        sent_status: &'a mut Option<u16>,
+    ) -> Self {
+        Self {
+            filters,
+            writer,
+            sent_status,
+        }
     }
 
     /// Sends a 1xx response.
     pub(crate) async fn interim(&mut self, head: &Response) -> Result<(), ErrorKind> {
         if self.passes_filters(ResponsePart::Interim(head)).await? {
-            self.writer.send_interim(head).await.map_err(ErrorKind::Client)?;
+            self.writer
+                .send_interim(head)
+                .await
+                .map_err(ErrorKind::Client)?;
         }
         Ok(())
     }
@@ -134,12 +163,16 @@ impl<'a, 'f, W: ResponseWriter> FilterChain<'a, 'f, W> {
         self.writer.drain().await.map_err(ErrorKind::Client)
     }
 
-    /// Offers `part` to each filter until one takes it. Returns true if none did, so that it goes to the client.
+    /// Offers `part` to each filter until one takes it. Returns true if none did, so that it goes
+    /// to the client.
     async fn passes_filters(&mut self, part: ResponsePart<'_>) -> Result<bool, ErrorKind> {
         let mut remaining = &mut *self.filters;
         while let Some((filter, rest)) = remaining.split_first_mut() {
-            let next =
-                FilterChain { filters: &mut *rest, writer: &mut *self.writer, sent_status: &mut *self.sent_status };
+            let next = FilterChain {
+                filters: &mut *rest,
+                writer: &mut *self.writer,
+                sent_status: &mut *self.sent_status,
+            };
             match offer(&mut **filter, part, next) {
                 FilterStep::Pass => {}
                 FilterStep::Fail(error) => return Err(error),
@@ -185,13 +218,20 @@ impl<W: ResponseWriter> BodySink for FilterChain<'_, '_, W> {
 
     async fn finish(&mut self, trailers: Option<&Fields>) -> Result<(), ErrorKind> {
         if self.passes_filters(ResponsePart::Finish(trailers)).await? {
-            self.writer.finish(trailers).await.map_err(ErrorKind::Client)?;
+            self.writer
+                .finish(trailers)
+                .await
+                .map_err(ErrorKind::Client)?;
         }
         Ok(())
     }
 
     async fn idle(&mut self) -> Result<(), ErrorKind> {
-        let waits: Vec<_> = self.filters.iter_mut().filter_map(|filter| filter.idle()).collect();
+        let waits: Vec<_> = self
+            .filters
+            .iter_mut()
+            .filter_map(|filter| filter.idle())
+            .collect();
         if waits.is_empty() {
             return pending().await;
         }

@@ -1,4 +1,5 @@
-//! These two response filters apply to responses from inference.local, the built-in host that forwards to the operator's model.
+//! These two response filters apply to responses from inference.local, the built-in host that
+//! forwards to the operator's model.
 
 use serde_json::json;
 use weir_l7::http::{Framing, Response};
@@ -10,7 +11,8 @@ use super::filter::{FilterChain, FilterStep, ResponseFilter};
 use crate::body::{BodySink, ResponseWriter};
 use crate::error::ErrorKind;
 
-/// Stops a response that is larger than `inference.reply_bytes`. It goes first, so that it counts the bytes as sent.
+/// Stops a response that is larger than `inference.reply_bytes`. It goes first, so that it counts
+/// the bytes as sent.
 pub(crate) struct SizeLimitFilter<'a> {
     limits: &'a Limits,
     received_bytes: u64,
@@ -18,11 +20,17 @@ pub(crate) struct SizeLimitFilter<'a> {
 
 impl<'a> SizeLimitFilter<'a> {
     pub(crate) fn new(limits: &'a Limits) -> Self {
-        Self { limits, received_bytes: 0 }
+        Self {
+            limits,
+            received_bytes: 0,
+        }
     }
 
     fn check(&self, length: u64) -> FilterStep<'static> {
-        match self.limits.check(INFERENCE_REPLY_BYTES, usize::try_from(length).unwrap_or(usize::MAX)) {
+        match self.limits.check(
+            INFERENCE_REPLY_BYTES,
+            usize::try_from(length).unwrap_or(usize::MAX),
+        ) {
             Ok(()) => FilterStep::Pass,
             Err(exceeded) => FilterStep::Fail(ErrorKind::upstream(exceeded)),
         }
@@ -43,7 +51,8 @@ impl<W> ResponseFilter<W> for SizeLimitFilter<'_> {
     }
 }
 
-/// Appends an error event to a server-sent event stream that is about to be aborted, so that its reader learns why.
+/// Appends an error event to a server-sent event stream that is about to be aborted, so that its
+/// reader learns why.
 ///
 /// It goes after redaction, which can change the response's framing and encoding.
 pub(crate) struct ErrorEventFilter<'a> {
@@ -54,19 +63,29 @@ pub(crate) struct ErrorEventFilter<'a> {
 
 impl<'a> ErrorEventFilter<'a> {
     pub(crate) fn new(limits: &'a Limits) -> Self {
-        Self { limits, is_event_stream: false }
+        Self {
+            limits,
+            is_event_stream: false,
+        }
     }
 }
 
 impl<W: ResponseWriter> ResponseFilter<W> for ErrorEventFilter<'_> {
     fn head<'a>(&'a mut self, head: &'a Response, _next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
         self.is_event_stream = matches!(head.framing, Framing::Chunked | Framing::UntilClose)
-            && head.fields.media_type().eq_ignore_ascii_case(b"text/event-stream")
+            && head
+                .fields
+                .media_type()
+                .eq_ignore_ascii_case(b"text/event-stream")
             && head.fields.get("content-encoding").is_none();
         FilterStep::Pass
     }
 
-    fn abort<'a>(&'a mut self, error: ErrorKind, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    fn abort<'a>(
+        &'a mut self,
+        error: ErrorKind,
+        mut next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         let client_is_gone = matches!(error, ErrorKind::Client(_) | ErrorKind::HalfCloseTimeout(_));
         if !self.is_event_stream || client_is_gone {
             return FilterStep::Pass;

@@ -1,4 +1,5 @@
-//! This response filter replaces secrets with their placeholders, which are what the sandbox has instead of them, in case an upstream echoes a secret that it was sent.
+//! This response filter replaces secrets with their placeholders, which are what the sandbox has
+//! instead of them, in case an upstream echoes a secret that it was sent.
 
 use weir_credentials::Redactor;
 use weir_l7::http::{Fields, Response};
@@ -8,7 +9,8 @@ use super::filter::{FilterChain, FilterStep, ResponseFilter};
 use crate::body::{BodySink, Pacer, ResponseWriter};
 use crate::error::ErrorKind;
 
-/// Redaction can make text this many times longer, because a placeholder is longer than the shortest secret.
+/// Redaction can make text this many times longer, because a placeholder is longer than the
+/// shortest secret.
 const MAX_GROWTH_FACTOR: usize = 8;
 
 /// Reserves memory for the output of one redaction step.
@@ -22,8 +24,13 @@ impl RedactionBuffer {
     /// Reserves a relay buffer. If the pool is empty, the steps are made small enough to need none.
     pub(crate) fn reserve(buffers: &BufferPool) -> Self {
         let reservation = buffers.relay();
-        let output_bytes = reservation.as_ref().map_or(BufferPool::UNPOOLED_BYTES, |buffer| buffer.len());
-        Self { max_input_bytes: output_bytes / MAX_GROWTH_FACTOR, _reservation: reservation }
+        let output_bytes = reservation
+            .as_ref()
+            .map_or(BufferPool::UNPOOLED_BYTES, |buffer| buffer.len());
+        Self {
+            max_input_bytes: output_bytes / MAX_GROWTH_FACTOR,
+            _reservation: reservation,
+        }
     }
 }
 
@@ -37,13 +44,20 @@ pub(crate) struct RedactFilter<'a> {
 
 impl<'a> RedactFilter<'a> {
     pub(crate) fn new(redactor: Redactor, buffers: &'a BufferPool) -> Self {
-        Self { redactor, buffers, _inflater_reservation: None }
+        Self {
+            redactor,
+            buffers,
+            _inflater_reservation: None,
+        }
     }
 
     fn redact_head(&mut self, head: &Response) -> Result<Response, ErrorKind> {
         let redacted = self.redactor.redact_head(head)?;
         if self.redactor.inflates() {
-            let reservation = self.buffers.reserve(Redactor::INFLATER_BYTES).map_err(ErrorKind::Overloaded)?;
+            let reservation = self
+                .buffers
+                .reserve(Redactor::INFLATER_BYTES)
+                .map_err(ErrorKind::Overloaded)?;
             self._inflater_reservation = Some(reservation);
         }
         Ok(redacted)
@@ -59,7 +73,12 @@ impl<'a> RedactFilter<'a> {
         let mut pacer = Pacer::default();
         loop {
             let limits = self.buffers.limits();
-            let has_more = self.redactor.redact_body(&mut data, buffer.max_input_bytes, &mut redacted, limits)?;
+            let has_more = self.redactor.redact_body(
+                &mut data,
+                buffer.max_input_bytes,
+                &mut redacted,
+                limits,
+            )?;
             next.write(&redacted).await?;
             if !has_more {
                 return Ok(());
@@ -71,19 +90,35 @@ impl<'a> RedactFilter<'a> {
 }
 
 impl<W: ResponseWriter> ResponseFilter<W> for RedactFilter<'_> {
-    fn interim<'a>(&'a mut self, head: &'a Response, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    fn interim<'a>(
+        &'a mut self,
+        head: &'a Response,
+        mut next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         FilterStep::handle(async move { next.interim(&self.redact_head(head)?).await })
     }
 
-    fn head<'a>(&'a mut self, head: &'a Response, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    fn head<'a>(
+        &'a mut self,
+        head: &'a Response,
+        mut next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         FilterStep::handle(async move { next.head(&self.redact_head(head)?).await })
     }
 
     fn data<'a>(&'a mut self, data: &'a [u8], next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
-        if self.redactor.redacts_body() { FilterStep::handle(self.redact_data(data, next)) } else { FilterStep::Pass }
+        if self.redactor.redacts_body() {
+            FilterStep::handle(self.redact_data(data, next))
+        } else {
+            FilterStep::Pass
+        }
     }
 
-    fn finish<'a>(&'a mut self, trailers: Option<&'a Fields>, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    fn finish<'a>(
+        &'a mut self,
+        trailers: Option<&'a Fields>,
+        mut next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         // The redactor withholds bytes that could be the start of a secret. They can be sent now.
         let mut withheld = Vec::new();
         if let Err(error) = self.redactor.finish(&mut withheld) {

@@ -1,4 +1,5 @@
-//! This response filter removes the tools that the policy does not allow from an MCP server's tool lists.
+//! This response filter removes the tools that the policy does not allow from an MCP server's tool
+//! lists.
 
 use std::sync::Arc;
 
@@ -20,8 +21,9 @@ use crate::routing::session::ClientSession;
 
 /// Filters the tool lists in one response.
 ///
-/// A JSON response is buffered whole, together with its head, so that it can still be rejected. In an event stream only
-/// a tool list is buffered, and only while it arrives. The filter also inserts the events that [`SseSessions`] queues.
+/// A JSON response is buffered whole, together with its head, so that it can still be rejected. In
+/// an event stream only a tool list is buffered, and only while it arrives. The filter also inserts
+/// the events that [`SseSessions`] queues.
 pub(crate) struct ToolListFilter<'a> {
     session: &'a ClientSession,
     route: &'a Arc<Route>,
@@ -66,7 +68,8 @@ impl<'a> ToolListFilter<'a> {
         }
     }
 
-    /// Passes on the parts of an event stream that are outside tool lists, and buffers and filters each list.
+    /// Passes on the parts of an event stream that are outside tool lists, and buffers and filters
+    /// each list.
     async fn filter_events(
         &mut self,
         mut data: &[u8],
@@ -74,7 +77,10 @@ impl<'a> ToolListFilter<'a> {
     ) -> Result<(), ErrorKind> {
         self.inbox.observe(data, self.session.limits());
         while let BodyFormat::EventStream(splitter) = &mut self.format {
-            match splitter.next_chunk(&mut data).map_err(ErrorKind::ToolList)? {
+            match splitter
+                .next_chunk(&mut data)
+                .map_err(ErrorKind::ToolList)?
+            {
                 None => break,
                 Some(ReplyChunk::Other(bytes)) => next.write(bytes).await?,
                 Some(ReplyChunk::List { part, is_last }) => {
@@ -101,7 +107,9 @@ impl<'a> ToolListFilter<'a> {
             Some(list) => list,
             slot @ None => {
                 let size = limit.bytes_to_reserve(framing, limits).map_err(too_large)?;
-                let reservation = pools.body_for(&self.route.authority.host, INSPECTED, size).await;
+                let reservation = pools
+                    .body_for(&self.route.authority.host, INSPECTED, size)
+                    .await;
                 slot.insert(PartialList {
                     reservation: reservation.map_err(ErrorKind::Overloaded)?,
                     bytes: Vec::with_capacity(size),
@@ -112,33 +120,57 @@ impl<'a> ToolListFilter<'a> {
 
         // A reload may have raised the limit since the memory was reserved.
         let max_bytes = limit.max_bytes.min(list.bytes.capacity() as u64);
-        limits.check_within(limit.limit, (list.bytes.len() + part.len()) as u64, max_bytes).map_err(too_large)?;
+        limits
+            .check_within(
+                limit.limit,
+                (list.bytes.len() + part.len()) as u64,
+                max_bytes,
+            )
+            .map_err(too_large)?;
         list.bytes.extend_from_slice(part);
         Ok(())
     }
 
     /// Filters the buffered list and sends it, preceded by the head if that was withheld.
-    async fn send_list(&mut self, next: &mut FilterChain<'_, '_, impl ResponseWriter>) -> Result<(), ErrorKind> {
+    async fn send_list(
+        &mut self,
+        next: &mut FilterChain<'_, '_, impl ResponseWriter>,
+    ) -> Result<(), ErrorKind> {
         let Resources { limits, pools, .. } = self.session.resources();
-        let grant = current_grant(self.session, self.route).await.map_err(|error| error.kind)?;
+        let grant = current_grant(self.session, self.route)
+            .await
+            .map_err(|error| error.kind)?;
         let is_websocket_upgrade = false;
-        let inspection = grant.evaluate_request(self.method.as_str(), &self.target, is_websocket_upgrade).inspection;
+        let inspection = grant
+            .evaluate_request(self.method.as_str(), &self.target, is_websocket_upgrade)
+            .inspection;
         let (bytes, reservation) = match self.list.take() {
             Some(list) => (list.bytes, Some(list.reservation)),
             None => (Vec::new(), None),
         };
 
-        // Besides the parser's own memory, filtering makes a copy of the list and one of the response around it.
+        // Besides the parser's own memory, filtering makes a copy of the list and one of the
+        // response around it.
         let length = bytes.len();
         let scratch_bytes = json::scratch_bytes(length) + 2 * length;
         let is_whole_response = matches!(self.format, BodyFormat::Json(_));
         let job_limits = limits.clone();
         let job = move || {
-            let is_allowed = |tool: &str| inspection.as_ref().is_none_or(|rules| grant.may_call_tool(rules, tool));
-            let filter = if is_whole_response { filter_reply } else { filter_tool_list };
+            let is_allowed = |tool: &str| {
+                inspection
+                    .as_ref()
+                    .is_none_or(|rules| grant.may_call_tool(rules, tool))
+            };
+            let filter = if is_whole_response {
+                filter_reply
+            } else {
+                filter_tool_list
+            };
             (filter(&bytes, is_allowed, &job_limits), reservation)
         };
-        let output = pools.compute(&self.route.authority.host, length, scratch_bytes, job).await;
+        let output = pools
+            .compute(&self.route.authority.host, length, scratch_bytes, job)
+            .await;
         let (filtered, mut reservation) = output.map_err(ErrorKind::Overloaded)?;
         let filtered = filtered.map_err(ErrorKind::ToolList)?;
         if let Some(reservation) = &mut reservation {
@@ -150,12 +182,19 @@ impl<'a> ToolListFilter<'a> {
             next.head(head).await?;
             self.format = BodyFormat::Unfiltered;
         }
-        Deadline::total(limits, BODY_FORWARD).run(next.write(&filtered)).await.map_err(ErrorKind::client)?
+        Deadline::total(limits, BODY_FORWARD)
+            .run(next.write(&filtered))
+            .await
+            .map_err(ErrorKind::client)?
     }
 }
 
 impl<W: ResponseWriter> ResponseFilter<W> for ToolListFilter<'_> {
-    fn head<'a>(&'a mut self, head: &'a Response, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    fn head<'a>(
+        &'a mut self,
+        head: &'a Response,
+        mut next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         let media_type = head.fields.media_type();
         let is_event_stream = media_type.eq_ignore_ascii_case(b"text/event-stream");
         let is_json = media_type.eq_ignore_ascii_case(b"application/json");
@@ -163,7 +202,11 @@ impl<W: ResponseWriter> ResponseFilter<W> for ToolListFilter<'_> {
         if !is_success || head.framing.is_empty() || !(is_event_stream || is_json) {
             return FilterStep::Pass;
         }
-        if head.fields.list("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
+        if head
+            .fields
+            .list("content-encoding")
+            .any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
+        {
             return FilterStep::Fail(ErrorKind::ToolList(ContentError::Encoding));
         }
 
@@ -186,7 +229,9 @@ impl<W: ResponseWriter> ResponseFilter<W> for ToolListFilter<'_> {
     fn data<'a>(&'a mut self, data: &'a [u8], next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
         match self.format {
             BodyFormat::Unfiltered => FilterStep::Pass,
-            BodyFormat::Json(Response { framing, .. }) => FilterStep::handle(self.buffer(data, framing)),
+            BodyFormat::Json(Response { framing, .. }) => {
+                FilterStep::handle(self.buffer(data, framing))
+            }
             BodyFormat::EventStream(_) => FilterStep::handle(self.filter_events(data, next)),
         }
     }
@@ -204,7 +249,11 @@ impl<W: ResponseWriter> ResponseFilter<W> for ToolListFilter<'_> {
         })
     }
 
-    fn finish<'a>(&'a mut self, trailers: Option<&'a Fields>, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    fn finish<'a>(
+        &'a mut self,
+        trailers: Option<&'a Fields>,
+        mut next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         match &self.format {
             BodyFormat::Unfiltered => FilterStep::Pass,
             BodyFormat::EventStream(splitter) => match splitter.finish() {
@@ -223,7 +272,12 @@ impl<W: ResponseWriter> ResponseFilter<W> for ToolListFilter<'_> {
         if let Some(list) = &self.list {
             let deadline = list.deadline;
             let event_arrived = self.inbox.event_arrived();
-            return Some(Box::pin(async move { deadline.run(event_arrived).await.map_err(ErrorKind::upstream) }));
+            return Some(Box::pin(async move {
+                deadline
+                    .run(event_arrived)
+                    .await
+                    .map_err(ErrorKind::upstream)
+            }));
         }
         if !self.inbox.is_registered() {
             return None;
@@ -240,7 +294,11 @@ impl<W: ResponseWriter> ResponseFilter<W> for ToolListFilter<'_> {
 /// An event stream outlives reloads, and `--learn` or `--ask` may allow a tool that has no rule.
 async fn current_grant(session: &ClientSession, route: &Arc<Route>) -> Result<Grant, ProxyError> {
     match session.router().advisor_mode(&route.authority) {
-        Some(mode) => session.grant(&route.authority, RouteBasis::Advisor(mode)).await,
+        Some(mode) => {
+            session
+                .grant(&route.authority, RouteBasis::Advisor(mode))
+                .await
+        }
         None => Ok(session.snapshot(route).await?.route.grant.clone()),
     }
 }

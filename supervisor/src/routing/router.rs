@@ -1,6 +1,9 @@
-//! This module creates routes. It evaluates the policy before it resolves a name, so a denied name never reaches DNS.
+//! This module creates routes. It evaluates the policy before it resolves a name, so a denied name
+//! never reaches DNS.
 //!
-//! The policy's permission for one caller to reach one host is a grant, and a route is a grant together with the host's checked addresses. Both come from one generation, which is one loaded configuration.
+//! The policy's permission for one caller to reach one host is a grant, and a route is a grant
+//! together with the host's checked addresses. Both come from one generation, which is one loaded
+//! configuration.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -19,7 +22,8 @@ use crate::caller::CallerIdentity;
 use crate::error::{ErrorKind, ProxyError};
 use crate::generation::{Generation, GenerationStore, NumberedGeneration};
 
-/// Decides which destinations a caller may reach, and creates a [`Route`] to each one that is allowed.
+/// Decides which destinations a caller may reach, and creates a [`Route`] to each one that is
+/// allowed.
 pub(crate) struct Router {
     pub(crate) generations: Arc<GenerationStore>,
     pub(crate) network: Arc<Network>,
@@ -37,21 +41,29 @@ pub(super) struct RouteQuery<'a> {
 }
 
 impl Router {
-    /// Returns the `--learn` or `--ask` mode, if one is on and it is permitted to allow this destination.
+    /// Returns the `--learn` or `--ask` mode, if one is on and it is permitted to allow this
+    /// destination.
     pub(crate) fn advisor_mode(&self, authority: &Authority) -> Option<AdvisorMode> {
         let mode = self.advisor.mode()?;
         let host = authority.host.as_str();
-        if host == POLICY_LOCAL_HOST || is_forbidden_host(host) { None } else { Some(mode) }
+        if host == POLICY_LOCAL_HOST || is_forbidden_host(host) {
+            None
+        } else {
+            Some(mode)
+        }
     }
 
-    /// Returns whether `name` is `host` without its DNS search domain, as `api` is for `api.corp.example`.
+    /// Returns whether `name` is `host` without its DNS search domain, as `api` is for
+    /// `api.corp.example`.
     pub(crate) fn is_short_name(&self, name: &Host, host: &Host) -> bool {
         self.network.is_short_name(name, host)
     }
 
     /// Creates a route under the current generation.
     pub(super) async fn route(&self, query: RouteQuery<'_>) -> Result<Route, ProxyError> {
-        let route = self.build_route(query, self.generations.numbered(), None).await?;
+        let route = self
+            .build_route(query, self.generations.numbered(), None)
+            .await?;
         if route.generation_number == self.generations.number() {
             return Ok(route);
         }
@@ -59,7 +71,8 @@ impl Router {
         Box::pin(self.build_route(query, self.generations.numbered(), Some(&route))).await
     }
 
-    /// Reads the current generation once, and evaluates `route` again if an earlier generation allowed it.
+    /// Reads the current generation once, and evaluates `route` again if an earlier generation
+    /// allowed it.
     pub(super) async fn renew(
         &self,
         route: &Arc<Route>,
@@ -67,16 +80,28 @@ impl Router {
     ) -> Result<RouteSnapshot, ProxyError> {
         let current = self.generations.numbered();
         if let Some(route) = route.for_generation(current.number) {
-            return Ok(RouteSnapshot { route, generation: current.generation });
+            return Ok(RouteSnapshot {
+                route,
+                generation: current.generation,
+            });
         }
 
-        let query = RouteQuery { authority: &route.authority, identity, basis: route.basis };
-        let renewed = Arc::new(Box::pin(self.build_route(query, current.clone(), Some(route))).await?);
+        let query = RouteQuery {
+            authority: &route.authority,
+            identity,
+            basis: route.basis,
+        };
+        let renewed =
+            Arc::new(Box::pin(self.build_route(query, current.clone(), Some(route))).await?);
         *lock(&route.renewed) = Some(Arc::clone(&renewed));
-        Ok(RouteSnapshot { route: renewed, generation: current.generation })
+        Ok(RouteSnapshot {
+            route: renewed,
+            generation: current.generation,
+        })
     }
 
-    /// Builds a route. Given a `previous` route, this keeps its addresses and its permit, and so waits for nothing.
+    /// Builds a route. Given a `previous` route, this keeps its addresses and its permit, and so
+    /// waits for nothing.
     async fn build_route(
         &self,
         query: RouteQuery<'_>,
@@ -102,7 +127,9 @@ impl Router {
         let destination = destination.map_err(|cause| error(ErrorKind::Address(cause)))?;
 
         let connections = match previous {
-            Some(previous) if previous.destination == destination => Arc::clone(&previous.connections),
+            Some(previous) if previous.destination == destination => {
+                Arc::clone(&previous.connections)
+            }
             _ => Arc::default(),
         };
         Ok(Route {
@@ -118,7 +145,8 @@ impl Router {
         })
     }
 
-    /// Resolves the destination, unless a `previous` route has its addresses, and checks that `grant` allows them.
+    /// Resolves the destination, unless a `previous` route has its addresses, and checks that
+    /// `grant` allows them.
     async fn check_addresses(
         &self,
         authority: &Authority,
@@ -134,7 +162,9 @@ impl Router {
         let mut destination = if is_inference(authority) {
             Destination::local(authority.clone())
         } else if let Some(previous) = previous {
-            self.network.recheck_destination(&previous.destination, rules).await?
+            self.network
+                .recheck_destination(&previous.destination, rules)
+                .await?
         } else {
             self.network.check_destination(authority, rules).await?
         };
@@ -157,19 +187,26 @@ impl RouteQuery<'_> {
         let caller = match self.identity {
             None => Caller::Unchecked,
             Some(CallerIdentity::Observed(programs)) => {
-                paths = programs.iter().map(|program| program.path.to_path_buf()).collect();
+                paths = programs
+                    .iter()
+                    .map(|program| program.path.to_path_buf())
+                    .collect();
                 Caller::Programs(&paths)
             }
             Some(CallerIdentity::Changed(_) | CallerIdentity::Unknown) => Caller::Unknown,
         };
         let decision = match self.basis {
-            RouteBasis::Advisor(mode) => policy.evaluate_connection_as_allowed(self.authority, caller, mode.flag()),
+            RouteBasis::Advisor(mode) => {
+                policy.evaluate_connection_as_allowed(self.authority, caller, mode.flag())
+            }
             RouteBasis::Policy => policy.evaluate_connection(self.authority, caller),
         };
 
         decision.map_err(|denial| {
             let kind = match (denial.reason, self.identity) {
-                (DenyReason::CallerUnknown, Some(CallerIdentity::Changed(_))) => ErrorKind::ProgramChanged,
+                (DenyReason::CallerUnknown, Some(CallerIdentity::Changed(_))) => {
+                    ErrorKind::ProgramChanged
+                }
                 (reason, _) => ErrorKind::Policy(reason),
             };
             ProxyError::new(kind, denial.source)
@@ -177,22 +214,32 @@ impl RouteQuery<'_> {
     }
 }
 
-/// Returns how the connection is to be handled, or an error if it would bypass middleware or expose a credential.
+/// Returns how the connection is to be handled, or an error if it would bypass middleware or expose
+/// a credential.
 fn connection_mode(
     generation: &Generation,
     grant: &Grant,
     authority: &Authority,
 ) -> Result<ConnectionMode, ProxyError> {
     let chain = generation.middleware.select(&authority.host);
-    let mode = match (grant.connection_mode(), chain.as_ref().and_then(Chain::tunnel_error)) {
+    let mode = match (
+        grant.connection_mode(),
+        chain.as_ref().and_then(Chain::tunnel_error),
+    ) {
         (ConnectionMode::Tunnel, Some(error)) => {
-            return Err(ProxyError { rule: Some(grant.source().clone()), ..error.into() });
+            return Err(ProxyError {
+                rule: Some(grant.source().clone()),
+                ..error.into()
+            });
         }
         (_, Some(_)) => ConnectionMode::Inspect,
         (granted, None) => granted,
     };
     if grant.is_unsafe_for_credentials() && generation.credentials.is_bound_to(authority) {
-        return Err(ProxyError::new(CredentialError::UninspectedEndpoint.into(), Some(grant.source().clone())));
+        return Err(ProxyError::new(
+            CredentialError::UninspectedEndpoint.into(),
+            Some(grant.source().clone()),
+        ));
     }
     Ok(mode)
 }

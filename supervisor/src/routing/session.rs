@@ -1,6 +1,8 @@
-//! This module defines [`ClientSession`], through which every stage gets routes and reports decisions for one client.
+//! This module defines [`ClientSession`], through which every stage gets routes and reports
+//! decisions for one client.
 //!
-//! The caller is the process that opened the connection. A grant is the policy's permission for that caller to reach a host, and a route adds the host's checked addresses.
+//! The caller is the process that opened the connection. A grant is the policy's permission for
+//! that caller to reach a host, and a route adds the host's checked addresses.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -29,7 +31,8 @@ pub(crate) struct SessionServices {
     pub(crate) identifier: Option<Arc<CallerIdentifier>>,
 }
 
-/// The state of one client connection that does not depend on its protocol: its addresses and its caller.
+/// The state of one client connection that does not depend on its protocol: its addresses and its
+/// caller.
 pub(crate) struct ClientSession {
     services: Arc<SessionServices>,
     addrs: SocketAddrs,
@@ -40,8 +43,13 @@ pub(crate) struct ClientSession {
 }
 
 impl ClientSession {
-    /// Creates a session. `identity` is given if the caller is already known, as it is for a VM's connections.
-    pub(crate) fn new(services: &Arc<SessionServices>, addrs: SocketAddrs, identity: Option<CallerIdentity>) -> Self {
+    /// Creates a session. `identity` is given if the caller is already known, as it is for a VM's
+    /// connections.
+    pub(crate) fn new(
+        services: &Arc<SessionServices>,
+        addrs: SocketAddrs,
+        identity: Option<CallerIdentity>,
+    ) -> Self {
         Self {
             services: Arc::clone(services),
             addrs,
@@ -82,25 +90,42 @@ impl ClientSession {
     /// Identifies the caller if that has not been done yet, and builds the query for a route.
     async fn query<'a>(&'a self, authority: &'a Authority, basis: RouteBasis) -> RouteQuery<'a> {
         let identity = match &self.services.identifier {
-            Some(identifier) => Some(self.identity.get_or_init(|| identifier.identify(self.addrs)).await),
+            Some(identifier) => Some(
+                self.identity
+                    .get_or_init(|| identifier.identify(self.addrs))
+                    .await,
+            ),
             None => None,
         };
-        RouteQuery { authority, identity, basis }
+        RouteQuery {
+            authority,
+            identity,
+            basis,
+        }
     }
 
     /// Evaluates a destination under the current policy, without resolving it.
-    pub(crate) async fn grant(&self, authority: &Authority, basis: RouteBasis) -> Result<Grant, ProxyError> {
+    pub(crate) async fn grant(
+        &self,
+        authority: &Authority,
+        basis: RouteBasis,
+    ) -> Result<Grant, ProxyError> {
         let query = self.query(authority, basis).await;
         query.evaluate(&self.router().generations.current().policy)
     }
 
     /// Evaluates a destination, resolves it and checks its addresses.
-    pub(crate) async fn route(&self, authority: &Authority, basis: RouteBasis) -> Result<Route, ProxyError> {
+    pub(crate) async fn route(
+        &self,
+        authority: &Authority,
+        basis: RouteBasis,
+    ) -> Result<Route, ProxyError> {
         let query = self.query(authority, basis).await;
         self.router().route(query).await
     }
 
-    /// Returns the route in `cache` if it leads to `authority`, and otherwise creates and caches a new one.
+    /// Returns the route in `cache` if it leads to `authority`, and otherwise creates and caches a
+    /// new one.
     pub(crate) async fn cached_route(
         &self,
         cache: &RouteCache,
@@ -116,8 +141,16 @@ impl ClientSession {
     }
 
     /// Returns a route to a destination that only `--learn` allows.
-    pub(crate) async fn learned_route(&self, authority: &Authority) -> Result<Arc<Route>, ProxyError> {
-        self.cached_route(&self.learned_route, authority, RouteBasis::Advisor(AdvisorMode::Learn)).await
+    pub(crate) async fn learned_route(
+        &self,
+        authority: &Authority,
+    ) -> Result<Arc<Route>, ProxyError> {
+        self.cached_route(
+            &self.learned_route,
+            authority,
+            RouteBasis::Advisor(AdvisorMode::Learn),
+        )
+        .await
     }
 
     /// Returns the current generation, together with `route` as that generation evaluates it.
@@ -130,7 +163,8 @@ impl ClientSession {
         route.may_relay(&self.router().generations.current(), tls)
     }
 
-    /// Waits until a reload denies `route`, or until `recheck` rejects the route as a reload has left it.
+    /// Waits until a reload denies `route`, or until `recheck` rejects the route as a reload has
+    /// left it.
     pub(crate) async fn revoked(
         &self,
         route: &Arc<Route>,
@@ -140,7 +174,10 @@ impl ClientSession {
         let mut checked_number = route.generation_number;
         loop {
             // This cannot fail, because the session keeps the sender alive.
-            let _ = reloads.wait_for(|current| current.number != checked_number).await.map(drop);
+            let _ = reloads
+                .wait_for(|current| current.number != checked_number)
+                .await
+                .map(drop);
 
             let snapshot = match Box::pin(self.snapshot(route)).await {
                 Ok(snapshot) => snapshot,
@@ -153,26 +190,36 @@ impl ClientSession {
         }
     }
 
-    /// Waits until a reload denies the route of a connection that has no open request, and records the reset.
+    /// Waits until a reload denies the route of a connection that has no open request, and records
+    /// the reset.
     pub(crate) async fn revoked_while_idle(&self, route: &Arc<Route>) {
         let error = self.revoked(route, |_| Ok(())).await;
         self.record_reset(route, &error.into_revoked());
     }
 
     /// Returns the context for reporting a decision about this client.
-    pub(crate) fn audit_context<'a>(&'a self, authority: Option<&'a Authority>) -> AuditContext<'a> {
-        AuditContext { programs: self.programs(), authority, ..self.reporter().context(self.addrs.client) }
+    pub(crate) fn audit_context<'a>(
+        &'a self,
+        authority: Option<&'a Authority>,
+    ) -> AuditContext<'a> {
+        AuditContext {
+            programs: self.programs(),
+            authority,
+            ..self.reporter().context(self.addrs.client)
+        }
     }
 
     /// Records the rejection of a connection that has no route, and returns the error.
     pub(crate) fn reject(&self, authority: Option<&Authority>, kind: ErrorKind) -> ProxyError {
         let error = ProxyError::from(kind);
-        self.reporter().record_error(&self.audit_context(authority), &error);
+        self.reporter()
+            .record_error(&self.audit_context(authority), &error);
         error
     }
 
     /// Records the abnormal end of a connection that was allowed.
     pub(crate) fn record_reset(&self, route: &Route, error: &ProxyError) {
-        self.reporter().record_reset(&self.audit_context(Some(&route.authority)), error);
+        self.reporter()
+            .record_reset(&self.audit_context(Some(&route.authority)), error);
     }
 }

@@ -1,4 +1,5 @@
-//! This module assembles a supervisor. It is the one place that decides which stage gets which state.
+//! This module assembles a supervisor. It is the one place that decides which stage gets which
+//! state.
 
 use std::sync::Arc;
 
@@ -46,7 +47,8 @@ pub struct SupervisorParts {
     pub ca: CertificateAuthority,
     /// The audit log, if there is one.
     pub log: Option<AuditLog>,
-    /// The sockets and processes among which callers are identified. `None` turns `binaries` rules off.
+    /// The sockets and processes among which callers are identified. `None` turns `binaries` rules
+    /// off.
     pub callers: Option<CallerSource>,
     /// The command that runs the supervisor, which determines the flags that hints may suggest.
     pub command: CliCommand,
@@ -64,7 +66,15 @@ pub(crate) struct Components {
 
 impl Components {
     pub(super) fn assemble(parts: SupervisorParts) -> Self {
-        let SupervisorParts { generation, buffers, network, ca, log, callers, command } = parts;
+        let SupervisorParts {
+            generation,
+            buffers,
+            network,
+            ca,
+            log,
+            callers,
+            command,
+        } = parts;
         let resources = Resources::new(buffers);
         let limits = &resources.limits;
 
@@ -76,13 +86,28 @@ impl Components {
         let admission = Arc::new(ConnectionAdmission::new(limits));
         let health = Arc::new(ListenerHealth::default());
         let http2_connections = Budget::new(limits, http2::CONNECTIONS);
-        let connector = Arc::new(Connector::new(Arc::clone(&network), http2_connections.clone(), limits));
+        let connector = Arc::new(Connector::new(
+            Arc::clone(&network),
+            http2_connections.clone(),
+            limits,
+        ));
         let tokens = Arc::new(TokenCache::new(Arc::clone(&network), limits));
 
-        let injector = Injector { tokens: Arc::clone(&tokens), network: Arc::clone(&network) };
+        let injector = Injector {
+            tokens: Arc::clone(&tokens),
+            network: Arc::clone(&network),
+        };
         let http = Arc::new(http_services(&resources, injector, Arc::clone(&connector)));
-        let tls = TlsTerminator { ca, connector: Arc::clone(&connector), http2_connections: http2_connections.clone() };
-        let handler = ConnectionHandler { connector, tls, http2_connections };
+        let tls = TlsTerminator {
+            ca,
+            connector: Arc::clone(&connector),
+            http2_connections: http2_connections.clone(),
+        };
+        let handler = ConnectionHandler {
+            connector,
+            tls,
+            http2_connections,
+        };
         let name_server = NameServer::new(
             limits,
             Arc::clone(&network),
@@ -108,7 +133,12 @@ impl Components {
             advisor,
         };
         let identifier = callers.map(|source| Arc::new(CallerIdentifier::new(source, limits)));
-        let sessions = Arc::new(SessionServices { resources, router, reporter, identifier });
+        let sessions = Arc::new(SessionServices {
+            resources,
+            router,
+            reporter,
+            identifier,
+        });
 
         let acceptor = Arc::new(Acceptor {
             admission,
@@ -119,12 +149,23 @@ impl Components {
             handler,
             http,
         });
-        Self { acceptor, admin, sessions, generations, network, tokens }
+        Self {
+            acceptor,
+            admin,
+            sessions,
+            generations,
+            network,
+            tokens,
+        }
     }
 }
 
 /// Assembles the pipeline and the other services that the HTTP front ends use.
-fn http_services(resources: &Resources, injector: Injector, connector: Arc<Connector>) -> HttpServices {
+fn http_services(
+    resources: &Resources,
+    injector: Injector,
+    connector: Arc<Connector>,
+) -> HttpServices {
     let middleware = Arc::new(MiddlewareRunner::new(&resources.limits, &resources.pools));
     let sse_sessions = Arc::new(SseSessions::default());
     let dispatcher = Dispatcher {
@@ -137,6 +178,10 @@ fn http_services(resources: &Resources, injector: Injector, connector: Arc<Conne
         client_token: ClientToken::default(),
         streams: Arc::new(StreamAdmission::new(&resources.buffers)),
         websockets: WebSocketRelay::new(&resources.limits, Arc::clone(&middleware)),
-        pipeline: Pipeline { middleware, dispatcher, sse_sessions },
+        pipeline: Pipeline {
+            middleware,
+            dispatcher,
+            sse_sessions,
+        },
     }
 }

@@ -1,4 +1,5 @@
-//! These tests cover which traffic the audit log marks as a change, meaning that it may modify an upstream, and when it is recorded.
+//! These tests cover which traffic the audit log marks as a change, meaning that it may modify an
+//! upstream, and when it is recorded.
 
 use std::time::Duration;
 
@@ -22,7 +23,15 @@ network_policies:
 fn harness_with_log() -> (TestHarness, NamedTempFile) {
     let file = NamedTempFile::new().unwrap();
     let harness = TestHarness::with_parts(POLICY, &[("audit.final_flush", "1m")], |parts| {
-        parts.log = Some(AuditLog::start(file.reopen().unwrap(), "box", "host", parts.buffers.limits()).unwrap());
+        parts.log = Some(
+            AuditLog::start(
+                file.reopen().unwrap(),
+                "box",
+                "host",
+                parts.buffers.limits(),
+            )
+            .unwrap(),
+        );
     });
     (harness, file)
 }
@@ -32,8 +41,12 @@ async fn read_change_records(harness: &TestHarness, file: &NamedTempFile) -> Vec
     run_until_idle().await;
     assert!(harness.close_log());
     let text = std::fs::read_to_string(file).unwrap();
-    let events = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    events.filter(|event| event["metadata"]["labels"][0] == "change").collect()
+    let events = text
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap());
+    events
+        .filter(|event| event["metadata"]["labels"][0] == "change")
+        .collect()
 }
 
 #[tokio::test(start_paused = true)]
@@ -45,17 +58,34 @@ async fn a_slow_change_is_recorded_before_it_ends() {
     client.expect(EMPTY_RESPONSE).await;
     // A change that takes longer than 250 ms also gets a record while it is in progress.
     for millis in [249, 251] {
-        client.send(format!("DELETE /{millis} HTTP/1.1\r\nHost: rest.test\r\n\r\n")).await;
+        client
+            .send(format!(
+                "DELETE /{millis} HTTP/1.1\r\nHost: rest.test\r\n\r\n"
+            ))
+            .await;
         upstream.read_head().await;
         tokio::time::sleep(Duration::from_millis(millis)).await;
         upstream.send(EMPTY_RESPONSE).await;
         client.expect(EMPTY_RESPONSE).await;
     }
     let changes = read_change_records(&harness, &file).await;
-    let recorded =
-        changes.iter().map(|event| (event["http_request"]["url"]["path"].as_str(), event["status"].as_str()));
-    let recorded: Vec<_> = recorded.map(|(path, status)| (path.unwrap(), status.unwrap())).collect();
-    assert_eq!(recorded, [("/249", "Success"), ("/251", "In Progress"), ("/251", "Success")]);
+    let recorded = changes.iter().map(|event| {
+        (
+            event["http_request"]["url"]["path"].as_str(),
+            event["status"].as_str(),
+        )
+    });
+    let recorded: Vec<_> = recorded
+        .map(|(path, status)| (path.unwrap(), status.unwrap()))
+        .collect();
+    assert_eq!(
+        recorded,
+        [
+            ("/249", "Success"),
+            ("/251", "In Progress"),
+            ("/251", "Success")
+        ]
+    );
     let request = |index: usize| &changes[index]["metadata"]["correlation_uid"];
     assert!(request(0) != request(1) && request(1) == request(2));
 }
@@ -70,11 +100,18 @@ async fn a_tunnel_is_a_change_and_a_connection_that_only_reads_is_not() {
         harness.accept_upstream().await.expect("\0not HTTP").await;
     }
     let changes = read_change_records(&harness, &file).await;
-    let recorded =
-        changes.iter().map(|event| (event["dst_endpoint"]["domain"].as_str(), event["activity_name"].as_str()));
+    let recorded = changes.iter().map(|event| {
+        (
+            event["dst_endpoint"]["domain"].as_str(),
+            event["activity_name"].as_str(),
+        )
+    });
     assert_eq!(
         recorded.collect::<Vec<_>>(),
-        [(Some("tunnel.test"), Some("Open")), (Some("any.test"), Some("Traffic"))]
+        [
+            (Some("tunnel.test"), Some("Open")),
+            (Some("any.test"), Some("Traffic"))
+        ]
     );
 }
 
@@ -83,15 +120,32 @@ async fn an_upgrade_is_a_change_only_if_the_upstream_accepts_it() {
     const UPGRADE: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
     let (mut harness, file) = harness_with_log();
     let mut client = harness.connect("rest.test").await;
-    client.send(format!("GET /declined HTTP/1.1\r\nHost: rest.test\r\n{UPGRADE}")).await;
+    client
+        .send(format!(
+            "GET /declined HTTP/1.1\r\nHost: rest.test\r\n{UPGRADE}"
+        ))
+        .await;
     let mut upstream = harness.accept_upstream().await;
     upstream.read_head().await;
     tokio::time::sleep(Duration::from_secs(1)).await;
     upstream.send(EMPTY_RESPONSE).await;
     client.expect(EMPTY_RESPONSE).await;
-    client.send(format!("GET /agreed HTTP/1.1\r\nHost: rest.test\r\n{UPGRADE}")).await;
+    client
+        .send(format!(
+            "GET /agreed HTTP/1.1\r\nHost: rest.test\r\n{UPGRADE}"
+        ))
+        .await;
     upstream.read_head().await;
-    upstream.send(format!("HTTP/1.1 101 Switching Protocols\r\n{UPGRADE}")).await;
+    upstream
+        .send(format!("HTTP/1.1 101 Switching Protocols\r\n{UPGRADE}"))
+        .await;
     let changes = read_change_records(&harness, &file).await;
-    assert_eq!(Vec::from_iter(changes.iter().map(|event| &event["http_request"]["url"]["path"])), ["/agreed"]);
+    assert_eq!(
+        Vec::from_iter(
+            changes
+                .iter()
+                .map(|event| &event["http_request"]["url"]["path"])
+        ),
+        ["/agreed"]
+    );
 }

@@ -1,4 +1,5 @@
-//! This module provides a supervisor whose clients and upstreams are all in-memory streams that the test controls.
+//! This module provides a supervisor whose clients and upstreams are all in-memory streams that the
+//! test controls.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,7 +7,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream, duplex};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream,
+    duplex,
+};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 use weir_credentials::Credentials;
@@ -14,7 +18,8 @@ use weir_l7::Host;
 use weir_limits::{BufferPool, Layer, Limit, Limits, MeterReading, Settings};
 use weir_middleware::Registry;
 use weir_net::{
-    BoxedFuture, BufferedStream, CertificateAuthority, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses,
+    BoxedFuture, BufferedStream, CertificateAuthority, Dialer, DnsLookup, Network, NetworkConfig,
+    ResolvedAddresses,
 };
 use weir_policy::Policy;
 
@@ -32,7 +37,8 @@ const DEFAULT_ENDPOINTS: &str = "[
     { host: plain.test, ports: [25, 80] },
     { host: tunnel.test, port: 80, tls: skip }]";
 
-/// A supervisor on a mock network. Each constructor takes `limits`, the operator's settings as pairs of id and value.
+/// A supervisor on a mock network. Each constructor takes `limits`, the operator's settings as
+/// pairs of id and value.
 pub(crate) struct TestHarness {
     pub(crate) supervisor: Supervisor,
     /// The names that the supervisor has resolved.
@@ -56,13 +62,20 @@ struct MockNetwork {
 impl DnsLookup for MockNetwork {
     fn lookup<'a>(&'a self, host: &'a Host) -> BoxedFuture<'a, Option<ResolvedAddresses>> {
         self.lookups.lock().unwrap().push(host.to_string());
-        let resolved = ResolvedAddresses { addresses: vec![[192, 0, 2, 1].into()], ttl: Duration::from_secs(60) };
+        let resolved = ResolvedAddresses {
+            addresses: vec![[192, 0, 2, 1].into()],
+            ttl: Duration::from_secs(60),
+        };
         Box::pin(async { Some(resolved) })
     }
 }
 
 impl Dialer for MockNetwork {
-    fn dial<'a>(&'a self, _: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
+    fn dial<'a>(
+        &'a self,
+        _: SocketAddr,
+        buffers: &'a BufferPool,
+    ) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         let (supervisor_end, test_end) = duplex(PIPE_BYTES);
         self.dialed.try_send(test_end).unwrap();
         Box::pin(async { Ok(BufferedStream::new(supervisor_end, buffers)) })
@@ -75,13 +88,18 @@ impl TestHarness {
         Self::with_endpoints(DEFAULT_ENDPOINTS, limits)
     }
 
-    /// Creates a harness whose policy lets every program reach `endpoints`, which is a YAML flow list.
+    /// Creates a harness whose policy lets every program reach `endpoints`, which is a YAML flow
+    /// list.
     pub(crate) fn with_endpoints(endpoints: &str, limits: &[(&str, &str)]) -> Self {
         Self::with_parts(&policy_allowing(endpoints), limits, |_| ())
     }
 
     /// Creates a harness from a policy's text. `adjust` can replace any of the supervisor's parts.
-    pub(crate) fn with_parts(policy: &str, limits: &[(&str, &str)], adjust: impl FnOnce(&mut SupervisorParts)) -> Self {
+    pub(crate) fn with_parts(
+        policy: &str,
+        limits: &[(&str, &str)],
+        adjust: impl FnOnce(&mut SupervisorParts),
+    ) -> Self {
         let mut settings = Settings::default();
         for (id, value) in limits {
             settings.set(Layer::Operator, id, value).unwrap();
@@ -91,10 +109,18 @@ impl TestHarness {
         let buffers = BufferPool::new(&limits);
 
         let (sender, dialed) = mpsc::channel(4096);
-        let mock = MockNetwork { lookups: Arc::default(), dialed: sender };
+        let mock = MockNetwork {
+            lookups: Arc::default(),
+            dialed: sender,
+        };
         let mut parts = SupervisorParts {
             generation: Generation::from_policy(policy),
-            network: Network::with_transport(mock.clone(), mock.clone(), NetworkConfig::default(), &buffers),
+            network: Network::with_transport(
+                mock.clone(),
+                mock.clone(),
+                NetworkConfig::default(),
+                &buffers,
+            ),
             buffers,
             ca: CertificateAuthority::new("test", &limits).unwrap(),
             log: None,
@@ -102,26 +128,37 @@ impl TestHarness {
             command: CliCommand::Run,
         };
         adjust(&mut parts);
-        Self { supervisor: Supervisor::new(parts), lookups: mock.lookups, dialed }
+        Self {
+            supervisor: Supervisor::new(parts),
+            lookups: mock.lookups,
+            dialed,
+        }
     }
 
     /// Starts a new generation that differs only in its credentials.
     pub(crate) fn replace_credentials(&self, credentials: Credentials) {
         let current = Generation::clone(&self.supervisor.generation());
-        self.supervisor.components.generations.replace(Generation { credentials: Arc::new(credentials), ..current });
+        self.supervisor.components.generations.replace(Generation {
+            credentials: Arc::new(credentials),
+            ..current
+        });
     }
 
     /// Starts a new generation that differs only in its middleware.
     pub(crate) fn replace_middleware(&self, registry: Registry) {
         let current = Generation::clone(&self.supervisor.generation());
-        self.supervisor.components.generations.replace(Generation { middleware: Arc::new(registry), ..current });
+        self.supervisor.components.generations.replace(Generation {
+            middleware: Arc::new(registry),
+            ..current
+        });
     }
 
     pub(crate) fn resources(&self) -> &Resources {
         &self.supervisor.components.sessions.resources
     }
 
-    /// Reads the meter of the limit with this id: the amount in use, its peak, and how often the limit was hit.
+    /// Reads the meter of the limit with this id: the amount in use, its peak, and how often the
+    /// limit was hit.
     pub(crate) fn meter(&self, id: &str) -> MeterReading {
         self.resources().limits.reading(Limit::find(id).unwrap())
     }
@@ -133,7 +170,14 @@ impl TestHarness {
 
     /// Closes the audit log, and returns whether every record was written.
     pub(crate) fn close_log(&self) -> bool {
-        self.supervisor.components.sessions.reporter.log.as_ref().unwrap().close()
+        self.supervisor
+            .components
+            .sessions
+            .reporter
+            .log
+            .as_ref()
+            .unwrap()
+            .close()
     }
 
     /// Opens a client connection, as though it had been accepted on `listener`.
@@ -142,18 +186,24 @@ impl TestHarness {
         let connection = AcceptedConnection {
             stream: BufferedStream::new(supervisor_end, &self.resources().buffers),
             listener,
-            addrs: SocketAddrs { client: "127.0.0.1:1".parse().unwrap(), server: "127.0.0.1:2".parse().unwrap() },
+            addrs: SocketAddrs {
+                client: "127.0.0.1:1".parse().unwrap(),
+                server: "127.0.0.1:2".parse().unwrap(),
+            },
             identity: None,
         };
         let _may_accept_again = self.supervisor.components.acceptor.spawn(connection);
         Peer::new(test_end)
     }
 
-    /// Sends CONNECT for `host`, on port 80 unless it names another. Returns the client and the response's head.
+    /// Sends CONNECT for `host`, on port 80 unless it names another. Returns the client and the
+    /// response's head.
     pub(crate) async fn try_connect(&self, host: &str) -> (Peer, String) {
         let mut client = self.open_connection(ListenerKind::Proxy);
         let port = if host.contains(':') { "" } else { ":80" };
-        client.send(format!("CONNECT {host}{port} HTTP/1.1\r\n\r\n")).await;
+        client
+            .send(format!("CONNECT {host}{port} HTTP/1.1\r\n\r\n"))
+            .await;
         let head = client.read_head().await;
         (client, head)
     }
@@ -167,7 +217,9 @@ impl TestHarness {
 
     /// Returns the upstream's end of the next connection that the supervisor dials.
     pub(crate) async fn accept_upstream(&mut self) -> Peer {
-        let dialed = timeout(Duration::from_secs(3600), self.dialed.recv()).await.expect("nothing was dialed");
+        let dialed = timeout(Duration::from_secs(3600), self.dialed.recv())
+            .await
+            .expect("nothing was dialed");
         Peer::new(dialed.unwrap())
     }
 
@@ -187,7 +239,8 @@ impl TestHarness {
     }
 }
 
-/// Returns the text of a policy that lets every program reach `endpoints`, which is a YAML flow list.
+/// Returns the text of a policy that lets every program reach `endpoints`, which is a YAML flow
+/// list.
 pub(crate) fn policy_allowing(endpoints: &str) -> String {
     let entry = format!("{{ binaries: [{{ path: '/**' }}], endpoints: {endpoints} }}");
     format!("version: 1\nnetwork_policies:\n  all: {entry}\n")
@@ -216,7 +269,9 @@ pub(crate) async fn seconds_taken(work: impl Future) -> u64 {
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Peer<S> {
     pub(crate) fn new(stream: S) -> Self {
-        Self { stream: BufReader::new(stream) }
+        Self {
+            stream: BufReader::new(stream),
+        }
     }
 
     pub(crate) async fn send(&mut self, bytes: impl AsRef<[u8]>) {
@@ -238,7 +293,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Peer<S> {
     pub(crate) async fn expect(&mut self, expected: impl AsRef<[u8]>) {
         let mut bytes = vec![0; expected.as_ref().len()];
         self.stream.read_exact(&mut bytes).await.unwrap();
-        assert_eq!(bytes.escape_ascii().to_string(), expected.as_ref().escape_ascii().to_string());
+        assert_eq!(
+            bytes.escape_ascii().to_string(),
+            expected.as_ref().escape_ascii().to_string()
+        );
     }
 
     /// Reads text until the stream ends.
@@ -255,14 +313,20 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Peer<S> {
 
     /// Returns whether nothing is waiting to be read, not even the end of the stream.
     pub(crate) async fn is_silent(&mut self) -> bool {
-        timeout(Duration::from_millis(1), self.stream.fill_buf()).await.is_err()
+        timeout(Duration::from_millis(1), self.stream.fill_buf())
+            .await
+            .is_err()
     }
 
-    /// Reads an error response, which must also close the connection. Returns its status and its JSON body.
+    /// Reads an error response, which must also close the connection. Returns its status and its
+    /// JSON body.
     pub(crate) async fn read_error(&mut self) -> (u16, Value) {
         let head = self.read_head().await;
         assert!(head.contains("Connection: close"), "{head}");
-        (status_of(&head), serde_json::from_str(&self.read_to_end().await).unwrap())
+        (
+            status_of(&head),
+            serde_json::from_str(&self.read_to_end().await).unwrap(),
+        )
     }
 
     /// Reads an error response, and returns its status.
@@ -280,7 +344,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Peer<S> {
     /// Asserts that the next response is an error with `status` that names the limit `limit_id`.
     pub(crate) async fn expect_limit_error(&mut self, status: u16, limit_id: &str) {
         let (actual_status, document) = self.read_error().await;
-        assert_eq!((actual_status, document["limit"].as_str()), (status, Some(limit_id)), "{document}");
+        assert_eq!(
+            (actual_status, document["limit"].as_str()),
+            (status, Some(limit_id)),
+            "{document}"
+        );
     }
 }
 

@@ -1,4 +1,5 @@
-//! These tests cover HTTP/1 forwarding: what reaches the upstream, and what comes back to the client.
+//! These tests cover HTTP/1 forwarding: what reaches the upstream, and what comes back to the
+//! client.
 
 use super::harness::{TestHarness, get_request};
 use crate::ListenerKind;
@@ -18,7 +19,9 @@ async fn interim_responses_are_counted() {
     upstream.read_head().await;
     upstream.send(HINT.repeat(17) + EMPTY_RESPONSE).await;
     client.expect(HINT.repeat(16)).await;
-    client.expect_limit_error(502, "http.interim_responses").await;
+    client
+        .expect_limit_error(502, "http.interim_responses")
+        .await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -29,16 +32,21 @@ async fn an_upstream_is_shared_unless_it_was_authenticated() {
     first.expect(EMPTY_RESPONSE).await;
 
     let mut second = harness.connect("rest.test").await;
-    for request in
-        [get_request("rest.test").replace("\r\n\r\n", "\r\nAuthorization: NTLM abc\r\n\r\n"), get_request("rest.test")]
-    {
+    for request in [
+        get_request("rest.test").replace("\r\n\r\n", "\r\nAuthorization: NTLM abc\r\n\r\n"),
+        get_request("rest.test"),
+    ] {
         second.send(&request).await;
         upstream.expect(&request).await;
         upstream.send(EMPTY_RESPONSE).await;
         second.expect(EMPTY_RESPONSE).await;
     }
     first.send(get_request("rest.test")).await;
-    harness.accept_upstream().await.expect(get_request("rest.test")).await;
+    harness
+        .accept_upstream()
+        .await
+        .expect(get_request("rest.test"))
+        .await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -56,7 +64,9 @@ async fn only_an_idempotent_request_is_retried_when_a_pooled_upstream_has_closed
     upstream.send(EMPTY_RESPONSE).await;
     client.expect(EMPTY_RESPONSE).await;
 
-    client.send(get_request("rest.test").replace("GET", "POST")).await;
+    client
+        .send(get_request("rest.test").replace("GET", "POST"))
+        .await;
     upstream.read_head().await;
     drop(upstream);
     assert_eq!(client.read_error_status().await, 502);
@@ -67,9 +77,18 @@ async fn only_an_idempotent_request_is_retried_when_a_pooled_upstream_has_closed
 async fn an_early_response_reaches_a_client_that_is_still_sending() {
     let mut harness = TestHarness::new(&[]);
     let mut client = harness.connect("rest.test").await;
-    client.send("PUT / HTTP/1.1\r\nHost: rest.test\r\nContent-Length: 99\r\n\r\nstart").await;
-    harness.accept_upstream().await.send("HTTP/1.1 413 No\r\nContent-Length: 0\r\n\r\n").await;
-    assert_eq!(client.read_to_end().await, "HTTP/1.1 413 No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
+    client
+        .send("PUT / HTTP/1.1\r\nHost: rest.test\r\nContent-Length: 99\r\n\r\nstart")
+        .await;
+    harness
+        .accept_upstream()
+        .await
+        .send("HTTP/1.1 413 No\r\nContent-Length: 0\r\n\r\n")
+        .await;
+    assert_eq!(
+        client.read_to_end().await,
+        "HTTP/1.1 413 No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -80,8 +99,13 @@ async fn a_half_closed_client_still_gets_its_response() {
     client.half_close().await;
     let mut upstream = harness.accept_upstream().await;
     upstream.expect(get_request("plain.test")).await;
-    upstream.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n").await;
-    assert_eq!(client.read_to_end().await, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nhi");
+    upstream
+        .send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n")
+        .await;
+    assert_eq!(
+        client.read_to_end().await,
+        "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nhi"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -94,7 +118,10 @@ async fn a_half_closed_client_gets_a_response_however_slow() {
             tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;
             upstream.send(response).await;
         }
-        assert_eq!(client.read_to_end().await, format!("{interim}HTTP/1.1 204 No Content\r\n\r\n"));
+        assert_eq!(
+            client.read_to_end().await,
+            format!("{interim}HTTP/1.1 204 No Content\r\n\r\n")
+        );
     }
 }
 
@@ -104,7 +131,9 @@ async fn a_silent_response_to_a_half_closed_client_times_out() {
         let mut harness = TestHarness::new(&[("http.half_closed_wait", "1m")]);
         let (mut client, mut upstream) = harness.start_get("rest.test").await;
         client.half_close().await;
-        upstream.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\na").await;
+        upstream
+            .send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\na")
+            .await;
         tokio::time::sleep(std::time::Duration::from_secs(silence)).await;
         if silence < 60 {
             upstream.send("b").await;
@@ -132,8 +161,13 @@ async fn a_suggested_rule_allows_one_path_and_no_pattern() {
         &[],
     );
     let mut client = harness.connect("a.test").await;
-    client.send("GET /** HTTP/1.1\r\nHost: a.test\r\n\r\n").await;
-    let message = client.read_error_body().await["message"].as_str().unwrap().to_owned();
+    client
+        .send("GET /** HTTP/1.1\r\nHost: a.test\r\n\r\n")
+        .await;
+    let message = client.read_error_body().await["message"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     assert!(message.contains(r#"path: "/\\*\\*" }"#), "{message}");
 }
 
@@ -156,18 +190,33 @@ async fn a_switch_of_protocol_needs_both_sides_and_keeps_early_bytes() {
     let mut upstream = harness.accept_upstream().await;
     upstream.read_head().await;
     // A WebSocket text frame arrives in the same write as the 101 response.
-    upstream.send([SWITCH.as_bytes(), b"\x81\x02hi"].concat()).await;
-    client.expect([SWITCH.as_bytes(), b"\x81\x02hi"].concat()).await;
+    upstream
+        .send([SWITCH.as_bytes(), b"\x81\x02hi"].concat())
+        .await;
+    client
+        .expect([SWITCH.as_bytes(), b"\x81\x02hi"].concat())
+        .await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_denial_gives_its_reason_and_a_hint() {
     let harness = TestHarness::new(&[]);
     let mut client = harness.open_connection(ListenerKind::Proxy);
-    client.send("DELETE http://rest.test/a?token=secret HTTP/1.1\r\nHost: rest.test\r\n\r\n").await;
+    client
+        .send("DELETE http://rest.test/a?token=secret HTTP/1.1\r\nHost: rest.test\r\n\r\n")
+        .await;
     let (status, error) = client.read_error().await;
-    assert_eq!((status, &error["error"], &error["rule"]), (403, &"policy_denied".into(), &"DELETE /a".into()));
-    assert!(error["message"].as_str().unwrap().contains("set `access: full` on the endpoint at line 4"), "{error}");
+    assert_eq!(
+        (status, &error["error"], &error["rule"]),
+        (403, &"policy_denied".into(), &"DELETE /a".into())
+    );
+    assert!(
+        error["message"]
+            .as_str()
+            .unwrap()
+            .contains("set `access: full` on the endpoint at line 4"),
+        "{error}"
+    );
     assert!(!format!("{error}{}", harness.summary()).contains("secret"));
     assert!(!harness.has_dialed().await);
 }

@@ -1,4 +1,5 @@
-//! These tests cover HTTP/2 between the client and the supervisor, and between the supervisor and the upstream.
+//! These tests cover HTTP/2 between the client and the supervisor, and between the supervisor and
+//! the upstream.
 
 use std::future::poll_fn;
 
@@ -14,7 +15,11 @@ async fn streams_are_bidirectional_with_trailers_and_evaluated_separately() {
     let client = Http2Client::new(&harness, "rest.test").await;
     let grpc = [("content-type", "application/grpc"), ("te", "trailers")];
     let (response, mut upload) = client.open("POST", &grpc);
-    let (request, mut respond) = accept_http2_upstream(&mut harness).await.recv().await.unwrap();
+    let (request, mut respond) = accept_http2_upstream(&mut harness)
+        .await
+        .recv()
+        .await
+        .unwrap();
     assert_eq!(
         (request.uri().to_string(), &request.headers()["te"]),
         ("http://rest.test/".into(), &"trailers".parse().unwrap())
@@ -25,13 +30,37 @@ async fn streams_are_bidirectional_with_trailers_and_evaluated_separately() {
 
     let denied = client.request("DELETE", &grpc).await.unwrap();
     // gRPC status 7 is PERMISSION_DENIED.
-    assert_eq!((denied.status().as_u16(), denied.headers()["grpc-status"].as_bytes()), (200, &b"7"[..]));
+    assert_eq!(
+        (
+            denied.status().as_u16(),
+            denied.headers()["grpc-status"].as_bytes()
+        ),
+        (200, &b"7"[..])
+    );
     assert!(denied.body().is_end_stream());
     assert_eq!(client.request("DELETE", &[]).await.unwrap().status(), 403);
-    assert_eq!(client.request("GET", &[("host", "other.test")]).await.unwrap().status(), 403);
-    assert_eq!(Http2Client { host: "other.test", sender: client.sender.clone() }.get().await.unwrap().status(), 403);
+    assert_eq!(
+        client
+            .request("GET", &[("host", "other.test")])
+            .await
+            .unwrap()
+            .status(),
+        403
+    );
+    assert_eq!(
+        Http2Client {
+            host: "other.test",
+            sender: client.sender.clone()
+        }
+        .get()
+        .await
+        .unwrap()
+        .status(),
+        403
+    );
 
-    // The request stays silent for longer than `egress.stall`, which is allowed while the response moves.
+    // The request stays silent for longer than `egress.stall`, which is allowed while the response
+    // moves.
     for _ in 0..3 {
         tokio::time::sleep(std::time::Duration::from_secs(1700)).await;
         download.send_data("pong".into(), false).unwrap();
@@ -53,7 +82,11 @@ async fn an_http1_only_upstream_is_sent_http1() {
     let client = Http2Client::new(&harness, "rest.test").await;
     let (response, mut upload) = client.open("POST", &[("cookie", "a=1"), ("cookie", "b=2")]);
     upload.send_data("hi".into(), true).unwrap();
-    harness.accept_upstream().await.send("HTTP/1.1 400 Bad Request\r\n\r\n").await;
+    harness
+        .accept_upstream()
+        .await
+        .send("HTTP/1.1 400 Bad Request\r\n\r\n")
+        .await;
     let mut upstream = harness.accept_upstream().await;
     upstream
         .expect(
@@ -71,7 +104,11 @@ async fn an_http1_only_upstream_is_sent_http1() {
     assert!(head.headers.is_empty());
     assert_eq!(body.data().await.unwrap().unwrap(), "ho");
     drop(upstream);
-    assert_eq!(body.data().await.unwrap().unwrap_err().reason(), Some(Reason::INTERNAL_ERROR), "a cut is not an end");
+    assert_eq!(
+        body.data().await.unwrap().unwrap_err().reason(),
+        Some(Reason::INTERNAL_ERROR),
+        "a cut is not an end"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -79,12 +116,22 @@ async fn a_cancelled_stream_is_cancelled_upstream_and_an_idle_connection_ends() 
     let mut harness = TestHarness::new(&[]);
     let client = Http2Client::new(&harness, "rest.test").await;
     let response = client.get();
-    let (_, mut respond) = accept_http2_upstream(&mut harness).await.recv().await.unwrap();
+    let (_, mut respond) = accept_http2_upstream(&mut harness)
+        .await
+        .recv()
+        .await
+        .unwrap();
     drop(response);
     assert_eq!(seconds_taken(poll_fn(|cx| respond.poll_reset(cx))).await, 0);
     // The connections to the client and to the upstream both close after 600 idle seconds.
     for (seconds, open) in [(599, 2), (2, 0)] {
         tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;
-        assert_eq!((harness.meter("http2.streams").in_use, harness.meter("http2.connections").in_use), (0, open));
+        assert_eq!(
+            (
+                harness.meter("http2.streams").in_use,
+                harness.meter("http2.connections").in_use
+            ),
+            (0, open)
+        );
     }
 }

@@ -11,8 +11,8 @@ use weir_net::NetworkConfig;
 
 use super::harness::{PIPE_BYTES, Peer, TestHarness, run_until_idle, seconds_taken, timed};
 use super::http2_peers::{
-    ACK, CLIENT_MAGIC, CONNECTION_STREAM, END_HEADERS, END_STREAM, FrameType, Http2Client, NO_FLAGS,
-    PING_PAYLOAD_BYTES, accept_http2_upstream, client_preface, empty_settings,
+    ACK, CLIENT_MAGIC, CONNECTION_STREAM, END_HEADERS, END_STREAM, FrameType, Http2Client,
+    NO_FLAGS, PING_PAYLOAD_BYTES, accept_http2_upstream, client_preface, empty_settings,
 };
 use crate::Generation;
 
@@ -49,7 +49,11 @@ async fn fill_window(stream: &mut SendStream<Bytes>) -> usize {
 async fn over_the_http2_connection_limit_only_http1_is_served() {
     let mut harness = TestHarness::new(&[("http2.connections", "1")]);
     let only = Http2Client::new(&harness, "rest.test").await;
-    assert_eq!(only.get().await.unwrap().status(), 503, "its upstream would be a second");
+    assert_eq!(
+        only.get().await.unwrap().status(),
+        503,
+        "its upstream would be a second"
+    );
     let mut second = harness.connect("rest.test").await;
     second.send(client_preface()).await;
     assert_eq!(second.read_to_end().await, "");
@@ -96,16 +100,32 @@ async fn the_queue_of_streams_is_bounded_in_size_and_time() {
     let (_, mut cancelled) = client.open("GET", &[]);
     let _upstream = accept_http2_upstream(&mut harness).await;
     let (rejected, waited) = timed(client.get()).await;
-    assert_eq!((rejected.unwrap_err().reason(), waited), (Some(Reason::REFUSED_STREAM), 0));
+    assert_eq!(
+        (rejected.unwrap_err().reason(), waited),
+        (Some(Reason::REFUSED_STREAM), 0)
+    );
 
     let both = harness.meter("http2.waiting_bytes").in_use;
     cancelled.send_reset(Reason::CANCEL);
     run_until_idle().await;
     assert_eq!(harness.meter("http2.waiting_bytes").in_use, both / 2);
 
-    assert_eq!(waiting.await.unwrap_err().reason(), Some(Reason::REFUSED_STREAM));
-    assert_eq!(harness.meter("http2.stream_wait").peak, 600_000, "the wait is ten minutes, in milliseconds");
-    assert_eq!((harness.meter("http2.waiting_bytes").in_use, harness.meter("http2.waiting_bytes").hits), (0, 1));
+    assert_eq!(
+        waiting.await.unwrap_err().reason(),
+        Some(Reason::REFUSED_STREAM)
+    );
+    assert_eq!(
+        harness.meter("http2.stream_wait").peak,
+        600_000,
+        "the wait is ten minutes, in milliseconds"
+    );
+    assert_eq!(
+        (
+            harness.meter("http2.waiting_bytes").in_use,
+            harness.meter("http2.waiting_bytes").hits
+        ),
+        (0, 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -139,20 +159,34 @@ async fn an_upstream_runs_one_window_ahead_of_a_non_reading_client() {
     let mut harness = TestHarness::new(&[]);
     let client = Http2Client::new(&harness, "rest.test").await;
     let _unread = client.get();
-    let (_, mut respond) = accept_http2_upstream(&mut harness).await.recv().await.unwrap();
+    let (_, mut respond) = accept_http2_upstream(&mut harness)
+        .await
+        .recv()
+        .await
+        .unwrap();
     let mut download = respond.send_response(Response::new(()), false).unwrap();
     let queued = fill_window(&mut download).await;
     // Beyond the upstream's window, the client's window and the send buffer may each take 64 KiB.
     let upstream_window = 256 * 1024;
-    assert!((upstream_window..=upstream_window + 2 * 64 * 1024).contains(&queued), "{queued}");
+    assert!(
+        (upstream_window..=upstream_window + 2 * 64 * 1024).contains(&queued),
+        "{queued}"
+    );
     // `egress.stall` is 1800 seconds, and began while the window was being filled.
-    assert_eq!(seconds_taken(poll_fn(|cx| download.poll_reset(cx))).await, 1799);
+    assert_eq!(
+        seconds_taken(poll_fn(|cx| download.poll_reset(cx))).await,
+        1799
+    );
 }
 
 /// Returns a client that opens its windows wide, sends `count` requests, and never reads.
 async fn non_reading_client(harness: &TestHarness, count: u32) -> Peer {
     let large_window = (256_u32 << 20).to_be_bytes();
-    let setting = [&SETTINGS_INITIAL_WINDOW_SIZE.to_be_bytes()[..], &large_window].concat();
+    let setting = [
+        &SETTINGS_INITIAL_WINDOW_SIZE.to_be_bytes()[..],
+        &large_window,
+    ]
+    .concat();
     let mut bytes = client_preface();
     bytes.extend(FrameType::Settings.frame(NO_FLAGS, CONNECTION_STREAM, &setting));
     bytes.extend(FrameType::WindowUpdate.frame(NO_FLAGS, CONNECTION_STREAM, &large_window));
@@ -170,10 +204,16 @@ async fn non_reading_client(harness: &TestHarness, count: u32) -> Peer {
 async fn frames_queued_for_a_non_reading_client_are_bounded() {
     let mut harness = TestHarness::new(&[]);
     let _client = non_reading_client(&harness, 1).await;
-    let (_, mut respond) = accept_http2_upstream(&mut harness).await.recv().await.unwrap();
+    let (_, mut respond) = accept_http2_upstream(&mut harness)
+        .await
+        .recv()
+        .await
+        .unwrap();
     let mut download = respond.send_response(Response::new(()), false).unwrap();
     // Once the pipe is full, the send buffer alone would admit thousands of one-byte frames.
-    download.send_data(vec![0; PIPE_BYTES + 1024].into(), false).unwrap();
+    download
+        .send_data(vec![0; PIPE_BYTES + 1024].into(), false)
+        .unwrap();
     for _ in 0..2000 {
         download.send_data("x".into(), false).unwrap();
         run_until_idle().await;
@@ -187,14 +227,25 @@ async fn a_stream_keeps_its_permit_until_its_last_head_is_written() {
     let mut client = non_reading_client(&harness, 20).await;
     let mut upstream = accept_http2_upstream(&mut harness).await;
     for _ in 0..20 {
-        let head = Response::builder().status(204).header("x", "~".repeat(15_000)).body(()).unwrap();
+        let head = Response::builder()
+            .status(204)
+            .header("x", "~".repeat(15_000))
+            .body(())
+            .unwrap();
         let (_, mut respond) = upstream.recv().await.unwrap();
         respond.send_response(head, true).unwrap();
     }
     run_until_idle().await;
-    assert!(harness.meter("http2.streams").in_use >= 14, "a pipe and a write buffer hold six at most");
+    assert!(
+        harness.meter("http2.streams").in_use >= 14,
+        "a pipe and a write buffer hold six at most"
+    );
     while !client.is_silent().await {
-        client.stream.read_buf(&mut Vec::with_capacity(PIPE_BYTES)).await.unwrap();
+        client
+            .stream
+            .read_buf(&mut Vec::with_capacity(PIPE_BYTES))
+            .await
+            .unwrap();
     }
     assert_eq!(harness.meter("http2.streams").in_use, 0);
 }
@@ -211,24 +262,39 @@ async fn coalesced_small_frames_arrive_in_order_with_their_trailers() {
     let trailers = HeaderMap::from_iter([("sum".parse().unwrap(), 7.into())]);
     upload.send_trailers(trailers.clone()).unwrap();
     run_until_idle().await;
-    let (request, _respond) = accept_http2_upstream(&mut harness).await.recv().await.unwrap();
+    let (request, _respond) = accept_http2_upstream(&mut harness)
+        .await
+        .recv()
+        .await
+        .unwrap();
     let mut body = request.into_body();
     let mut pieces = Vec::new();
     while let Some(piece) = body.data().await {
         pieces.push(piece.unwrap());
     }
     // The 40,000 bytes have been packed into three blocks of at most 16 KiB.
-    assert_eq!((pieces.len(), pieces.concat(), body.trailers().await.unwrap()), (3, sent, Some(trailers)));
+    assert_eq!(
+        (
+            pieces.len(),
+            pieces.concat(),
+            body.trailers().await.unwrap()
+        ),
+        (3, sent, Some(trailers))
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_header_list_is_bounded() {
     let harness = TestHarness::new(&[]);
     let client = Http2Client::new(&harness, "rest.test").await;
-    // HTTP/2 counts each of the five fields as its name, its value and 32 bytes. The limit is 16 KiB.
+    // HTTP/2 counts each of the five fields as its name, its value and 32 bytes. The limit is 16
+    // KiB.
     let size_without_value = ":methodDELETE:schemehttp:authorityrest.test:path/x".len() + 5 * 32;
     for (size, status) in [(16_384, 403), (16_385, 431), (30_000, 431)] {
-        let response = client.request("DELETE", &[("x", &"a".repeat(size - size_without_value))]).await.unwrap();
+        let response = client
+            .request("DELETE", &[("x", &"a".repeat(size - size_without_value))])
+            .await
+            .unwrap();
         assert_eq!(response.status(), status, "{size}");
     }
     assert_eq!(harness.meter("http2.header_list_bytes").hits, 1);
@@ -241,7 +307,11 @@ async fn a_flood_of_resets_ends_the_connection() {
         let mut bytes = client_preface();
         for id in client_stream_ids(count) {
             bytes.extend(FrameType::Headers.frame(END_STREAM | END_HEADERS, id, HPACK_GET_ROOT));
-            bytes.extend(FrameType::RstStream.frame(NO_FLAGS, id, &u32::from(Reason::CANCEL).to_be_bytes()));
+            bytes.extend(FrameType::RstStream.frame(
+                NO_FLAGS,
+                id,
+                &u32::from(Reason::CANCEL).to_be_bytes(),
+            ));
         }
         let mut client: Peer = harness.connect("rest.test").await;
         client.send(bytes).await;
@@ -249,7 +319,11 @@ async fn a_flood_of_resets_ends_the_connection() {
         let seconds = seconds_taken(client.stream.read_buf(&mut frames)).await;
         run_until_idle().await;
         assert_eq!(
-            (seconds, harness.meter("http2.resets").hits, harness.meter("http2.connections").in_use),
+            (
+                seconds,
+                harness.meter("http2.resets").hits,
+                harness.meter("http2.connections").in_use
+            ),
             (0, hits, 1 - hits)
         );
     }
@@ -261,7 +335,8 @@ async fn an_upstream_that_stalls_in_a_head_is_reported_as_a_timeout() {
     let client = Http2Client::new(&harness, "rest.test").await;
     let response = client.get();
     let mut upstream = harness.accept_upstream().await;
-    // The upstream sends SETTINGS after the preface, and then acknowledges the PING, whose payload h2 chooses.
+    // The upstream sends SETTINGS after the preface, and then acknowledges the PING, whose payload
+    // h2 chooses.
     let ping_header = FrameType::Ping.header(NO_FLAGS, CONNECTION_STREAM, PING_PAYLOAD_BYTES);
     let mut received = Vec::new();
     while !received.ends_with(&ping_header) {
@@ -272,13 +347,21 @@ async fn an_upstream_that_stalls_in_a_head_is_reported_as_a_timeout() {
     }
     let mut ping_payload = [0; PING_PAYLOAD_BYTES];
     upstream.stream.read_exact(&mut ping_payload).await.unwrap();
-    upstream.send(FrameType::Ping.frame(ACK, CONNECTION_STREAM, &ping_payload)).await;
+    upstream
+        .send(FrameType::Ping.frame(ACK, CONNECTION_STREAM, &ping_payload))
+        .await;
     run_until_idle().await;
 
     // This HEADERS frame declares 50 bytes, and has only one.
     let (stream_id, declared_length) = (1, 50);
     upstream
-        .send([FrameType::Headers.header(END_HEADERS, stream_id, declared_length), vec![HPACK_STATUS_200]].concat())
+        .send(
+            [
+                FrameType::Headers.header(END_HEADERS, stream_id, declared_length),
+                vec![HPACK_STATUS_200],
+            ]
+            .concat(),
+        )
         .await;
     let (response, seconds) = timed(response).await;
     assert_eq!((response.unwrap().status().as_u16(), seconds), (504, 30));
@@ -295,7 +378,9 @@ async fn a_reload_that_raises_the_stream_limit_wakes_the_queue() {
     assert_eq!(harness.meter("http2.streams").in_use, 1);
 
     let generation = Generation::clone(&harness.supervisor.generation());
-    harness.supervisor.reload(generation, &Settings::default(), NetworkConfig::default());
+    harness
+        .supervisor
+        .reload(generation, &Settings::default(), NetworkConfig::default());
     run_until_idle().await;
     assert_eq!(harness.meter("http2.streams").in_use, 3);
 }

@@ -1,4 +1,5 @@
-//! This module provides an HTTP/2 client and an HTTP/2 upstream for tests. Both use prior knowledge, without TLS. It also builds raw frames, for tests in which a peer stalls or floods.
+//! This module provides an HTTP/2 client and an HTTP/2 upstream for tests. Both use prior
+//! knowledge, without TLS. It also builds raw frames, for tests in which a peer stalls or floods.
 
 use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
@@ -63,17 +64,30 @@ type UpstreamStreams = mpsc::Receiver<(Request<RecvStream>, SendResponse<Bytes>)
 
 impl Http2Client {
     pub(super) async fn new(harness: &TestHarness, host: &'static str) -> Self {
-        let (sender, connection) = h2::client::handshake(harness.connect(host).await.stream).await.unwrap();
+        let (sender, connection) = h2::client::handshake(harness.connect(host).await.stream)
+            .await
+            .unwrap();
         tokio::spawn(connection);
         run_until_idle().await;
         Self { sender, host }
     }
 
     /// Opens a stream. Only a POST is left open for a body.
-    pub(super) fn open(&self, method: &str, headers: &[(&str, &str)]) -> (ResponseFuture, SendStream<Bytes>) {
-        let request = Request::builder().method(method).uri(format!("http://{}/", self.host));
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-        self.sender.clone().send_request(request.body(()).unwrap(), method != "POST").unwrap()
+    pub(super) fn open(
+        &self,
+        method: &str,
+        headers: &[(&str, &str)],
+    ) -> (ResponseFuture, SendStream<Bytes>) {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("http://{}/", self.host));
+        let request = headers.iter().fold(request, |request, (name, value)| {
+            request.header(*name, *value)
+        });
+        self.sender
+            .clone()
+            .send_request(request.body(()).unwrap(), method != "POST")
+            .unwrap()
     }
 
     /// Opens a stream, and returns only its response.
@@ -89,7 +103,9 @@ impl Http2Client {
 
 /// Serves HTTP/2 on the next connection that the supervisor dials.
 pub(super) async fn accept_http2_upstream(harness: &mut TestHarness) -> UpstreamStreams {
-    let mut connection = h2::server::handshake(harness.accept_upstream().await.stream).await.unwrap();
+    let mut connection = h2::server::handshake(harness.accept_upstream().await.stream)
+        .await
+        .unwrap();
     let (streams, upstream) = mpsc::channel(1000);
     tokio::spawn(async move {
         while let Some(Ok(stream)) = connection.accept().await {

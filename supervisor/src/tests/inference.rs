@@ -1,4 +1,5 @@
-//! These tests cover inference.local, the built-in host that forwards to the operator's model, between a client and a scripted model.
+//! These tests cover inference.local, the built-in host that forwards to the operator's model,
+//! between a client and a scripted model.
 
 use std::time::Duration;
 
@@ -26,7 +27,9 @@ async fn harness_with_model(limits: &[(&str, &str)]) -> TestHarness {
 
 async fn send_head(harness: &TestHarness, request_line: &str, framing: &str) -> Peer {
     let mut client = harness.open_connection(ListenerKind::Proxy);
-    client.send("CONNECT inference.local:443 HTTP/1.1\r\n\r\n").await;
+    client
+        .send("CONNECT inference.local:443 HTTP/1.1\r\n\r\n")
+        .await;
     assert!(client.read_head().await.starts_with("HTTP/1.1 200 "));
     client
         .send(format!(
@@ -57,19 +60,36 @@ async fn start_call(harness: &mut TestHarness, request_line: &str) -> (Peer, Pee
 
 /// Asserts that an event stream ends with an error event that names `limit`, and has no last chunk.
 fn assert_truncated_by(rest: &str, limit: &str) {
-    let event = rest.lines().find_map(|line| line.strip_prefix("data: {")).unwrap_or_else(|| panic!("{rest}"));
-    assert!(event.contains("proxy_stream_error") && event.contains(limit) && !rest.ends_with("0\r\n\r\n"), "{rest}");
+    let event = rest
+        .lines()
+        .find_map(|line| line.strip_prefix("data: {"))
+        .unwrap_or_else(|| panic!("{rest}"));
+    assert!(
+        event.contains("proxy_stream_error")
+            && event.contains(limit)
+            && !rest.ends_with("0\r\n\r\n"),
+        "{rest}"
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_request_with_no_route_is_rejected_without_a_lookup() {
     let harness = harness_with_model(&[]).await;
     let no_routes = TestHarness::new(&[]);
-    for (harness, request_line, status) in
-        [(&harness, "POST /v1/files", 403), (&harness, "POST /v1/messages", 400), (&no_routes, CHAT, 503)]
-    {
-        let (actual_status, document) = send_head(harness, request_line, "Content-Length: 2").await.read_error().await;
-        assert_eq!((actual_status, document["hint"].is_string()), (status, status == 503), "{document}");
+    for (harness, request_line, status) in [
+        (&harness, "POST /v1/files", 403),
+        (&harness, "POST /v1/messages", 400),
+        (&no_routes, CHAT, 503),
+    ] {
+        let (actual_status, document) = send_head(harness, request_line, "Content-Length: 2")
+            .await
+            .read_error()
+            .await;
+        assert_eq!(
+            (actual_status, document["hint"].is_string()),
+            (status, status == 503),
+            "{document}"
+        );
         assert!(harness.lookups.lock().unwrap().is_empty());
     }
 }
@@ -81,21 +101,43 @@ async fn inference_bounds_the_request_and_the_reply() {
     let mut client = send_head(&harness, CHAT, &format!("Content-Length: {max}")).await;
     client.send(format!("{{}}{}", " ".repeat(max - 2))).await;
     // The padded `{}` is rewritten to the 13 bytes of `{"model":"m"}`.
-    assert!(harness.accept_upstream().await.read_head().await.contains("Content-Length: 13\r\n"));
+    assert!(
+        harness
+            .accept_upstream()
+            .await
+            .read_head()
+            .await
+            .contains("Content-Length: 13\r\n")
+    );
     let mut client = send_head(&harness, CHAT, &format!("Content-Length: {}", max + 1)).await;
-    client.expect_limit_error(413, "inference.request_bytes").await;
+    client
+        .expect_limit_error(413, "inference.request_bytes")
+        .await;
 
     let chunks = |count: usize| format!("2\r\n{{}}\r\n{}0\r\n\r\n", "1\r\n \r\n".repeat(count - 1));
     let mut client = send_head(&harness, CHAT, "Transfer-Encoding: chunked").await;
     client.send(chunks(4096)).await;
-    assert!(harness.accept_upstream().await.read_head().await.contains("Content-Length: 13\r\n"));
+    assert!(
+        harness
+            .accept_upstream()
+            .await
+            .read_head()
+            .await
+            .contains("Content-Length: 13\r\n")
+    );
     let mut client = send_head(&harness, CHAT, "Transfer-Encoding: chunked").await;
     client.send(chunks(4097)).await;
-    client.expect_limit_error(400, "inference.request_chunks").await;
+    client
+        .expect_limit_error(400, "inference.request_chunks")
+        .await;
 
     let (mut client, mut model) = start_call(&mut harness, CHAT).await;
-    model.send("HTTP/1.1 200 OK\r\nContent-Length: 1025\r\n\r\n").await;
-    client.expect_limit_error(502, "inference.reply_bytes").await;
+    model
+        .send("HTTP/1.1 200 OK\r\nContent-Length: 1025\r\n\r\n")
+        .await;
+    client
+        .expect_limit_error(502, "inference.reply_bytes")
+        .await;
     let (mut client, mut model) = start_call(&mut harness, CHAT).await;
     model.send(EVENT_STREAM_HEAD).await;
     client.expect(EVENT_STREAM_HEAD).await;
@@ -113,13 +155,17 @@ async fn inference_bounds_the_request_and_the_reply() {
 async fn inference_times_out_on_a_silent_model() {
     let mut harness = harness_with_model(&[]).await;
     let (mut client, _model) = start_call(&mut harness, "POST /v1/embeddings").await;
-    assert_eq!(seconds_taken(client.expect_limit_error(503, "inference.call")).await, 60);
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(503, "inference.call")).await,
+        60
+    );
 
     let (mut client, mut model) = start_call(&mut harness, CHAT).await;
     sleep(Duration::from_secs(300)).await;
     model.send(EVENT_STREAM_HEAD).await;
     client.expect(EVENT_STREAM_HEAD).await;
-    // A stream has no total timeout, as long as each pause is within the 120 seconds of `inference.stream_idle`.
+    // A stream has no total timeout, as long as each pause is within the 120 seconds of
+    // `inference.stream_idle`.
     for _ in 0..40 {
         sleep(Duration::from_secs(119)).await;
         model.send("3\r\n:\n\n\r\n").await;
@@ -134,7 +180,9 @@ async fn inference_times_out_on_a_silent_model() {
 async fn an_http2_client_gets_the_error_event_before_its_stream_is_reset() {
     let mut harness = harness_with_model(&[]).await;
     let client = Http2Client::new(&harness, "inference.local:443").await;
-    let request = http::Request::post("http://inference.local:443/v1/chat/completions").body(()).unwrap();
+    let request = http::Request::post("http://inference.local:443/v1/chat/completions")
+        .body(())
+        .unwrap();
     let (response, mut upload) = client.sender.clone().send_request(request, false).unwrap();
     upload.send_data("{}".into(), true).unwrap();
 

@@ -1,4 +1,5 @@
-//! These tests cover an MCP endpoint: buffering and evaluating request bodies, and filtering tool lists.
+//! These tests cover an MCP endpoint: buffering and evaluating request bodies, and filtering tool
+//! lists.
 
 use std::time::Duration;
 
@@ -44,7 +45,9 @@ fn chunk(text: &str) -> String {
 
 async fn send_post(harness: &TestHarness, extra_headers: &str, body: &str) -> Peer {
     let mut client = harness.connect("mcp.test").await;
-    client.send(post_head(body.len(), extra_headers) + body).await;
+    client
+        .send(post_head(body.len(), extra_headers) + body)
+        .await;
     client
 }
 
@@ -52,13 +55,18 @@ async fn send_post(harness: &TestHarness, extra_headers: &str, body: &str) -> Pe
 async fn start_tool_listing(harness: &mut TestHarness) -> (Peer, Peer) {
     let client = send_post(harness, "Accept-Encoding: gzip\r\n", LIST_REQUEST).await;
     let mut upstream = harness.accept_upstream().await;
-    upstream.expect(post_head(LIST_REQUEST.len(), "Accept-Encoding: identity\r\n") + LIST_REQUEST).await;
+    upstream
+        .expect(post_head(LIST_REQUEST.len(), "Accept-Encoding: identity\r\n") + LIST_REQUEST)
+        .await;
     (client, upstream)
 }
 
 async fn read_json_response(client: &mut Peer) -> (u16, Value) {
     let head = client.read_head().await;
-    let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")).unwrap();
+    let length = head
+        .lines()
+        .find_map(|line| line.strip_prefix("Content-Length: "))
+        .unwrap();
     let mut body = vec![0; length.parse().unwrap()];
     client.stream.read_exact(&mut body).await.unwrap();
     (status_of(&head), serde_json::from_slice(&body).unwrap())
@@ -78,39 +86,69 @@ fn drip(peer: Peer) -> Peer<impl AsyncReadExt + AsyncWriteExt + Unpin> {
 #[tokio::test(start_paused = true)]
 async fn a_denied_call_gets_an_error_and_keeps_its_connection() {
     let harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
-    let batch = json!([tool_call("add", "x\"".into()), tool_call("wipe-7f3a", 2.into())]).to_string();
+    let batch = json!([
+        tool_call("add", "x\"".into()),
+        tool_call("wipe-7f3a", 2.into())
+    ])
+    .to_string();
     let mut client = send_post(&harness, "", &batch).await;
     let (status, errors) = read_json_response(&mut client).await;
-    assert_eq!((status, &errors[0]["id"], &errors[1]["id"]), (200, &json!("x\""), &json!(2)));
+    assert_eq!(
+        (status, &errors[0]["id"], &errors[1]["id"]),
+        (200, &json!("x\""), &json!(2))
+    );
     assert_eq!(errors[1]["error"]["data"]["reason"], "no_rule");
     assert!(!harness.summary().contains("7f3a"));
 
     let single = tool_call("add", 3.into()).to_string();
-    client.send(post_head(single.len(), "Mcp-Name: wipe\r\n") + &single).await;
+    client
+        .send(post_head(single.len(), "Mcp-Name: wipe\r\n") + &single)
+        .await;
     let (status, error) = read_json_response(&mut client).await;
-    assert_eq!((status, &error["id"], &error["error"]["code"]), (400, &json!(3), &json!(RPC_HEADER_MISMATCH)));
+    assert_eq!(
+        (status, &error["id"], &error["error"]["code"]),
+        (400, &json!(3), &json!(RPC_HEADER_MISMATCH))
+    );
 
     let notification = r#"{"jsonrpc":"2.0","method":"tools/call","params":{"name":"wipe"}}"#;
-    client.send(post_head(notification.len(), "") + notification).await;
+    client
+        .send(post_head(notification.len(), "") + notification)
+        .await;
     assert_eq!(client.read_error_status().await, 403);
     assert!(!harness.has_dialed().await);
-    assert_eq!((harness.meter(INSPECTED_BODIES).in_use, harness.meter("memory.scratch").in_use), (0, 0));
+    assert_eq!(
+        (
+            harness.meter(INSPECTED_BODIES).in_use,
+            harness.meter("memory.scratch").in_use
+        ),
+        (0, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn continue_is_sent_only_once_memory_is_reserved() {
-    let mut harness =
-        TestHarness::with_endpoints(ENDPOINTS, &[(INSPECTED_BODIES, "4MiB"), ("memory.body_waiters", "1")]);
+    let mut harness = TestHarness::with_endpoints(
+        ENDPOINTS,
+        &[(INSPECTED_BODIES, "4MiB"), ("memory.body_waiters", "1")],
+    );
     let send_expect_continue = async |length| {
         let mut client = harness.connect("mcp.test").await;
-        client.send(post_head(length, "Expect: 100-continue\r\n")).await;
+        client
+            .send(post_head(length, "Expect: 100-continue\r\n"))
+            .await;
         run_until_idle().await;
         client
     };
-    send_expect_continue(4 * MIB + 1).await.expect_limit_error(413, "mcp.body_bytes").await;
+    send_expect_continue(4 * MIB + 1)
+        .await
+        .expect_limit_error(413, "mcp.body_bytes")
+        .await;
     let mut first = send_expect_continue(4 * MIB).await;
     let mut second = send_expect_continue(100).await;
-    send_expect_continue(100).await.expect_limit_error(503, INSPECTED_BODIES).await;
+    send_expect_continue(100)
+        .await
+        .expect_limit_error(503, INSPECTED_BODIES)
+        .await;
     assert_eq!(first.read_head().await, "HTTP/1.1 100 Continue\r\n\r\n");
 
     let body = padded(&tool_call("add", 1.into()).to_string(), 4 * MIB);
@@ -129,7 +167,10 @@ async fn continue_is_sent_only_once_memory_is_reserved() {
 async fn a_body_waits_for_scratch_only_if_it_could_fit() {
     let harness = TestHarness::with_endpoints(ENDPOINTS, &[("memory.scratch", "4MiB")]);
     let mut client = send_post(&harness, "", &padded(LIST_REQUEST, MIB)).await;
-    assert_eq!(seconds_taken(client.expect_limit_error(503, "memory.scratch")).await, 0);
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(503, "memory.scratch")).await,
+        0
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -137,22 +178,42 @@ async fn a_buffered_body_has_idle_and_total_timeouts() {
     let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
     let mut client = harness.connect("mcp.test").await;
     client.send(post_head(100, "")).await;
-    assert_eq!(seconds_taken(client.expect_limit_error(408, "http.body_idle")).await, 30);
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(408, "http.body_idle")).await,
+        30
+    );
 
     let mut client = harness.connect("mcp.test").await;
     client.send(post_head(100, "")).await;
-    assert_eq!(seconds_taken(drip(client).expect_limit_error(408, "http.body_total")).await, 120);
+    assert_eq!(
+        seconds_taken(drip(client).expect_limit_error(408, "http.body_total")).await,
+        120
+    );
 
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
-    upstream.send(json_head("Content-Length: 100\r\n") + "{").await;
-    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.body_idle")).await, 30);
+    upstream
+        .send(json_head("Content-Length: 100\r\n") + "{")
+        .await;
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(504, "http.body_idle")).await,
+        30
+    );
 
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
-    upstream.send(format!("{EVENT_STREAM_HEAD}{LIST_PREFIX}[")).await;
+    upstream
+        .send(format!("{EVENT_STREAM_HEAD}{LIST_PREFIX}["))
+        .await;
     let _upstream = drip(upstream);
     let (received, seconds) = timed(client.read_to_end()).await;
     assert!(received.ends_with(&chunk(LIST_PREFIX)), "{received}");
-    assert_eq!((seconds, harness.meter("http.body_total").hits, harness.meter(INSPECTED_BODIES).in_use), (120, 2, 0));
+    assert_eq!(
+        (
+            seconds,
+            harness.meter("http.body_total").hits,
+            harness.meter(INSPECTED_BODIES).in_use
+        ),
+        (120, 2, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -161,49 +222,93 @@ async fn forwarding_a_buffered_body_to_a_non_reading_upstream_times_out() {
     let mut client = send_post(&harness, "", &padded(LIST_REQUEST, MIB)).await;
     let _upstream = harness.accept_upstream().await;
     assert_eq!(harness.meter(INSPECTED_BODIES).in_use, MIB as u64);
-    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.body_forward")).await, 10);
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(504, "http.body_forward")).await,
+        10
+    );
     assert_eq!(harness.meter(INSPECTED_BODIES).in_use, 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_buffered_body_is_freed_once_the_upstream_stops_reading() {
     let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
-    let mut client = send_post(&harness, "", &padded(&tool_call("a", json!(1)).to_string(), MIB)).await;
+    let mut client = send_post(
+        &harness,
+        "",
+        &padded(&tool_call("a", json!(1)).to_string(), MIB),
+    )
+    .await;
     let mut upstream = harness.accept_upstream().await;
-    upstream.send(format!("HTTP/1.1 413 Too Large\r\nContent-Length: 100000\r\n\r\n{}", padded("", 100_000))).await;
+    upstream
+        .send(format!(
+            "HTTP/1.1 413 Too Large\r\nContent-Length: 100000\r\n\r\n{}",
+            padded("", 100_000)
+        ))
+        .await;
     drop(upstream);
     run_until_idle().await;
-    assert_eq!(harness.meter(INSPECTED_BODIES).in_use, 0, "while the client has yet to read the answer");
+    assert_eq!(
+        harness.meter(INSPECTED_BODIES).in_use,
+        0,
+        "while the client has yet to read the answer"
+    );
     assert!(client.read_head().await.starts_with("HTTP/1.1 413 "));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_list_of_tools_is_bounded() {
     let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[("mcp.tool_list_bytes", "1KiB")]);
-    let reply = |length| padded(r#"{"result":{"tools":[{"name":"b"},{"name":"a"}]}}"#, length);
-    let chunked =
-        |length| json_head("Transfer-Encoding: chunked\r\nConnection: close\r\n") + &chunk(&reply(length)) + &chunk("");
+    let reply = |length| {
+        padded(
+            r#"{"result":{"tools":[{"name":"b"},{"name":"a"}]}}"#,
+            length,
+        )
+    };
+    let chunked = |length| {
+        json_head("Transfer-Encoding: chunked\r\nConnection: close\r\n")
+            + &chunk(&reply(length))
+            + &chunk("")
+    };
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
     upstream.send(chunked(1024)).await;
-    assert_eq!(read_json_response(&mut client).await, (200, json!({ "result": { "tools": [{ "name": "a" }] } })));
+    assert_eq!(
+        read_json_response(&mut client).await,
+        (200, json!({ "result": { "tools": [{ "name": "a" }] } }))
+    );
     for oversize in [chunked(1025), json_head("Content-Length: 1025\r\n") + "{"] {
         let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
         upstream.send(oversize).await;
         client.expect_limit_error(502, "mcp.tool_list_bytes").await;
     }
 
-    let event = |length: usize| format!("{LIST_PREFIX}{}]}}}}\n\n", padded(r#"[{"name":"a"}"#, length - 1));
+    let event = |length: usize| {
+        format!(
+            "{LIST_PREFIX}{}]}}}}\n\n",
+            padded(r#"[{"name":"a"}"#, length - 1)
+        )
+    };
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
-    upstream.send(EVENT_STREAM_HEAD.to_owned() + &event(1024) + &event(1025)).await;
+    upstream
+        .send(EVENT_STREAM_HEAD.to_owned() + &event(1024) + &event(1025))
+        .await;
     let received = client.read_to_end().await;
-    assert_eq!((received.matches("name").count(), received.ends_with(&chunk(""))), (1, false), "{received}");
+    assert_eq!(
+        (
+            received.matches("name").count(),
+            received.ends_with(&chunk(""))
+        ),
+        (1, false),
+        "{received}"
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_compressed_list_is_rejected_and_other_media_types_pass() {
     let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
-    upstream.send(json_head("Content-Encoding: gzip\r\nContent-Length: 9\r\n")).await;
+    upstream
+        .send(json_head("Content-Encoding: gzip\r\nContent-Length: 9\r\n"))
+        .await;
     assert_eq!(client.read_error_status().await, 502);
 
     let page = "HTTP/1.1 200 OK\r\nContent-Type: text/html\r\nContent-Length: 2\r\n\r\nhi";
@@ -227,11 +332,18 @@ async fn a_resumed_stream_is_filtered_per_event_and_buffers_nothing_between() {
     upstream.send(EVENT_STREAM_HEAD).await;
     client.read_head().await;
     for _ in 0..2 {
-        let large = format!("data: {{\"result\":{{\"text\":\"{}\"}}}}\n\n", "x".repeat(1500));
+        let large = format!(
+            "data: {{\"result\":{{\"text\":\"{}\"}}}}\n\n",
+            "x".repeat(1500)
+        );
         upstream.send(&large).await;
         client.expect(chunk(&large)).await;
-        upstream.send(format!("{LIST_PREFIX}[{{\"name\":\"b\"}}]}}}}\n\n")).await;
-        client.expect([LIST_PREFIX, "[]", "}}\n\n"].map(chunk).concat()).await;
+        upstream
+            .send(format!("{LIST_PREFIX}[{{\"name\":\"b\"}}]}}}}\n\n"))
+            .await;
+        client
+            .expect([LIST_PREFIX, "[]", "}}\n\n"].map(chunk).concat())
+            .await;
         sleep(Duration::from_secs(300)).await;
         assert_eq!(harness.meter(INSPECTED_BODIES).in_use, 0);
     }
@@ -241,20 +353,27 @@ async fn a_resumed_stream_is_filtered_per_event_and_buffers_nothing_between() {
 async fn a_denial_is_inserted_between_the_events_of_its_session() {
     // A session is registered only if its `endpoint` event is within 1024 bytes.
     for (length, delivered) in [(1024, 2), (1025, 0)] {
-        let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[("mcp.undelivered_errors", "1")]);
+        let mut harness =
+            TestHarness::with_endpoints(ENDPOINTS, &[("mcp.undelivered_errors", "1")]);
         let mut stream = harness.connect("mcp.test").await;
-        stream.send("GET /sse HTTP/1.0\r\nHost: mcp.test\r\nAccept: text/event-stream\r\n\r\n").await;
+        stream
+            .send("GET /sse HTTP/1.0\r\nHost: mcp.test\r\nAccept: text/event-stream\r\n\r\n")
+            .await;
         let mut upstream = harness.accept_upstream().await;
-        let prefix = padded("event: endpoint\ndata: http://mcp.test/?id=7", length - 2) + "\n\ndata: {";
+        let prefix =
+            padded("event: endpoint\ndata: http://mcp.test/?id=7", length - 2) + "\n\ndata: {";
         upstream.send(format!("{EVENT_STREAM_HEAD}{prefix}")).await;
         stream.read_head().await;
         stream.expect(prefix).await;
 
-        // The first error waits for the current event to end, the second is queued, and the third exceeds the limit.
+        // The first error waits for the current event to end, the second is queued, and the third
+        // exceeds the limit.
         for (id, session) in ["?id=8", "?id=7", "?id=7", "?id=7"].into_iter().enumerate() {
             let mut client = harness.connect("mcp.test").await;
             let body = tool_call("wipe", id.into()).to_string();
-            client.send(post_head(body.len(), "").replacen('/', &format!("/{session}"), 1) + &body).await;
+            client
+                .send(post_head(body.len(), "").replacen('/', &format!("/{session}"), 1) + &body)
+                .await;
             run_until_idle().await;
         }
         assert!(stream.is_silent().await);
@@ -262,22 +381,35 @@ async fn a_denial_is_inserted_between_the_events_of_its_session() {
         run_until_idle().await;
         drop(upstream);
         let rest = stream.read_to_end().await;
-        let errors = rest.strip_prefix("}\r\n\r\n").unwrap().lines().filter_map(|line| line.strip_prefix("data: "));
-        let ids: Vec<_> = errors.map(|error| serde_json::from_str::<Value>(error).unwrap()["id"].clone()).collect();
+        let errors = rest
+            .strip_prefix("}\r\n\r\n")
+            .unwrap()
+            .lines()
+            .filter_map(|line| line.strip_prefix("data: "));
+        let ids: Vec<_> = errors
+            .map(|error| serde_json::from_str::<Value>(error).unwrap()["id"].clone())
+            .collect();
         assert_eq!(ids, [1, 2][..delivered]);
-        assert_eq!(harness.meter("mcp.undelivered_errors").hits, u64::from(delivered > 0));
+        assert_eq!(
+            harness.meter("mcp.undelivered_errors").hits,
+            u64::from(delivered > 0)
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_server_gets_an_error_in_place_of_a_denied_response() {
-    let response = |text: &str| format!(r#"{{"result":{{"text":"{text}"}},"jsonrpc":"2.0","id":"s-1"}}"#);
+    let response =
+        |text: &str| format!(r#"{{"result":{{"text":"{text}"}},"jsonrpc":"2.0","id":"s-1"}}"#);
     let large = response(&"x".repeat(100_000));
     let chunked = "POST / HTTP/1.1\r\nHost: mcp.test\r\nTransfer-Encoding: chunked\r\n\r\n";
     let ambiguous = response(r#"a","text":"b"#);
     for (request, cause) in [
         (post_head(large.len(), "") + &large, "mcp.body_bytes"),
-        (chunked.to_owned() + &chunk(&large) + &chunk(""), "mcp.body_bytes"),
+        (
+            chunked.to_owned() + &chunk(&large) + &chunk(""),
+            "mcp.body_bytes",
+        ),
         (post_head(ambiguous.len(), "") + &ambiguous, "key"),
     ] {
         let mut harness = TestHarness::with_endpoints(&ENDPOINTS.replace("4MiB", "64KiB"), &[]);
@@ -285,13 +417,24 @@ async fn the_server_gets_an_error_in_place_of_a_denied_response() {
         client.send(request).await;
         let mut upstream = harness.accept_upstream().await;
         let head = upstream.read_head().await;
-        let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")).unwrap();
+        let length = head
+            .lines()
+            .find_map(|line| line.strip_prefix("Content-Length: "))
+            .unwrap();
         let mut body = vec![0; length.parse().unwrap()];
         upstream.stream.read_exact(&mut body).await.unwrap();
         let error: Value = serde_json::from_slice(&body).unwrap();
-        assert_eq!((&error["id"], &error["error"]["code"]), (&json!("s-1"), &json!(RPC_DENIED)));
-        assert!(error["error"]["message"].as_str().unwrap().contains(cause), "{error}");
-        upstream.send("HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n").await;
+        assert_eq!(
+            (&error["id"], &error["error"]["code"]),
+            (&json!("s-1"), &json!(RPC_DENIED))
+        );
+        assert!(
+            error["error"]["message"].as_str().unwrap().contains(cause),
+            "{error}"
+        );
+        upstream
+            .send("HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n")
+            .await;
         assert!(client.read_head().await.starts_with("HTTP/1.1 202 "));
         assert!(harness.summary().contains(cause));
     }
@@ -300,11 +443,19 @@ async fn the_server_gets_an_error_in_place_of_a_denied_response() {
 #[tokio::test(start_paused = true)]
 async fn an_oversize_body_is_read_only_while_it_may_be_a_response() {
     let harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
-    // A body that never starts gets a short wait, a request none, and a response the whole idle timeout.
-    for (start, seconds) in [("", 1), (r#"{"id":1,"method":"#, 0), (r#"{"id":1,"result":"#, 30)] {
+    // A body that never starts gets a short wait, a request none, and a response the whole idle
+    // timeout.
+    for (start, seconds) in [
+        ("", 1),
+        (r#"{"id":1,"method":"#, 0),
+        (r#"{"id":1,"result":"#, 30),
+    ] {
         let mut client = harness.connect("mcp.test").await;
         client.send(post_head(4 * MIB + 1, "") + start).await;
-        assert_eq!(seconds_taken(client.expect_limit_error(413, "mcp.body_bytes")).await, seconds);
+        assert_eq!(
+            seconds_taken(client.expect_limit_error(413, "mcp.body_bytes")).await,
+            seconds
+        );
     }
     assert!(!harness.has_dialed().await);
 }

@@ -1,4 +1,5 @@
-//! These tests run middleware against an in-memory tonic service, whose behaviour each test scripts.
+//! These tests run middleware against an in-memory tonic service, whose behaviour each test
+//! scripts.
 
 mod budgets;
 mod failures;

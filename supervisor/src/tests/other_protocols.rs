@@ -27,9 +27,18 @@ async fn a_server_first_protocol_is_rejected_where_rules_apply() {
     let mut client = harness.connect("rest.test:25").await;
     let (mut upstream, waited) = timed(harness.accept_upstream()).await;
     upstream.send("220 ready\r\n").await;
-    assert_eq!(waited, 1, "the upstream is dialed once the client has been silent for a second");
+    assert_eq!(
+        waited, 1,
+        "the upstream is dialed once the client has been silent for a second"
+    );
     assert_eq!(seconds_taken(client.expect_end()).await, 0);
-    assert!(harness.summary().contains("set `tls: skip` on the endpoint"), "{}", harness.summary());
+    assert!(
+        harness
+            .summary()
+            .contains("set `tls: skip` on the endpoint"),
+        "{}",
+        harness.summary()
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -50,7 +59,10 @@ async fn another_protocol_is_rejected_at_once_under_rules_and_on_web_ports() {
         let mut client = harness.connect(destination).await;
         client.send("*1\r\n$4\r\nPING\r\n").await;
         let ((status, error), waited) = timed(client.read_error()).await;
-        assert_eq!((status, &error["error"], waited), (403, &"unsupported_l7_protocol".into(), 0));
+        assert_eq!(
+            (status, &error["error"], waited),
+            (403, &"unsupported_l7_protocol".into(), 0)
+        );
         assert!(harness.summary().contains("`tls: skip`"));
     }
 }
@@ -60,15 +72,22 @@ async fn http_with_any_method_is_parsed_and_never_relayed() {
     let mut harness = new_harness();
     let mut client = harness.connect("plain.test:25").await;
     let _upstream = harness.accept_upstream().await;
-    client.send("PROPFIND / HTTP/1.1\r\nHost: elsewhere.test\r\n\r\n").await;
-    assert_eq!(client.read_error_body().await["error"], "request_authority_mismatch");
+    client
+        .send("PROPFIND / HTTP/1.1\r\nHost: elsewhere.test\r\n\r\n")
+        .await;
+    assert_eq!(
+        client.read_error_body().await["error"],
+        "request_authority_mismatch"
+    );
 
     // A request line that arrives in pieces looks at first like a command of another protocol.
     let mut client = harness.connect("plain.test:25").await;
     let mut upstream = harness.accept_upstream().await;
     client.send("PROP").await;
     upstream.expect("PROP").await;
-    client.send("FIND / HTTP/1.1\r\nHost: elsewhere.test\r\n\r\n").await;
+    client
+        .send("FIND / HTTP/1.1\r\nHost: elsewhere.test\r\n\r\n")
+        .await;
     assert_eq!(upstream.read_to_end().await, "");
     assert!(harness.summary().contains("turned out to carry HTTP"));
 }
@@ -84,7 +103,9 @@ async fn the_preface_of_an_http2_server_is_not_taken_for_a_greeting() {
 
 #[tokio::test(start_paused = true)]
 async fn an_upgrade_to_another_protocol_is_forwarded_only_where_nothing_inspects() {
-    let request = |host: &str, upgrade: &str| format!("POST /attach HTTP/1.1\r\nHost: {host}\r\n{upgrade}\r\n");
+    let request = |host: &str, upgrade: &str| {
+        format!("POST /attach HTTP/1.1\r\nHost: {host}\r\n{upgrade}\r\n")
+    };
     let upgrade = |protocol: &str| format!("Connection: Upgrade\r\nUpgrade: {protocol}\r\n");
     let switch = format!("HTTP/1.1 101 UPGRADED\r\n{}\r\n", upgrade("tcp"));
 
@@ -92,13 +113,19 @@ async fn an_upgrade_to_another_protocol_is_forwarded_only_where_nothing_inspects
     let mut client = harness.connect("plain.test").await;
     let mut upstream = harness.accept_upstream().await;
     client.send(request("plain.test", &upgrade("tcp"))).await;
-    upstream.expect(request("plain.test", &upgrade("tcp"))).await;
+    upstream
+        .expect(request("plain.test", &upgrade("tcp")))
+        .await;
     upstream.send(format!("{switch}$ ")).await;
     client.expect(format!("{switch}$ ")).await;
     client.send("ls\n").await;
     upstream.expect("ls\n").await;
 
-    for (host, protocol) in [("rest.test", "tcp"), ("plain.test", "h2c"), ("plain.test", "tcp, TLS/1.2")] {
+    for (host, protocol) in [
+        ("rest.test", "tcp"),
+        ("plain.test", "h2c"),
+        ("plain.test", "tcp, TLS/1.2"),
+    ] {
         let mut client = harness.connect(host).await;
         client.send(request(host, &upgrade(protocol))).await;
         let mut upstream = harness.accept_upstream().await;

@@ -1,6 +1,7 @@
 //! These tests check that every wait has a timeout, and that no timeout ends a healthy exchange.
 //!
-//! The clock is paused, so the waits take no real time. The expected durations are the limits' default values.
+//! The clock is paused, so the waits take no real time. The expected durations are the limits'
+//! default values.
 
 use std::time::Duration;
 
@@ -9,7 +10,8 @@ use tokio::time::sleep;
 
 use super::harness::{PIPE_BYTES, Peer, TestHarness, get_request, seconds_taken, timed};
 use super::http2_peers::{
-    CONNECTION_STREAM, END_HEADERS, END_STREAM, FrameType, NO_FLAGS, PING_PAYLOAD_BYTES, client_preface,
+    CONNECTION_STREAM, END_HEADERS, END_STREAM, FrameType, NO_FLAGS, PING_PAYLOAD_BYTES,
+    client_preface,
 };
 use crate::ListenerKind;
 
@@ -71,16 +73,26 @@ fn drip(mut peer: impl AsyncWriteExt + Send + Unpin + 'static) {
 #[tokio::test(start_paused = true)]
 async fn a_silent_connection_is_closed() {
     let harness = TestHarness::new(&[]);
-    assert_eq!(seconds_taken(harness.open_connection(ListenerKind::Proxy).expect_end()).await, 30);
-    assert_eq!(seconds_taken(harness.connect("rest.test").await.expect_end()).await, 30);
-    assert_eq!(seconds_taken(harness.open_connection(ListenerKind::Dns).expect_end()).await, 30);
+    assert_eq!(
+        seconds_taken(harness.open_connection(ListenerKind::Proxy).expect_end()).await,
+        30
+    );
+    assert_eq!(
+        seconds_taken(harness.connect("rest.test").await.expect_end()).await,
+        30
+    );
+    assert_eq!(
+        seconds_taken(harness.open_connection(ListenerKind::Dns).expect_end()).await,
+        30
+    );
     assert_eq!(harness.meter("egress.first_bytes").hits, 3);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_denied_captured_connection_that_stays_silent_times_out() {
     let harness = TestHarness::new(&[]);
-    let mut client = harness.open_connection(ListenerKind::Captured("192.0.2.9:25".parse().unwrap()));
+    let mut client =
+        harness.open_connection(ListenerKind::Captured("192.0.2.9:25".parse().unwrap()));
     assert_eq!(seconds_taken(client.expect_end()).await, 5);
     assert!(harness.summary().contains("--allow 192.0.2.9:25"));
 }
@@ -90,11 +102,17 @@ async fn a_stalled_head_times_out() {
     let mut harness = TestHarness::new(&[]);
     let mut client = harness.open_connection(ListenerKind::Proxy);
     client.send("CONNECT rest.test:80 HT").await;
-    assert_eq!(seconds_taken(client.expect_limit_error(408, "http.head_idle")).await, 30);
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(408, "http.head_idle")).await,
+        30
+    );
 
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send("HTTP/1.1 200 OK\r\n").await;
-    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.head_idle")).await, 30);
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(504, "http.head_idle")).await,
+        30
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -105,12 +123,18 @@ async fn a_slow_head_times_out() {
     let (reader, writer) = tokio::io::split(client.stream);
     drip(writer);
     let mut client = Peer::new(tokio::io::join(reader, tokio::io::sink()));
-    assert_eq!(seconds_taken(client.expect_limit_error(408, "http.head_total")).await, 60);
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(408, "http.head_total")).await,
+        60
+    );
 
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send("HTTP/1.1 200 OK\r\nX: ").await;
     drip(upstream.stream);
-    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.head_total")).await, 60);
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(504, "http.head_total")).await,
+        60
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -124,7 +148,8 @@ async fn chunk_lines_and_trailers_have_the_head_timeouts() {
     ] {
         let mut harness = TestHarness::new(&[]);
         let (mut client, mut upstream) = harness.start_get("rest.test").await;
-        // A slow first chunk line and a long pause between chunks do not count against the next line.
+        // A slow first chunk line and a long pause between chunks do not count against the next
+        // line.
         upstream.send(format!("{CHUNKED_HEAD}1")).await;
         sleep_secs(29).await;
         upstream.send("\r\nx\r\n").await;
@@ -162,7 +187,8 @@ async fn an_http2_head_times_out() {
         client.send(prefix).await;
         let (mut reader, writer) = tokio::io::split(client.stream);
         stall.start(writer);
-        let seconds_until_close = seconds_taken(tokio::io::copy(&mut reader, &mut tokio::io::sink())).await;
+        let seconds_until_close =
+            seconds_taken(tokio::io::copy(&mut reader, &mut tokio::io::sink())).await;
         stall.assert_timed_out(&harness, seconds_until_close);
     }
 }
@@ -185,14 +211,19 @@ async fn an_upstream_may_take_until_the_response_timeout() {
     client.expect(EMPTY_RESPONSE).await;
 
     client.send(get_request("rest.test")).await;
-    assert_eq!(seconds_taken(client.expect_limit_error(504, "http.response_wait")).await, RESPONSE_WAIT_SECONDS);
+    assert_eq!(
+        seconds_taken(client.expect_limit_error(504, "http.response_wait")).await,
+        RESPONSE_WAIT_SECONDS
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_wait_for_a_response_starts_when_the_upload_ends() {
     let mut harness = TestHarness::new(&[]);
     let mut client = harness.connect("rest.test").await;
-    client.send("PUT / HTTP/1.1\r\nHost: rest.test\r\nContent-Length: 4\r\n\r\n").await;
+    client
+        .send("PUT / HTTP/1.1\r\nHost: rest.test\r\nContent-Length: 4\r\n\r\n")
+        .await;
     let mut upstream = harness.accept_upstream().await;
     // Each pause is within the stall timeout, and together they far exceed the response timeout.
     for _ in 0..4 {
@@ -215,18 +246,29 @@ async fn a_stream_may_be_silent_until_the_stall_timeout() {
     let short_pauses = [1; 90];
     let medium_pause = [150];
     let longest_pauses = [STALL_SECONDS - 1; 20];
-    for seconds in short_pauses.into_iter().chain(medium_pause).chain(longest_pauses) {
+    for seconds in short_pauses
+        .into_iter()
+        .chain(medium_pause)
+        .chain(longest_pauses)
+    {
         sleep_secs(seconds).await;
         upstream.send("1\r\nx\r\n").await;
         client.expect("1\r\nx\r\n").await;
     }
-    assert_eq!(seconds_taken(client.expect_end()).await, STALL_SECONDS, "the body is cut off, with no last chunk");
+    assert_eq!(
+        seconds_taken(client.expect_end()).await,
+        STALL_SECONDS,
+        "the body is cut off, with no last chunk"
+    );
     assert_eq!(harness.meter("egress.stall").hits, 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_reader_applies_backpressure_to_the_upstream() {
-    for framing in ["Content-Length: 999999999\r\n\r\n", "Transfer-Encoding: chunked\r\n\r\nfffffff\r\n"] {
+    for framing in [
+        "Content-Length: 999999999\r\n\r\n",
+        "Transfer-Encoding: chunked\r\n\r\nfffffff\r\n",
+    ] {
         let mut harness = TestHarness::new(&[]);
         let (_stalled_client, mut upstream) = harness.start_get("rest.test").await;
         upstream.send(format!("HTTP/1.1 200 OK\r\n{framing}")).await;
@@ -256,13 +298,19 @@ async fn a_close_delimited_body_may_pause_for_five_seconds() {
     sleep(Duration::from_millis(4990)).await;
     upstream.send("x").await;
     let (rest, seconds) = timed(client.read_to_end()).await;
-    assert_eq!((rest.as_str(), seconds), ("1\r\nx\r\n", 5), "the body is cut off, with no last chunk");
+    assert_eq!(
+        (rest.as_str(), seconds),
+        ("1\r\nx\r\n", 5),
+        "the body is cut off, with no last chunk"
+    );
     assert!(harness.summary().contains("http.eof_idle"));
 
     // A media type that is known to stream may pause for longer.
     for stream in ["text/event-stream", "application/x-ndjson; charset=utf-8"] {
         let (mut client, mut upstream) = harness.start_get("rest.test").await;
-        upstream.send(format!("HTTP/1.1 200 OK\r\nContent-Type: {stream}\r\n\r\n")).await;
+        upstream
+            .send(format!("HTTP/1.1 200 OK\r\nContent-Type: {stream}\r\n\r\n"))
+            .await;
         client.read_head().await;
         sleep_secs(150).await;
         upstream.send("x").await;

@@ -25,7 +25,12 @@ pub(super) async fn open_and_send(harness: &mut TestHarness, bytes: Vec<u8>) -> 
 }
 
 pub(super) fn assert_no_permits_in_use(harness: &TestHarness) {
-    for id in ["websocket.assemblies", "websocket.assembly_waiters", "memory.bodies", "memory.scratch"] {
+    for id in [
+        "websocket.assemblies",
+        "websocket.assembly_waiters",
+        "memory.bodies",
+        "memory.scratch",
+    ] {
         assert_eq!(harness.meter(id).in_use, 0, "{id}");
     }
 }

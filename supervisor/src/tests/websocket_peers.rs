@@ -1,7 +1,8 @@
 //! This module provides the two ends of a WebSocket session through the supervisor.
 //!
-//! [`WebSocketPair`] uses tokio-tungstenite, as an independent and well-behaved implementation. [`RawWebSocket`] sends
-//! raw bytes, for tests that stall, split or violate the protocol, or that assert on exact frames.
+//! [`WebSocketPair`] uses tokio-tungstenite, as an independent and well-behaved implementation.
+//! [`RawWebSocket`] sends raw bytes, for tests that stall, split or violate the protocol, or that
+//! assert on exact frames.
 
 use std::time::Duration;
 
@@ -15,7 +16,8 @@ use tokio_tungstenite::{WebSocketStream, accept_async, client_async};
 use super::harness::{Peer, TestHarness};
 
 const UPGRADE_HEADERS: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\n";
-pub(super) const DEFLATE: &str = "Sec-WebSocket-Extensions: permessage-deflate; client_no_context_takeover\r\n";
+pub(super) const DEFLATE: &str =
+    "Sec-WebSocket-Extensions: permessage-deflate; client_no_context_takeover\r\n";
 /// This header accepts the key in [`upgrade_request`].
 pub(super) const ACCEPT: &str = "Sec-WebSocket-Accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n";
 
@@ -53,7 +55,10 @@ impl WebSocketPair {
         let accept = async { accept_async(harness.accept_upstream().await.stream).await };
         let (client, server) = tokio::join!(connect, accept);
         let (client, _response) = client.unwrap();
-        Self { client, server: server.unwrap() }
+        Self {
+            client,
+            server: server.unwrap(),
+        }
     }
 
     /// Takes over two streams on which the test has performed the handshake itself.
@@ -82,7 +87,9 @@ impl WebSocketPair {
 
     /// Returns whether the client has nothing to read, not even the end of the stream.
     pub(super) async fn is_client_idle(&mut self) -> bool {
-        timeout(Duration::from_millis(1), self.client.next()).await.is_err()
+        timeout(Duration::from_millis(1), self.client.next())
+            .await
+            .is_err()
     }
 
     /// Asserts that both peers get a close frame with `code`, and then nothing more.
@@ -112,8 +119,13 @@ impl RawWebSocket {
         let mut client = harness.connect(host).await;
         client.send(upgrade_request(host, extensions)).await;
         let mut upstream = harness.accept_upstream().await;
-        assert_eq!(upstream.read_head().await, upgrade_request(host, extensions));
-        upstream.send(upgrade_response(&[ACCEPT, extensions].concat())).await;
+        assert_eq!(
+            upstream.read_head().await,
+            upgrade_request(host, extensions)
+        );
+        upstream
+            .send(upgrade_response(&[ACCEPT, extensions].concat()))
+            .await;
         assert!(client.read_head().await.starts_with("HTTP/1.1 101 "));
         Self { client, upstream }
     }
@@ -124,13 +136,17 @@ impl RawWebSocket {
     }
 }
 
-/// Compares raw bytes, because a WebSocket library stops reading at a close frame and would miss anything after it.
+/// Compares raw bytes, because a WebSocket library stops reading at a close frame and would miss
+/// anything after it.
 async fn assert_only_close_frames(
     client: &mut (impl AsyncRead + Unpin),
     server: &mut (impl AsyncRead + Unpin),
     code: u16,
 ) {
-    assert_eq!(read_stream(client).await, server_frame(CLOSE, code.to_be_bytes()));
+    assert_eq!(
+        read_stream(client).await,
+        server_frame(CLOSE, code.to_be_bytes())
+    );
     assert_eq!(read_stream(server).await, frame(CLOSE, code.to_be_bytes()));
 }
 
@@ -146,10 +162,14 @@ async fn read_stream(stream: &mut (impl AsyncRead + Unpin)) -> Vec<u8> {
 }
 
 pub(super) fn close_message(code: u16) -> Message {
-    Message::Close(Some(CloseFrame { code: code.into(), reason: "".into() }))
+    Message::Close(Some(CloseFrame {
+        code: code.into(),
+        reason: "".into(),
+    }))
 }
 
-/// Returns the header of a client's frame. Its masking key is zero, so the payload can be written unchanged.
+/// Returns the header of a client's frame. Its masking key is zero, so the payload can be written
+/// unchanged.
 pub(super) fn frame_header(first_byte: u8, length: usize) -> Vec<u8> {
     const MASKED: u8 = 0x80;
     const KEY: [u8; 4] = [0; 4];
@@ -157,13 +177,22 @@ pub(super) fn frame_header(first_byte: u8, length: usize) -> Vec<u8> {
     match (u8::try_from(length), u16::try_from(length)) {
         (Ok(short @ ..126), _) => [&[first_byte, MASKED | short][..], &KEY].concat(),
         (_, Ok(medium)) => [&[first_byte, MASKED | 126][..], &medium.to_be_bytes(), &KEY].concat(),
-        _ => [&[first_byte, MASKED | 127][..], &(length as u64).to_be_bytes(), &KEY].concat(),
+        _ => [
+            &[first_byte, MASKED | 127][..],
+            &(length as u64).to_be_bytes(),
+            &KEY,
+        ]
+        .concat(),
     }
 }
 
 /// Returns a client's frame, with a masking key of zero.
 pub(super) fn frame(first_byte: u8, payload: impl AsRef<[u8]>) -> Vec<u8> {
-    [&frame_header(first_byte, payload.as_ref().len()), payload.as_ref()].concat()
+    [
+        &frame_header(first_byte, payload.as_ref().len()),
+        payload.as_ref(),
+    ]
+    .concat()
 }
 
 /// Returns a server's frame, which has no mask. The payload must be shorter than 126 bytes.

@@ -1,4 +1,5 @@
-//! This module keeps the upstream connections that belong to one route and cannot go into the shared pool.
+//! This module keeps the upstream connections that belong to one route and cannot go into the
+//! shared pool.
 
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +14,8 @@ pub(crate) const WITH_TLS: bool = true;
 /// This value of a `tls` argument says that the connection is plain TCP.
 pub(crate) const WITHOUT_TLS: bool = false;
 
-/// Describes where a request is sent, and gives access to the connections that are already open to it.
+/// Describes where a request is sent, and gives access to the connections that are already open to
+/// it.
 #[derive(Clone, Copy)]
 pub(crate) struct UpstreamTarget<'a> {
     pub(crate) authority: &'a Authority,
@@ -26,7 +28,8 @@ pub(crate) struct UpstreamTarget<'a> {
 impl UpstreamTarget<'_> {
     /// Returns whether a secret may be sent to the target.
     ///
-    /// Without TLS, the address must be private, and the port must not be 443, where TLS was surely intended.
+    /// Without TLS, the address must be private, and the port must not be 443, where TLS was surely
+    /// intended.
     pub(crate) fn is_safe_for_secrets(&self) -> bool {
         self.tls || !(self.destination.is_public() || self.authority.port == 443)
     }
@@ -35,10 +38,12 @@ impl UpstreamTarget<'_> {
 /// The upstream connections that belong to one client's route.
 #[derive(Default)]
 pub(crate) struct UpstreamConnections {
-    /// This connection was dialed before the client sent anything, or has been authenticated as this client.
+    /// This connection was dialed before the client sent anything, or has been authenticated as
+    /// this client.
     exclusive: Mutex<Option<Upstream>>,
     version: Mutex<NegotiatedVersion>,
-    /// This lock is held while HTTP/2 is being offered, so that a burst of streams opens only one connection.
+    /// This lock is held while HTTP/2 is being offered, so that a burst of streams opens only one
+    /// connection.
     pub(super) negotiation: tokio::sync::Mutex<()>,
 }
 
@@ -63,17 +68,26 @@ impl UpstreamConnections {
         lock(&self.exclusive).take_if(|upstream| upstream.is_tls() == tls)
     }
 
-    /// Takes the exclusive connection if it matches `predicate`. It is closed instead if it cannot take a request.
-    pub(super) fn take_ready(&self, predicate: impl FnOnce(&mut Upstream) -> bool) -> Option<Upstream> {
+    /// Takes the exclusive connection if it matches `predicate`. It is closed instead if it cannot
+    /// take a request.
+    pub(super) fn take_ready(
+        &self,
+        predicate: impl FnOnce(&mut Upstream) -> bool,
+    ) -> Option<Upstream> {
         let mut upstream = lock(&self.exclusive).take_if(predicate)?;
-        if upstream.is_ready() { Some(upstream) } else { None }
+        if upstream.is_ready() {
+            Some(upstream)
+        } else {
+            None
+        }
     }
 
     pub(super) fn set_version(&self, version: NegotiatedVersion) {
         *lock(&self.version) = version;
     }
 
-    /// Returns the negotiated version, and forgets an HTTP/2 connection that can take no more streams.
+    /// Returns the negotiated version, and forgets an HTTP/2 connection that can take no more
+    /// streams.
     pub(super) fn version(&self) -> NegotiatedVersion {
         let mut version = lock(&self.version);
         if matches!(&*version, NegotiatedVersion::Http2(connection) if !connection.is_open()) {

@@ -1,4 +1,5 @@
-//! This module forwards one request, and retries it when it is safe to do so and the first connection was unusable.
+//! This module forwards one request, and retries it when it is safe to do so and the first
+//! connection was unusable.
 
 use weir_l7::http::Request;
 use weir_limits::Limit;
@@ -32,7 +33,12 @@ impl Forwarder<'_> {
         body: &mut impl RequestBody,
         response: &mut FilterChain<'_, '_, impl ResponseWriter>,
     ) -> Result<Option<Upstream>, ErrorKind> {
-        let Self { connector, target, request, .. } = *self;
+        let Self {
+            connector,
+            target,
+            request,
+            ..
+        } = *self;
         let mut ready = connector.reuse(target, request);
         loop {
             // The upstream may have closed an idle connection just as it was taken.
@@ -49,20 +55,31 @@ impl Forwarder<'_> {
             let transfer = Transfer::new(&connector.limits, self.response_idle_timeout);
             let result = match connection {
                 HttpConnection::Http1(mut upstream) => {
-                    let result = http1::exchange(&mut upstream.stream, request, body, response, &transfer).await;
+                    let result =
+                        http1::exchange(&mut upstream.stream, request, body, response, &transfer)
+                            .await;
                     self.dispose_of(upstream, result)
                 }
                 HttpConnection::Http2(connection) => {
-                    let exchange = http2::exchange(&connection, request, target.tls, body, response, &transfer);
+                    let exchange = http2::exchange(
+                        &connection,
+                        request,
+                        target.tls,
+                        body,
+                        response,
+                        &transfer,
+                    );
                     Box::pin(exchange).await.map(|()| None)
                 }
             };
-            let got_no_response = matches!(result, Err(ErrorKind::Upstream(StreamError::NoResponse)));
+            let got_no_response =
+                matches!(result, Err(ErrorKind::Upstream(StreamError::NoResponse)));
             if !(got_no_response && is_retryable(request)) {
                 return result;
             }
 
-            // A retry needs a reason to expect better: the connection was stale, or the upstream speaks only HTTP/2.
+            // A retry needs a reason to expect better: the connection was stale, or the upstream
+            // speaks only HTTP/2.
             if is_version_assumed {
                 ready = Box::pin(connector.fall_back_to_http2(target, request)).await;
             }
@@ -73,7 +90,8 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Pools, closes or resets an HTTP/1 connection after an exchange. Returns it if it has switched protocols.
+    /// Pools, closes or resets an HTTP/1 connection after an exchange. Returns it if it has
+    /// switched protocols.
     fn dispose_of(
         &self,
         mut upstream: Upstream,

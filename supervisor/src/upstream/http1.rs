@@ -14,7 +14,8 @@ use crate::response::filter::FilterChain;
 pub(super) enum Disposition {
     /// Any client may reuse the connection.
     Reusable,
-    /// Only this client may reuse the connection, because it is, or is about to be, authenticated as this client.
+    /// Only this client may reuse the connection, because it is, or is about to be, authenticated
+    /// as this client.
     Exclusive,
     /// The connection cannot carry another request.
     Close,
@@ -90,14 +91,19 @@ async fn read_final_head(
                 Err(error) => return Err(ErrorKind::upstream(error)),
             }
         }
-        let head = read_head(reader, |scanner, bytes| Response::parse(scanner, bytes, &request.method, limits)).await;
+        let head = read_head(reader, |scanner, bytes| {
+            Response::parse(scanner, bytes, &request.method, limits)
+        })
+        .await;
         let head = head.map_err(ErrorKind::Upstream)?;
         if head.status >= 200 || head.status == 101 {
             return Ok(head);
         }
 
         interim_count += 1;
-        limits.check(INTERIM_RESPONSES, interim_count).map_err(ErrorKind::upstream)?;
+        limits
+            .check(INTERIM_RESPONSES, interim_count)
+            .map_err(ErrorKind::upstream)?;
         // The supervisor has already sent the client its own `100 Continue`.
         if head.status != 100 {
             response.interim(&head).await?;
@@ -105,8 +111,13 @@ async fn read_final_head(
     }
 }
 
-/// Returns whether the header `name` uses NTLM or Negotiate, which authenticate the connection and not the request.
+/// Returns whether the header `name` uses NTLM or Negotiate, which authenticate the connection and
+/// not the request.
 fn has_connection_auth(fields: &Fields, name: &str) -> bool {
-    let mut schemes = fields.list(name).filter_map(|challenge| challenge.split(|byte| *byte == b' ').next());
-    schemes.any(|scheme| scheme.eq_ignore_ascii_case(b"ntlm") || scheme.eq_ignore_ascii_case(b"negotiate"))
+    let mut schemes = fields
+        .list(name)
+        .filter_map(|challenge| challenge.split(|byte| *byte == b' ').next());
+    schemes.any(|scheme| {
+        scheme.eq_ignore_ascii_case(b"ntlm") || scheme.eq_ignore_ascii_case(b"negotiate")
+    })
 }

@@ -1,4 +1,5 @@
-//! This module runs one request and its response as a stream on an HTTP/2 connection to an upstream.
+//! This module runs one request and its response as a stream on an HTTP/2 connection to an
+//! upstream.
 
 use std::pin::pin;
 
@@ -25,10 +26,13 @@ pub(super) async fn exchange(
 ) -> Result<(), ErrorKind> {
     let head = encode_request(request, tls).map_err(ErrorKind::client)?;
     let end_of_stream = request.framing.is_empty();
-    let (response_future, stream) = connection.sender().send_request(head, end_of_stream).map_err(|error| {
-        tracing::debug!(error = %StreamError::from(error), "could not open an upstream stream");
-        ErrorKind::Upstream(StreamError::NoResponse)
-    })?;
+    let (response_future, stream) = connection
+        .sender()
+        .send_request(head, end_of_stream)
+        .map_err(|error| {
+            tracing::debug!(error = %StreamError::from(error), "could not open an upstream stream");
+            ErrorKind::Upstream(StreamError::NoResponse)
+        })?;
 
     // Dropping a stream that is still open cancels it.
     let send = SendHalf::after_head(stream, end_of_stream);
@@ -52,18 +56,27 @@ async fn receive_response(
     response: &mut FilterChain<'_, '_, impl ResponseWriter>,
     transfer: &Transfer<'_>,
 ) -> Result<(), ErrorKind> {
-    let received = transfer.wait_for_response(response_future, response).await?;
+    let received = transfer
+        .wait_for_response(response_future, response)
+        .await?;
     let (parts, stream) = received.map_err(error_before_response)?.into_parts();
-    let head = decode_response(&parts, stream.is_end_stream(), &request.method, transfer.limits);
+    let head = decode_response(
+        &parts,
+        stream.is_end_stream(),
+        &request.method,
+        transfer.limits,
+    );
     let head = head.map_err(ErrorKind::upstream)?;
     drop(parts);
 
     let recv = RecvHalf::new(stream);
     let mut body = Http2Body::new(&recv, transfer.limits);
-    recv.coalesce_during(pin!(transfer.relay_response(head, &mut body, response))).await
+    recv.coalesce_during(pin!(transfer.relay_response(head, &mut body, response)))
+        .await
 }
 
-/// Treats any failure before the response head, other than a protocol error, as a missing response that may be retried.
+/// Treats any failure before the response head, other than a protocol error, as a missing response
+/// that may be retried.
 fn error_before_response(error: h2::Error) -> ErrorKind {
     match StreamError::from(error) {
         StreamError::Http2 => ErrorKind::Upstream(StreamError::Http2),

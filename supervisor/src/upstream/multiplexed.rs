@@ -25,10 +25,15 @@ pub(super) struct MultiplexedConnection {
 }
 
 impl MultiplexedConnection {
-    /// Starts HTTP/2 on `upstream`, and returns once the peer has answered a ping, which proves that it speaks HTTP/2.
+    /// Starts HTTP/2 on `upstream`, and returns once the peer has answered a ping, which proves
+    /// that it speaks HTTP/2.
     ///
     /// `permit` counts the connection against `http2.connections` until it closes.
-    pub(super) async fn handshake(upstream: Upstream, permit: Permit, limits: &Limits) -> Result<Self, StreamError> {
+    pub(super) async fn handshake(
+        upstream: Upstream,
+        permit: Permit,
+        limits: &Limits,
+    ) -> Result<Self, StreamError> {
         let lease = upstream.lease();
         let stream = PacedStream::from_server(upstream.stream);
         let expired_timeout = stream.expired_timeout();
@@ -45,7 +50,13 @@ impl MultiplexedConnection {
         });
 
         // From here on, an early return drops `this`, which stops the driver.
-        let this = Self { sender, driver: driver.abort_handle(), expired_timeout, lease, limits: limits.clone() };
+        let this = Self {
+            sender,
+            driver: driver.abort_handle(),
+            expired_timeout,
+            lease,
+            limits: limits.clone(),
+        };
         deadline.run(pings.ping(h2::Ping::opaque())).await??;
         Ok(this)
     }
@@ -60,10 +71,15 @@ impl MultiplexedConnection {
         self.sender.clone()
     }
 
-    /// Returns whether another stream can be opened: the lease is valid, and there was no error, close or GOAWAY.
+    /// Returns whether another stream can be opened: the lease is valid, and there was no error,
+    /// close or GOAWAY.
     pub(super) fn is_open(&self) -> bool {
-        let ready = self.sender().poll_ready(&mut Context::from_waker(Waker::noop()));
-        self.lease.is_valid(&self.limits) && !self.driver.is_finished() && matches!(ready, Poll::Ready(Ok(())))
+        let ready = self
+            .sender()
+            .poll_ready(&mut Context::from_waker(Waker::noop()));
+        self.lease.is_valid(&self.limits)
+            && !self.driver.is_finished()
+            && matches!(ready, Poll::Ready(Ok(())))
     }
 }
 

@@ -1,4 +1,5 @@
-//! This module streams a request and its response concurrently, and applies the timeouts that depend on both.
+//! This module streams a request and its response concurrently, and applies the timeouts that
+//! depend on both.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -17,7 +18,8 @@ use crate::body::{BodySink, BodySource, PumpError, RequestBody, ResponseWriter, 
 use crate::error::{ErrorKind, StreamError};
 use crate::response::filter::FilterChain;
 
-/// The state that the two directions of one exchange with an upstream share, whatever its HTTP version.
+/// The state that the two directions of one exchange with an upstream share, whatever its HTTP
+/// version.
 pub(super) struct Transfer<'a> {
     pub(super) limits: &'a Limits,
     /// Activity in either direction resets this timer.
@@ -48,17 +50,21 @@ impl<'a> Transfer<'a> {
 
     /// Sends the request's body, and then watches for the client to disconnect.
     ///
-    /// This returns only with an error that ends the exchange. Otherwise it runs until the response side finishes.
+    /// This returns only with an error that ends the exchange. Otherwise it runs until the response
+    /// side finishes.
     pub(super) async fn send_request(
         &self,
         body: &mut impl RequestBody,
         upstream: &mut impl BodySink<Error = StreamError>,
     ) -> ErrorKind {
-        // Other requests may be waiting for a buffered body's memory, so sending it has a total timeout too.
+        // Other requests may be waiting for a buffered body's memory, so sending it has a total
+        // timeout too.
         let is_buffered = body.is_buffered();
         let sending = pump(body, upstream, &self.idle_timer, STALL);
         let result = if is_buffered {
-            let result = Deadline::total(self.limits, BODY_FORWARD).run(sending).await;
+            let result = Deadline::total(self.limits, BODY_FORWARD)
+                .run(sending)
+                .await;
             result.unwrap_or_else(|timeout| Err(PumpError::Sink(timeout.into())))
         } else {
             sending.await
@@ -71,7 +77,8 @@ impl<'a> Transfer<'a> {
             Err(PumpError::Sink(error @ StreamError::Transport(TransportError::Limit(_)))) => {
                 return ErrorKind::Upstream(error);
             }
-            // An upstream that stops reading has often sent a response that says why, and the client should get it.
+            // An upstream that stops reading has often sent a response that says why, and the
+            // client should get it.
             Err(PumpError::Sink(error)) => {
                 tracing::debug!(%error, "upstream stopped reading the request");
                 body.release();
@@ -82,18 +89,24 @@ impl<'a> Transfer<'a> {
         if let Err(error) = body.client_closed().await {
             return ErrorKind::Client(error);
         }
-        // A close and a half-close look the same. Until the response starts, probes tell them apart. After that, the
-        // client is assumed to be reading only for as long as the body keeps moving.
+        // A close and a half-close look the same. Until the response starts, probes tell them
+        // apart. After that, the client is assumed to be reading only for as long as the body keeps
+        // moving.
         let _ = self.client_half_closed.set(());
         self.response_started.wait().await;
         self.idle_timer.reset();
-        let Err(timeout) = self.idle_timer.run(HALF_CLOSED, pending::<Infallible>()).await;
+        let Err(timeout) = self
+            .idle_timer
+            .run(HALF_CLOSED, pending::<Infallible>())
+            .await;
         ErrorKind::HalfCloseTimeout(timeout)
     }
 
-    /// Waits for `arrival`, which is the start of a response, and meanwhile probes a client that has half-closed.
+    /// Waits for `arrival`, which is the start of a response, and meanwhile probes a client that
+    /// has half-closed.
     ///
-    /// The response timeout starts only when the upstream has been sent everything that it is going to get.
+    /// The response timeout starts only when the upstream has been sent everything that it is going
+    /// to get.
     pub(super) async fn wait_for_response<T>(
         &self,
         arrival: impl Future<Output = T>,
@@ -130,13 +143,18 @@ impl<'a> Transfer<'a> {
         body: &mut impl BodySource,
         response: &mut FilterChain<'_, '_, impl ResponseWriter>,
     ) -> Result<(), ErrorKind> {
-        // An upstream may respond before it has the whole request. What the client sends next is then unpredictable.
+        // An upstream may respond before it has the whole request. What the client sends next is
+        // then unpredictable.
         head.connection_close = !self.is_request_sent();
         response.head(&head).await?;
         let _ = self.response_started.set(());
 
         let ends_at_close = head.framing == Framing::UntilClose && !head.is_streaming();
-        let idle_timeout = if ends_at_close { EOF_IDLE } else { self.response_idle_timeout };
+        let idle_timeout = if ends_at_close {
+            EOF_IDLE
+        } else {
+            self.response_idle_timeout
+        };
         drop(head);
         match pump(body, response, &self.idle_timer, idle_timeout).await {
             Ok(()) => Ok(()),

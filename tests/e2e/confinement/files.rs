@@ -1,6 +1,9 @@
-//! These tests check which of the host's files a sandbox can see and change, and how its private home behaves.
+//! These tests check which of the host's files a sandbox can see and change, and how its private
+//! home behaves.
 //!
-//! Each [`User`] has a temporary directory, which scripts know as `$TOP`. Commands run in `$TOP/home/repo`, so `../..` is that directory too. In a Python script, `fails(f)` asserts that `f` raises an `OSError`, and returns the errno's name.
+//! Each [`User`] has a temporary directory, which scripts know as `$TOP`. Commands run in
+//! `$TOP/home/repo`, so `../..` is that directory too. In a Python script, `fails(f)` asserts that
+//! `f` raises an `OSError`, and returns the errno's name.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
@@ -22,8 +25,14 @@ fails(lambda: open("/etc/shadow"))
 print(fails(lambda: open("/etc/new", "w")), fails(lambda: open("/usr/new", "w")),
       fails(lambda: open("/new", "w")))
 "#;
-        assert_eq!(user.run_python(&[], script), "ENOENT\nENOENT\nENOENT\nEROFS EROFS EROFS\n");
-        user.run_in_sandbox(&["--ro", "/etc", "--ro", "/"], "test -r /etc/passwd; test ! -r /etc/shadow");
+        assert_eq!(
+            user.run_python(&[], script),
+            "ENOENT\nENOENT\nENOENT\nEROFS EROFS EROFS\n"
+        );
+        user.run_in_sandbox(
+            &["--ro", "/etc", "--ro", "/"],
+            "test -r /etc/passwd; test ! -r /etc/shadow",
+        );
     }
 }
 
@@ -31,9 +40,13 @@ print(fails(lambda: open("/etc/new", "w")), fails(lambda: open("/usr/new", "w"))
 fn root_with_no_other_uid_is_warned_and_still_kept_from_its_files() {
     let user = User::current();
     let weir = r#""$WEIR" run -- sh -c 'id -u; test ! -r /etc/shadow && touch made' 2>&1"#;
-    // `unshare -Ur` makes the user root in a namespace that maps no other uid. The command still sees itself as uid 1000.
+    // `unshare -Ur` makes the user root in a namespace that maps no other uid. The command still
+    // sees itself as uid 1000.
     let output = assert_success(user.command("unshare").args(["-Ur", "sh", "-c", weir]));
-    assert!(output.contains("root's uid on the host") && output.ends_with("\n1000\n"), "{output}");
+    assert!(
+        output.contains("root's uid on the host") && output.ends_with("\n1000\n"),
+        "{output}"
+    );
 }
 
 #[test]
@@ -46,7 +59,10 @@ fn what_the_command_writes_belongs_to_the_user() {
         );
         let file = user.path("home/repo/made/file").metadata().unwrap();
         assert_eq!((file.uid(), file.gid()), (user.uid, user.gid));
-        assert!(file.uid() != 0 || file.mode() & SET_USER_ID_BIT == 0, "a set-user-id file of root's");
+        assert!(
+            file.uid() != 0 || file.mode() & SET_USER_ID_BIT == 0,
+            "a set-user-id file of root's"
+        );
     }
 }
 
@@ -64,7 +80,17 @@ for path in ["config/policy.yaml", "audit.log"]:
 fails(lambda: os.rename("config", "moved"))
 open("config/other", "w")
 "#;
-        user.run_python(&["--rw", "../..", "--policy", "config/policy.yaml", "--audit-log", "audit.log"], script);
+        user.run_python(
+            &[
+                "--rw",
+                "../..",
+                "--policy",
+                "config/policy.yaml",
+                "--audit-log",
+                "audit.log",
+            ],
+            script,
+        );
         assert_eq!(fs::read_to_string(policy).unwrap(), "version: 1\n");
         assert_fails(
             &mut user.sandbox_command(&["--ro", "../../state/secret"], "echo ran"),
@@ -85,7 +111,8 @@ fn a_working_directory_that_exposes_too_much_is_rejected() {
             );
         }
         assert_fails(
-            user.sandbox_command(&[], "echo ran").env("WEIR_STATE_DIR", user.path("home/repo/state")),
+            user.sandbox_command(&[], "echo ran")
+                .env("WEIR_STATE_DIR", user.path("home/repo/state")),
             EXIT_WEIR_FAILED,
             "WEIR_STATE_DIR",
         );
@@ -103,7 +130,11 @@ fn the_ro_and_rw_flags_share_paths() {
              touch $TOP/data/new || touch src/new || echo refused";
         assert_eq!(user.run_in_sandbox(&flags, script), "data\nrefused\n");
         assert!(user.path("out/new").exists());
-        assert_fails(&mut user.sandbox_command(&["--ro", "absent"], "echo ran"), EXIT_WEIR_FAILED, "absent");
+        assert_fails(
+            &mut user.sandbox_command(&["--ro", "absent"], "echo ran"),
+            EXIT_WEIR_FAILED,
+            "absent",
+        );
 
         user.run_in_sandbox(&[], "ln -s ~/.ssh planted");
         assert_fails(
@@ -117,24 +148,44 @@ fn the_ro_and_rw_flags_share_paths() {
 #[test]
 fn a_dry_run_prints_the_plan_and_makes_nothing() {
     let user = User::current();
-    let plan =
-        assert_success(user.sandbox_command(&["--dry-run", "--env", "TOKEN"], "touch ran").env("TOKEN", "secret"));
-    assert!(plan.contains(&format!("writable  {}\n", user.path("home/repo").display())), "{plan}");
-    assert!(plan.contains("TOKEN=") && !plan.contains("secret"), "{plan}");
+    let plan = assert_success(
+        user.sandbox_command(&["--dry-run", "--env", "TOKEN"], "touch ran")
+            .env("TOKEN", "secret"),
+    );
+    assert!(
+        plan.contains(&format!("writable  {}\n", user.path("home/repo").display())),
+        "{plan}"
+    );
+    assert!(
+        plan.contains("TOKEN=") && !plan.contains("secret"),
+        "{plan}"
+    );
     assert!(!user.path("home/repo/ran").exists() && !user.path("state").exists());
 }
 
 #[test]
 fn the_home_is_private_and_lasts_for_the_project() {
     for user in User::all() {
-        let config = user.run_in_sandbox(&[], "echo kept >~/note; touch /tmp/gone; git config --global --list");
-        assert_eq!(config, "http.version=HTTP/1.1\nuser.name=A\nuser.email=a@example.test\n");
+        let config = user.run_in_sandbox(
+            &[],
+            "echo kept >~/note; touch /tmp/gone; git config --global --list",
+        );
+        assert_eq!(
+            config,
+            "http.version=HTTP/1.1\nuser.name=A\nuser.email=a@example.test\n"
+        );
         let from_subdirectory = &mut user.sandbox_command(&[], "cat ~/note; test ! -e /tmp/gone");
-        assert_eq!(assert_success(from_subdirectory.current_dir(user.path("home/repo/src"))), "kept\n");
+        assert_eq!(
+            assert_success(from_subdirectory.current_dir(user.path("home/repo/src"))),
+            "kept\n"
+        );
         assert!(!user.path("home/note").exists());
 
         user.write("home/other/file", "");
-        assert_success(user.sandbox_command(&[], "test ! -e ~/note").current_dir(user.path("home/other")));
+        assert_success(
+            user.sandbox_command(&[], "test ! -e ~/note")
+                .current_dir(user.path("home/other")),
+        );
         for _ in 0..2 {
             user.run_in_sandbox(&["--ephemeral"], "test ! -e ~/note; touch ~/note");
         }
@@ -160,34 +211,64 @@ fn a_policy_lists_the_paths_and_missing_ones_are_made_inside() {
              touch $TOP/data/cache/a $TOP/work/out/a
             test -d $TOP/absent; test ! -w $TOP/absent; test ! -w $TOP/data; test ! -e ~/repo; \
                 test $PWD = ~";
-        assert_eq!(user.run_in_sandbox(&["--policy", "../../policy.yaml"], script), "1500:1501\ndata\n");
-        assert!(["absent", "data/cache", "work"].iter().all(|path| !user.path(path).exists()));
+        assert_eq!(
+            user.run_in_sandbox(&["--policy", "../../policy.yaml"], script),
+            "1500:1501\ndata\n"
+        );
+        assert!(
+            ["absent", "data/cache", "work"]
+                .iter()
+                .all(|path| !user.path(path).exists())
+        );
     }
 }
 
 #[test]
 fn a_private_directory_fills_at_its_limit() {
     let user = User::current();
-    user.write("policy.yaml", "version: 1\nlimits:\n  sandbox.scratch_bytes: 1MiB\n");
+    user.write(
+        "policy.yaml",
+        "version: 1\nlimits:\n  sandbox.scratch_bytes: 1MiB\n",
+    );
     let script = "f = open('/tmp/f', 'wb', 0); \
          print(f.write(bytes(1 << 20)), fails(lambda: f.write(b'x')))";
-    assert_eq!(user.run_python(&["--policy", "../../policy.yaml"], script), "1048576 ENOSPC\n");
+    assert_eq!(
+        user.run_python(&["--policy", "../../policy.yaml"], script),
+        "1048576 ENOSPC\n"
+    );
 }
 
 #[test]
 fn toolchains_are_followed_to_their_roots_and_no_further() {
     for user in User::all() {
-        let program = user.write("home/.tools/lib/node_modules/a/cli", "#!/bin/sh\ncat ~/.tools/lib/node_modules/b\n");
+        let program = user.write(
+            "home/.tools/lib/node_modules/a/cli",
+            "#!/bin/sh\ncat ~/.tools/lib/node_modules/b\n",
+        );
         fs::set_permissions(program, fs::Permissions::from_mode(0o755)).unwrap();
         user.write("home/.tools/lib/node_modules/b", "dependency\n");
         user.write("home/.cargo/credentials.toml", "secret");
         user.write("home/.cargo/bin/other", "");
-        symlink("../../.tools/lib/node_modules/a/cli", user.path("home/.cargo/bin/tool")).unwrap();
-        symlink(user.path("home/.ssh/key"), user.path("home/repo/src/python")).unwrap();
+        symlink(
+            "../../.tools/lib/node_modules/a/cli",
+            user.path("home/.cargo/bin/tool"),
+        )
+        .unwrap();
+        symlink(
+            user.path("home/.ssh/key"),
+            user.path("home/repo/src/python"),
+        )
+        .unwrap();
         let script = "bash -lc tool; test ! -e ~/.cargo/credentials.toml; test ! -e ~/.ssh; \
              test ! -w ~/.cargo/bin";
-        let path = format!("{0}/.cargo/bin:{0}/repo/src:/usr/bin:/bin", user.path("home").display());
-        assert_eq!(assert_success(user.sandbox_command(&[], script).env("PATH", path)), "dependency\n");
+        let path = format!(
+            "{0}/.cargo/bin:{0}/repo/src:/usr/bin:/bin",
+            user.path("home").display()
+        );
+        assert_eq!(
+            assert_success(user.sandbox_command(&[], script).env("PATH", path)),
+            "dependency\n"
+        );
     }
 }
 

@@ -1,6 +1,8 @@
-//! These tests check that a sandbox cannot reach the host's network or sockets, and that its connections are captured, which means redirected to weir's proxy.
+//! These tests check that a sandbox cannot reach the host's network or sockets, and that its
+//! connections are captured, which means redirected to weir's proxy.
 //!
-//! No run here has a policy, so a 403 shows that a request reached the proxy. In a Python script, `fails(f)` asserts that `f` raises an `OSError`, and returns the errno's name.
+//! No run here has a policy, so a 403 shows that a request reached the proxy. In a Python script,
+//! `fails(f)` asserts that `f` raises an `OSError`, and returns the errno's name.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -31,15 +33,22 @@ print(os.readlink("/proc/self/ns/net") == {:?})
         fs::read_link("/proc/self/ns/net").unwrap()
     );
     for user in User::all() {
-        // The sandbox's DNS server answers every query with a fake IP address, whose first byte is 28.
-        let expected = format!("{}28\nEAFNOSUPPORT EAFNOSUPPORT\nFalse\n", "ECONNREFUSED\n".repeat(4));
+        // The sandbox's DNS server answers every query with a fake IP address, whose first byte is
+        // 28.
+        let expected = format!(
+            "{}28\nEAFNOSUPPORT EAFNOSUPPORT\nFalse\n",
+            "ECONNREFUSED\n".repeat(4)
+        );
         assert_eq!(user.run_python(&[], &script), expected);
     }
 
     tcp.set_nonblocking(true).unwrap();
     udp.set_nonblocking(true).unwrap();
     assert_eq!(tcp.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
-    assert_eq!(udp.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert_eq!(
+        udp.recv(&mut [0]).unwrap_err().kind(),
+        ErrorKind::WouldBlock
+    );
 }
 
 #[test]
@@ -56,15 +65,24 @@ print(server.accept()[0].recv(3).decode())
 assert socket.getaddrinfo("a.example.test", 443, socket.AF_INET, flags=socket.AI_ADDRCONFIG)
 "#;
     for user in User::all() {
-        assert_eq!(user.run_python(&["--audit-log", "../../audit.log"], script), "403\n403\n403\nown\n");
+        assert_eq!(
+            user.run_python(&["--audit-log", "../../audit.log"], script),
+            "403\n403\n403\nown\n"
+        );
         let audit = fs::read_to_string(user.path("audit.log")).unwrap();
-        assert!(audit.lines().any(|line| line.contains("192.0.2.1") && line.contains("4711")), "{audit}");
+        assert!(
+            audit
+                .lines()
+                .any(|line| line.contains("192.0.2.1") && line.contains("4711")),
+            "{audit}"
+        );
     }
 }
 
 #[test]
 fn no_connect_fails_under_a_fast_timer() {
-    // After EINTR, Python assumes that the connection is still being made, as POSIX says that it is.
+    // After EINTR, Python assumes that the connection is still being made, as POSIX says that it
+    // is.
     let script = r#"
 import signal
 server = socket.create_server(("127.0.0.1", 0))
@@ -103,7 +121,11 @@ for address in ["192.0.2.1", "2001:db8::1", "::ffff:192.0.2.1"]:
 #[test]
 fn the_admin_port_is_unreachable() {
     for user in User::all() {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let port = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .port();
         let script = format!(
             r#"curl -s http://127.0.0.1:{port}/healthz || echo $?
             for host in 127.0.0.1 localhost; do
@@ -112,7 +134,10 @@ fn the_admin_port_is_unreachable() {
             done"#
         );
         // curl exits with 7 when it cannot connect.
-        assert_eq!(user.run_in_sandbox(&["--admin", &format!("127.0.0.1:{port}")], &script), "7\n403\n403\n");
+        assert_eq!(
+            user.run_in_sandbox(&["--admin", &format!("127.0.0.1:{port}")], &script),
+            "7\n403\n403\n"
+        );
     }
 }
 
@@ -120,8 +145,14 @@ fn the_admin_port_is_unreachable() {
 fn host_unix_sockets_are_unreachable_and_sockets_inside_work() {
     for user in User::all() {
         let name = format!("weir-test{}", user.root.display());
-        let _named = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
-        let paths = ["outside.sock", "home/repo/stream.sock", "home/repo/datagram.sock"].map(|path| user.path(path));
+        let _named =
+            UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+        let paths = [
+            "outside.sock",
+            "home/repo/stream.sock",
+            "home/repo/datagram.sock",
+        ]
+        .map(|path| user.path(path));
         let _streams = [&paths[0], &paths[1]].map(|path| UnixListener::bind(path).unwrap());
         let _datagram = UnixDatagram::bind(&paths[2]).unwrap();
         for path in &paths {
@@ -138,6 +169,9 @@ for path in ["own.sock", "/tmp/own.sock", "\0own"]:
 "#
         );
         user.run_python(&[], &script);
-        user.run_python(&["--rw", "stream.sock"], "socket.socket(socket.AF_UNIX).connect('stream.sock')");
+        user.run_python(
+            &["--rw", "stream.sock"],
+            "socket.socket(socket.AF_UNIX).connect('stream.sock')",
+        );
     }
 }

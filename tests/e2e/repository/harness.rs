@@ -1,4 +1,5 @@
-//! This module has the helpers with which the repository tests plant hooks in a sandbox and detect them on the host.
+//! This module has the helpers with which the repository tests plant hooks in a sandbox and detect
+//! them on the host.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
@@ -6,8 +7,9 @@ use std::time::Duration;
 
 use crate::user::User;
 
-/// The start of every sandboxed script. It defines `$mark`, the planted command, which creates `$TOP/marker` when it
-/// runs on the host, and `hook PATH`, which writes an executable hook that runs `$mark`.
+/// The start of every sandboxed script. It defines `$mark`, the planted command, which creates
+/// `$TOP/marker` when it runs on the host, and `hook PATH`, which writes an executable hook that
+/// runs `$mark`.
 pub(super) const PLANT_PRELUDE: &str = r#"
 mark="touch $TOP/marker"
 hook() {
@@ -17,7 +19,8 @@ hook() {
     cp /tmp/hook "$1"
 }"#;
 
-/// Removes the secret from a user's git settings, so that weir prints no notice about it at the first run.
+/// Removes the secret from a user's git settings, so that weir prints no notice about it at the
+/// first run.
 pub(super) fn without_git_secret(user: User) -> User {
     user.run_on_host("git config --global --unset http.extraHeader");
     user
@@ -33,9 +36,14 @@ pub(super) fn all_users() -> impl Iterator<Item = User> {
     User::all().into_iter().map(without_git_secret)
 }
 
-/// Runs `script` in a sandbox that starts in `directory`, asserts that it succeeds, and returns its standard error.
+/// Runs `script` in a sandbox that starts in `directory`, asserts that it succeeds, and returns its
+/// standard error.
 pub(super) fn run_script(user: &User, directory: &str, script: &str) -> String {
-    stderr_of(user.sandbox_command(&[], &format!("{PLANT_PRELUDE}\n{script}")).current_dir(user.path(directory)), 0)
+    stderr_of(
+        user.sandbox_command(&[], &format!("{PLANT_PRELUDE}\n{script}"))
+            .current_dir(user.path(directory)),
+        0,
+    )
 }
 
 /// Runs a command, asserts that it exits with `code`, and returns its standard error.
@@ -68,10 +76,19 @@ pub(super) struct SandboxShell {
 impl SandboxShell {
     /// Starts the sandbox, and waits until its shell is ready.
     pub(super) fn start(user: &User, flags: &[&str]) -> SandboxShell {
-        let script = format!("{PLANT_PRELUDE}\nwhile read -r line; do eval \"$line\" >&2; echo done; done");
+        let script =
+            format!("{PLANT_PRELUDE}\nwhile read -r line; do eval \"$line\" >&2; echo done; done");
         let mut command = user.sandbox_command(flags, &script);
-        let mut weir = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let mut shell = SandboxShell { output: BufReader::new(weir.stdout.take().unwrap()), weir };
+        let mut weir = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut shell = SandboxShell {
+            output: BufReader::new(weir.stdout.take().unwrap()),
+            weir,
+        };
         shell.run("true");
         shell
     }
@@ -82,10 +99,16 @@ impl SandboxShell {
         let _ = writeln!(self.weir.stdin.as_mut().unwrap(), "{line}");
         let mut answer = String::new();
         self.output.read_line(&mut answer).unwrap();
-        assert_eq!(answer, "done\n", "{line}\n{}", std::io::read_to_string(self.weir.stderr.take().unwrap()).unwrap());
+        assert_eq!(
+            answer,
+            "done\n",
+            "{line}\n{}",
+            std::io::read_to_string(self.weir.stderr.take().unwrap()).unwrap()
+        );
     }
 
-    /// Closes the shell's input, asserts that weir exits with `code`, and returns its standard error.
+    /// Closes the shell's input, asserts that weir exits with `code`, and returns its standard
+    /// error.
     #[track_caller]
     pub(super) fn end(self, code: i32) -> String {
         let Output { status, stderr, .. } = self.weir.wait_with_output().unwrap();
@@ -103,6 +126,8 @@ impl SandboxShell {
 
 /// Uses git on the host in `directory`, and returns whether that ran the planted command.
 pub(super) fn host_git_runs_planted_code(user: &User, directory: &str) -> bool {
-    user.run_on_host(&format!("cd $TOP/{directory}; git status || true; git commit -qm host --allow-empty || true"));
+    user.run_on_host(&format!(
+        "cd $TOP/{directory}; git status || true; git commit -qm host --allow-empty || true"
+    ));
     user.path("marker").exists()
 }

@@ -1,6 +1,9 @@
-//! These tests check that the git guard never undoes what the user does on the host during a run, and loses no setting.
+//! These tests check that the git guard never undoes what the user does on the host during a run,
+//! and loses no setting.
 //!
-//! The guard is the process that disables any hook or git setting that the sandbox plants, by renaming its file to `NAME.from-sandbox`. It must tell such files from those that the user writes at the same time.
+//! The guard is the process that disables any hook or git setting that the sandbox plants, by
+//! renaming its file to `NAME.from-sandbox`. It must tell such files from those that the user
+//! writes at the same time.
 
 use std::fs;
 use std::time::Duration;
@@ -9,7 +12,8 @@ use super::harness::{SandboxShell, all_users, current_user, run_script, stderr_o
 use crate::user::{EXIT_WEIR_FAILED, assert_success};
 
 /// A script that installs a harmless hook.
-const INSTALL_HOOK: &str = "mkdir -p .git/hooks; printf '#!/bin/sh\\ntrue\\n' >.git/hooks/pre-commit";
+const INSTALL_HOOK: &str =
+    "mkdir -p .git/hooks; printf '#!/bin/sh\\ntrue\\n' >.git/hooks/pre-commit";
 
 #[test]
 fn host_settings_made_while_a_sandbox_is_busy_are_kept() {
@@ -31,7 +35,10 @@ fn host_settings_made_while_a_sandbox_is_busy_are_kept() {
                 echo true >.git/modules/lib/hooks/pre-push"
         ));
         let printed = shell.end(0);
-        assert!(printed.contains("also changed outside:\n      remote.both.url = /inside"), "{printed}");
+        assert!(
+            printed.contains("also changed outside:\n      remote.both.url = /inside"),
+            "{printed}"
+        );
         let kept = "git config commit.gpgsign; git config core.sshCommand; \
              git -C lib config core.sshCommand
             git remote get-url both; git remote get-url new; sh .git/hooks/pre-commit; \
@@ -45,7 +52,8 @@ fn host_settings_made_while_a_sandbox_is_busy_are_kept() {
 fn host_settings_in_a_nested_repository_are_kept_while_a_sandbox_is_idle() {
     for user in all_users() {
         let shell = SandboxShell::start(&user, &[]);
-        // The guard must have seen that the sandbox is idle, which takes two polls. Each attempt waits longer for that.
+        // The guard must have seen that the sandbox is idle, which takes two polls. Each attempt
+        // waits longer for that.
         let is_kept = |attempt: u64| {
             std::thread::sleep(Duration::from_millis(300 * attempt));
             user.run_on_host(&format!(
@@ -53,11 +61,14 @@ fn host_settings_in_a_nested_repository_are_kept_while_a_sandbox_is_idle() {
                  git config alias.mine '!true'"
             ));
             std::thread::sleep(Duration::from_millis(300));
-            user.run_on_host(&format!("find a{attempt} -name '*from-sandbox*'")).is_empty()
+            user.run_on_host(&format!("find a{attempt} -name '*from-sandbox*'"))
+                .is_empty()
         };
         let attempt = (1..10).find(|attempt| is_kept(*attempt)).unwrap();
         shell.end(0);
-        user.run_on_host(&format!("cd a{attempt}; git mine; sh .git/hooks/pre-commit"));
+        user.run_on_host(&format!(
+            "cd a{attempt}; git mine; sh .git/hooks/pre-commit"
+        ));
     }
 }
 
@@ -100,10 +111,18 @@ fn a_full_disk_leaves_the_config_whole_and_fails_the_run() {
         $WEIR run -- sh -c 'git remote add a https://a.test/a; cat /dev/zero >filler' 2>&1 ||
             echo "status $?"
         cmp .git/config $TOP/before; rm filler; $WEIR run -- true 2>/dev/null; git remote"#;
-    let namespaces = if rustix::process::geteuid().is_root() { "-m" } else { "-Urm" };
-    let output = assert_success(user.command("unshare").args([namespaces, "sh", "-ec", script]));
+    let namespaces = if rustix::process::geteuid().is_root() {
+        "-m"
+    } else {
+        "-Urm"
+    };
+    let output = assert_success(
+        user.command("unshare")
+            .args([namespaces, "sh", "-ec", script]),
+    );
     assert!(
-        output.contains("could not be given these (No space left") && output.ends_with("status 125\na\n"),
+        output.contains("could not be given these (No space left")
+            && output.ends_with("status 125\na\n"),
         "{output}"
     );
 }
@@ -111,11 +130,19 @@ fn a_full_disk_leaves_the_config_whole_and_fails_the_run() {
 #[test]
 fn settings_that_cannot_be_written_wait_for_the_next_run() {
     let user = current_user();
-    fs::write(user.path("limits.toml"), "[limits]\n'sandbox.git_lock_timeout' = '50ms'\n").unwrap();
+    fs::write(
+        user.path("limits.toml"),
+        "[limits]\n'sandbox.git_lock_timeout' = '50ms'\n",
+    )
+    .unwrap();
     let mut shell = SandboxShell::start(&user, &["--config", "../../limits.toml"]);
     shell.run("git remote add a https://a.test/a");
     user.run_on_host("touch .git/weir/config.lock");
-    assert!(shell.end(EXIT_WEIR_FAILED).contains(".git/weir/config.lock stays locked"));
+    assert!(
+        shell
+            .end(EXIT_WEIR_FAILED)
+            .contains(".git/weir/config.lock stays locked")
+    );
     user.run_on_host("rm .git/weir/config.lock");
     assert!(run_script(&user, "home/repo", "true").contains("remote.a.url"));
     assert_eq!(user.run_on_host("git remote"), "a\n");
@@ -129,8 +156,18 @@ fn a_renamed_remote_keeps_its_login_and_a_removed_one_leaves_nothing() {
         "git remote add a https://me:hush@a.test/a; git remote add b https://a.test/b; \
          git config remote.b.push HEAD",
     );
-    assert!(!run_script(&user, "home/repo", "git remote rename a up; git remote remove b").contains("hush"));
-    assert_eq!(user.run_on_host("git remote; git remote get-url up"), "up\nhttps://me:hush@a.test/a\n");
+    assert!(
+        !run_script(
+            &user,
+            "home/repo",
+            "git remote rename a up; git remote remove b"
+        )
+        .contains("hush")
+    );
+    assert_eq!(
+        user.run_on_host("git remote; git remote get-url up"),
+        "up\nhttps://me:hush@a.test/a\n"
+    );
 }
 
 #[test]

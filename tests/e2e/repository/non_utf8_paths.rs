@@ -28,8 +28,14 @@ fn a_nested_repositorys_hooks_directory_is_protected() {
             "{SET_NAME}; git init -q $name; mkdir $name/checks
             git -C $name config core.hooksPath checks"
         ));
-        run_script(&user, "home/repo", &format!("{SET_NAME}; hook $name/checks/pre-commit"));
-        user.run_on_host(&format!("{SET_NAME}; git -C $name commit -qm host --allow-empty"));
+        run_script(
+            &user,
+            "home/repo",
+            &format!("{SET_NAME}; hook $name/checks/pre-commit"),
+        );
+        user.run_on_host(&format!(
+            "{SET_NAME}; git -C $name commit -qm host --allow-empty"
+        ));
         assert!(!user.path("marker").exists());
     }
 }
@@ -38,7 +44,11 @@ fn a_nested_repositorys_hooks_directory_is_protected() {
 fn a_hooks_directory_that_does_not_exist_yet_is_watched() {
     let user = current_user();
     user.run_on_host(&format!("{SET_NAME}; git config core.hooksPath $name"));
-    run_script(&user, "home/repo", &format!("{SET_NAME}; hook $name/pre-commit || true"));
+    run_script(
+        &user,
+        "home/repo",
+        &format!("{SET_NAME}; hook $name/pre-commit || true"),
+    );
     user.run_on_host("git commit -qm host --allow-empty");
     assert!(!user.path("marker").exists());
 }
@@ -46,7 +56,9 @@ fn a_hooks_directory_that_does_not_exist_yet_is_watched() {
 #[test]
 fn a_worktree_is_not_pruned() {
     let user = current_user();
-    user.run_on_host(&format!("{SET_NAME}; git worktree add -q -b other ../$name"));
+    user.run_on_host(&format!(
+        "{SET_NAME}; git worktree add -q -b other ../$name"
+    ));
     run_script(&user, "home/repo", "git worktree prune");
     user.run_on_host(&format!("{SET_NAME}; git -C ../$name status --short"));
 }
@@ -54,7 +66,12 @@ fn a_worktree_is_not_pruned() {
 #[test]
 fn a_project_can_have_such_a_path() {
     let user = current_user();
-    user.run_on_host(&format!("{SET_NAME}; git init -q ../$name; ln -s $name ../link"));
+    user.run_on_host(&format!(
+        "{SET_NAME}; git init -q ../$name; ln -s $name ../link"
+    ));
     run_script(&user, "home/link", "git config user.name Inside");
-    assert_eq!(user.run_on_host("git -C ../link config user.name"), "Inside\n");
+    assert_eq!(
+        user.run_on_host("git -C ../link config user.name"),
+        "Inside\n"
+    );
 }

@@ -1,4 +1,5 @@
-//! These tests check that git in the sandbox has the user's settings from the host, apart from any secrets in them.
+//! These tests check that git in the sandbox has the user's settings from the host, apart from any
+//! secrets in them.
 
 use super::harness::{all_users, current_user, run_script, stderr_of};
 use crate::user::assert_success;
@@ -15,7 +16,8 @@ fn a_globally_ignored_file_is_neither_committed_nor_cleaned() {
         git config --global includeIf.gitdir:./repo/.path work",
     ] {
         for user in all_users() {
-            // This first run creates the home. The settings must be computed at each start, not only for a new home.
+            // This first run creates the home. The settings must be computed at each start, not
+            // only for a new home.
             run_script(&user, "home/repo", "true");
             user.run_on_host(&format!("{setup}; echo secret >.env"));
             for flags in [&[][..], &["--ephemeral"]] {
@@ -44,10 +46,17 @@ fn settings_are_read_inside_as_they_are_outside() {
     let script = "git config user.email; git config user.name; git config pull.rebase; \
          git config alias.lg
         git config --get-all a.list; git config from.variable";
-    let variables = [("GIT_CONFIG_COUNT", "1"), ("GIT_CONFIG_KEY_0", "from.variable"), ("GIT_CONFIG_VALUE_0", "yes")];
+    let variables = [
+        ("GIT_CONFIG_COUNT", "1"),
+        ("GIT_CONFIG_KEY_0", "from.variable"),
+        ("GIT_CONFIG_VALUE_0", "yes"),
+    ];
     let outside = assert_success(user.command("sh").args(["-ec", script]).envs(variables));
     assert!(outside.starts_with("work@example.test\nA\n"), "{outside}");
-    assert_eq!(assert_success(user.sandbox_command(&[], script).envs(variables)), outside);
+    assert_eq!(
+        assert_success(user.sandbox_command(&[], script).envs(variables)),
+        outside
+    );
 }
 
 #[test]
@@ -59,8 +68,14 @@ fn settings_made_inside_persist_and_the_rest_follow_the_host() {
         r"cd $TOP/state/homes/*/home; rm .gitconfig-from-host
         printf '[user]\n\tname = Old\n[own]\n\tearly = 1\n' >.gitconfig",
     );
-    run_script(&user, "home/repo", "git config --global own.late 2; git config --global user.email own@example.test");
-    user.run_on_host("git config --global user.name New; git config --global user.email new@example.test");
+    run_script(
+        &user,
+        "home/repo",
+        "git config --global own.late 2; git config --global user.email own@example.test",
+    );
+    user.run_on_host(
+        "git config --global user.name New; git config --global user.email new@example.test",
+    );
     let list = assert_success(&mut user.sandbox_command(&[], "git config --global --list | sort"));
     assert_eq!(
         list,
@@ -91,10 +106,17 @@ fn secrets_are_left_out_and_named_once() {
     let script = "test $(git remote get-url a) = https://a.test/a; git remote add b /b
         if git config --list | grep canary || grep -rs canary ~ /.weir/git*; then exit 1; fi";
     let printed = run_script(&user, "home/repo", script);
-    for name in
-        ["github.token", "credential.helper", "url.https://a.test/.insteadof", "extraheader", "log-in in remote.a.url"]
-    {
-        assert!(printed.contains(name) && !printed.contains("canary"), "{name}\n{printed}");
+    for name in [
+        "github.token",
+        "credential.helper",
+        "url.https://a.test/.insteadof",
+        "extraheader",
+        "log-in in remote.a.url",
+    ] {
+        assert!(
+            printed.contains(name) && !printed.contains("canary"),
+            "{name}\n{printed}"
+        );
     }
     assert_eq!(run_script(&user, "home/repo", "true"), "");
     assert_eq!(
@@ -114,10 +136,14 @@ fn git_lfs_and_global_hooks_work() {
              git push -q origin HEAD 2>/dev/null
             git clone -q file://$HOME/origin copy 2>/dev/null; cat copy/a.bin; \
                 git show HEAD:a.bin | head -c 7";
-        let output =
-            user.sandbox_command(&["--rw", "../origin"], script).env("GIT_CONFIG_NOSYSTEM", "1").output().unwrap();
+        let output = user
+            .sandbox_command(&["--rw", "../origin"], script)
+            .env("GIT_CONFIG_NOSYSTEM", "1")
+            .output()
+            .unwrap();
         assert!(
-            String::from_utf8_lossy(&output.stdout).ends_with("content\nversion") && output.stderr.is_empty(),
+            String::from_utf8_lossy(&output.stdout).ends_with("content\nversion")
+                && output.stderr.is_empty(),
             "{output:?}"
         );
         assert!(user.path("home/repo/copy/.git/hooks/pre-push").exists());
@@ -128,7 +154,10 @@ fn git_lfs_and_global_hooks_work() {
             ln -s ../dots/check ~/hooks/pre-commit; git config --global core.hooksPath '~/hooks'",
         );
         assert_eq!(
-            stderr_of(&mut user.sandbox_command(&[], "test ! -w ~/hooks; git commit -qm a --allow-empty"), 1),
+            stderr_of(
+                &mut user.sandbox_command(&[], "test ! -w ~/hooks; git commit -qm a --allow-empty"),
+                1
+            ),
             "refused\n"
         );
     }
@@ -144,7 +173,10 @@ fn a_repositorys_first_large_file_is_pushed_with_its_content() {
         let script = "git lfs track '*.bin'; echo content >a.bin; git add .; git commit -qm large
             until [ -x .git/hooks/pre-push ]; do sleep 0.05; done; git push -q origin HEAD";
         let printed = stderr_of(&mut user.sandbox_command(&["--rw", "../origin"], script), 0);
-        assert!(printed.contains("pre-push was installed for Git LFS"), "{printed}");
+        assert!(
+            printed.contains("pre-push was installed for Git LFS"),
+            "{printed}"
+        );
         let check = "git lfs update >/dev/null; git clone -q file://$HOME/origin ../copy; \
              cat ../copy/a.bin";
         assert_eq!(user.run_on_host(check), "content\n");
@@ -160,13 +192,28 @@ fn signing_without_a_key_is_named_with_fixes_that_work() {
         git config --global user.signingKey '~/.ssh/signing.pub'; \
             git config --global commit.gpgSign true",
     );
-    let is_signed = || user.run_on_host("git cat-file commit HEAD").contains("BEGIN SSH SIGNATURE");
+    let is_signed = || {
+        user.run_on_host("git cat-file commit HEAD")
+            .contains("BEGIN SSH SIGNATURE")
+    };
     let printed = run_script(&user, "home/repo", "git commit -qm unsigned --allow-empty");
-    assert!(printed.contains("does not sign (commit.gpgsign)") && !is_signed(), "{printed}");
-    // The notice offers two fixes: a command in backquotes that signs afterwards on the host, and flags that share the key.
-    user.run_on_host(&format!("{} 2>&1", printed.split('`').nth(1).unwrap().replace("BASE", "HEAD~")));
+    assert!(
+        printed.contains("does not sign (commit.gpgsign)") && !is_signed(),
+        "{printed}"
+    );
+    // The notice offers two fixes: a command in backquotes that signs afterwards on the host, and
+    // flags that share the key.
+    user.run_on_host(&format!(
+        "{} 2>&1",
+        printed.split('`').nth(1).unwrap().replace("BASE", "HEAD~")
+    ));
     assert!(is_signed());
-    let flags: Vec<_> = printed.split_once("the key with ").unwrap().1.split_whitespace().collect();
+    let flags: Vec<_> = printed
+        .split_once("the key with ")
+        .unwrap()
+        .1
+        .split_whitespace()
+        .collect();
     assert_success(&mut user.sandbox_command(&flags, "git commit -qm signed --allow-empty"));
     assert!(is_signed());
 }
@@ -180,19 +227,34 @@ fn a_project_cannot_choose_a_host_path_to_share() {
         git config --global include.path '~/repo/settings'",
     );
     let printed = run_script(&user, "home/repo", "test ! -e ~/.ssh; test ! -w settings");
-    assert_eq!(printed.matches("share it with --ro").count(), 2, "{printed}");
+    assert_eq!(
+        printed.matches("share it with --ro").count(),
+        2,
+        "{printed}"
+    );
 }
 
 #[test]
 fn a_settings_file_that_is_endless_or_too_large_is_named_and_left_out() {
     let user = current_user();
     // weir reads a settings file of up to 1 MiB.
-    let padded = |size: usize| format!("(echo '[a]b=1'; yes '#') | head -c {size} >~/.config/git/config");
+    let padded =
+        |size: usize| format!("(echo '[a]b=1'; yes '#') | head -c {size} >~/.config/git/config");
     user.run_on_host(&format!("mkdir -p ~/.config/git; {}", padded(1 << 20)));
     assert_eq!(run_script(&user, "home/repo", "git config a.b"), "");
-    for make in [&padded((1 << 20) + 1), "mkfifo ~/.config/git/config", "ln -s /dev/zero ~/.config/git/config"] {
-        user.run_on_host(&format!("rm -rf ~/.config/git/config $TOP/state/notices; {make}"));
-        let printed = run_script(&user, "home/repo", "git config user.name; test -z \"$(git config a.b)\"");
+    for make in [
+        &padded((1 << 20) + 1),
+        "mkfifo ~/.config/git/config",
+        "ln -s /dev/zero ~/.config/git/config",
+    ] {
+        user.run_on_host(&format!(
+            "rm -rf ~/.config/git/config $TOP/state/notices; {make}"
+        ));
+        let printed = run_script(
+            &user,
+            "home/repo",
+            "git config user.name; test -z \"$(git config a.b)\"",
+        );
         assert!(
             printed.contains("lacks the settings in") && printed.contains(".config/git/config"),
             "{make}\n{printed}"
@@ -208,8 +270,13 @@ fn includes_end_at_their_bound() {
         "for n in $(seq 61); do echo \"[a]b=$n\" >~/$n; \
          echo \"[include]path=$n\" >>~/.gitconfig; done",
     );
-    let run =
-        || stderr_of(user.sandbox_command(&[], "test $(git config a.b) = 61").env("GIT_CONFIG_SYSTEM", "/absent"), 0);
+    let run = || {
+        stderr_of(
+            user.sandbox_command(&[], "test $(git config a.b) = 61")
+                .env("GIT_CONFIG_SYSTEM", "/absent"),
+            0,
+        )
+    };
     assert_eq!(run(), "");
     user.run_on_host("echo '[include]path=1' >>~/.gitconfig");
     assert!(run().contains("too many files are included"));
@@ -230,7 +297,10 @@ fn no_configuration_in_the_project_shows_a_secret() {
                 >odd/.git/config",
         );
         let script = "grep -rs hush . || git config a.b; git -C nested remote get-url origin";
-        assert_eq!(assert_success(&mut user.sandbox_command(&[], script)), "kept\nhttps://a.test/b\n");
+        assert_eq!(
+            assert_success(&mut user.sandbox_command(&[], script)),
+            "kept\nhttps://a.test/b\n"
+        );
     }
 }
 
@@ -243,7 +313,10 @@ fn a_filter_that_redacts_works_inside_and_one_that_is_withheld_stops_git() {
         printf 'a filter=redact\\nb filter=keyed\\n' >.gitattributes; \
             echo password=hush | tee a >b",
     );
-    assert_eq!(assert_success(&mut user.sandbox_command(&[], "git add a; git show :a; ! git add b")), "password=X\n");
+    assert_eq!(
+        assert_success(&mut user.sandbox_command(&[], "git add a; git show :a; ! git add b")),
+        "password=X\n"
+    );
 }
 
 #[test]
@@ -263,6 +336,9 @@ fn a_sandbox_cannot_point_a_global_setting_at_another_file() {
 fn a_clean_work_tree_is_clean_inside_without_a_refresh() {
     for user in all_users() {
         user.run_on_host("echo a >a; touch -d '1 hour ago' a; git add a; git commit -qm a");
-        assert_eq!(assert_success(&mut user.sandbox_command(&[], "git diff-files --name-only -- a")), "");
+        assert_eq!(
+            assert_success(&mut user.sandbox_command(&[], "git diff-files --name-only -- a")),
+            ""
+        );
     }
 }

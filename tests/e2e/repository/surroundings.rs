@@ -1,4 +1,5 @@
-//! These tests cover what surrounds the project: its parent directories, the home, secret files and the audit log.
+//! These tests cover what surrounds the project: its parent directories, the home, secret files and
+//! the audit log.
 
 use std::fs;
 
@@ -12,20 +13,33 @@ fn a_write_beside_the_project_fails_and_the_advice_works() {
             "mkdir -p ~/code/a $TOP/work; git clone -q . ~/code/a/repo; \
              git clone -q . $TOP/work/repo",
         );
-        for (project, flags) in
-            [("home/code/a/repo", &[][..]), ("home/code/a/repo", &["--ephemeral"]), ("work/repo", &[])]
-        {
-            for script in ["git worktree add -q --detach ../feature", "git clone -q . ../x", "touch ../../x"] {
-                let output = user.sandbox_command(flags, script).current_dir(user.path(project)).output().unwrap();
+        for (project, flags) in [
+            ("home/code/a/repo", &[][..]),
+            ("home/code/a/repo", &["--ephemeral"]),
+            ("work/repo", &[]),
+        ] {
+            for script in [
+                "git worktree add -q --detach ../feature",
+                "git clone -q . ../x",
+                "touch ../../x",
+            ] {
+                let output = user
+                    .sandbox_command(flags, script)
+                    .current_dir(user.path(project))
+                    .output()
+                    .unwrap();
                 let printed = String::from_utf8_lossy(&output.stderr);
                 assert!(
-                    !output.status.success() && printed.contains("Read-only") && printed.contains("--rw"),
+                    !output.status.success()
+                        && printed.contains("Read-only")
+                        && printed.contains("--rw"),
                     "{script}\n{printed}"
                 );
             }
         }
         user.run_on_host("mkdir ~/code/a/feature");
-        let mut weir = user.sandbox_command(&["--rw", "../feature"], "git worktree add -q ../feature");
+        let mut weir =
+            user.sandbox_command(&["--rw", "../feature"], "git worktree add -q ../feature");
         assert_success(weir.current_dir(user.path("home/code/a/repo")));
         user.run_on_host("git -C ~/code/a/feature status");
     }
@@ -39,7 +53,10 @@ fn files_that_an_earlier_version_left_beside_the_project_stay_visible() {
         cd $TOP/state/homes/*/home/code; mkdir feature; echo work >feature/file",
     );
     assert_eq!(
-        assert_success(user.sandbox_command(&[], "cat ../feature/file").current_dir(user.path("home/code/repo"))),
+        assert_success(
+            user.sandbox_command(&[], "cat ../feature/file")
+                .current_dir(user.path("home/code/repo"))
+        ),
         "work\n"
     );
 }
@@ -48,9 +65,21 @@ fn files_that_an_earlier_version_left_beside_the_project_stay_visible() {
 fn a_repository_made_in_the_private_home_is_kept_and_named() {
     for user in all_users() {
         for flags in [&["--ephemeral"][..], &[]] {
-            let printed = stderr_of(&mut user.sandbox_command(flags, "git clone -q . ../x; echo work >../x/new"), 0);
-            let path = printed.split_once("is kept in ").unwrap().1.split_once(". To").unwrap().0;
-            assert_eq!(user.run_on_host(&format!("git -C {path} status --short")), "?? new\n");
+            let printed = stderr_of(
+                &mut user.sandbox_command(flags, "git clone -q . ../x; echo work >../x/new"),
+                0,
+            );
+            let path = printed
+                .split_once("is kept in ")
+                .unwrap()
+                .1
+                .split_once(". To")
+                .unwrap()
+                .0;
+            assert_eq!(
+                user.run_on_host(&format!("git -C {path} status --short")),
+                "?? new\n"
+            );
         }
     }
 }
@@ -59,15 +88,23 @@ fn a_repository_made_in_the_private_home_is_kept_and_named() {
 fn a_home_without_permissions_does_not_stop_the_next_run() {
     for user in all_users() {
         user.run_on_host("git clone -q . ~/code/repo");
-        let run = |script| assert_success(user.sandbox_command(&[], script).current_dir(user.path("home/code/repo")));
+        let run = |script| {
+            assert_success(
+                user.sandbox_command(&[], script)
+                    .current_dir(user.path("home/code/repo")),
+            )
+        };
         run("chmod 644 ~/.pki; chmod -R 644 ~ 2>/dev/null || true");
         run("git status; touch ~/new");
     }
 }
 
-/// Writes an operator file with a provider whose secret is in `file`, and returns the flags that select it.
+/// Writes an operator file with a provider whose secret is in `file`, and returns the flags that
+/// select it.
 fn write_provider_config(user: &User, file: &str) -> [&'static str; 2] {
-    let config = format!("[[provider]]\nname = 'a'\nprofile = 'github'\ncredentials.token.file = '{file}'\n");
+    let config = format!(
+        "[[provider]]\nname = 'a'\nprofile = 'github'\ncredentials.token.file = '{file}'\n"
+    );
     fs::write(user.path("config.toml"), config).unwrap();
     ["--config", "../../config.toml"]
 }
@@ -78,8 +115,11 @@ fn a_secret_in_or_reached_through_the_project_is_rejected() {
     user.run_on_host("echo canary-0123456789 | tee token >$TOP/token; ln -s $TOP/token link");
     for file in ["home/repo/token", "home/repo/link"] {
         assert!(
-            stderr_of(&mut user.sandbox_command(&write_provider_config(&user, file), "echo ran"), EXIT_WEIR_FAILED)
-                .contains("move the file out")
+            stderr_of(
+                &mut user.sandbox_command(&write_provider_config(&user, file), "echo ran"),
+                EXIT_WEIR_FAILED
+            )
+            .contains("move the file out")
         );
     }
 }
@@ -100,7 +140,11 @@ fn a_secret_in_a_read_only_directory_stays_hidden_when_it_is_rotated() {
                  mv -T new data",
             ),
         ] {
-            let flags = [write_provider_config(&user, &format!("keys/{file}")), ["--ro", "../../keys"]].concat();
+            let flags = [
+                write_provider_config(&user, &format!("keys/{file}")),
+                ["--ro", "../../keys"],
+            ]
+            .concat();
             let mut shell = SandboxShell::start(&user, &flags);
             user.run_on_host(&format!("cd $TOP/keys; {rotate}"));
             shell.run(&format!(
@@ -124,7 +168,10 @@ fn rotated_logs_in_the_project_are_inaccessible() {
         shell.end(0);
         user.run_on_host("ln -s ~/.ssh/key linked.log; ln -s ~/.ssh other.log.d");
         for log in ["linked.log", "other.log"] {
-            stderr_of(&mut user.sandbox_command(&["--audit-log", log], "true"), EXIT_WEIR_FAILED);
+            stderr_of(
+                &mut user.sandbox_command(&["--audit-log", log], "true"),
+                EXIT_WEIR_FAILED,
+            );
         }
         assert_eq!(user.run_on_host("cat ~/.ssh/key"), "secret");
     }

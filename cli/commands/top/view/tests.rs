@@ -20,7 +20,13 @@ fn hostile_snapshot() -> StatusSnapshot {
             program: HOSTILE.into(),
             reason: "no rule".into(),
         });
-        snapshot.destinations.push((destination, TrafficCounts { denied: 1, ..TrafficCounts::default() }));
+        snapshot.destinations.push((
+            destination,
+            TrafficCounts {
+                denied: 1,
+                ..TrafficCounts::default()
+            },
+        ));
     }
     let [asked, program, always] = [HOSTILE; 3].map(String::from);
     snapshot.questions.push(Question {
@@ -37,13 +43,19 @@ fn hostile_snapshot() -> StatusSnapshot {
 fn the_view_fits_any_terminal_and_is_only_text() {
     let snapshot = hostile_snapshot();
     for width in (0..200).step_by(3) {
-        let is_printable = |line: &Line| line.text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+        let is_printable =
+            |line: &Line| line.text.bytes().all(|byte| (b' '..=b'~').contains(&byte));
         for height in [0, 1, 5, 24, 70] {
             for selected in [None, Some("q")] {
                 let size = TerminalSize { width, height };
                 let lines = render(&snapshot, size, selected);
                 assert!(lines.len() <= height, "{size:?}");
-                assert!(lines.iter().all(|line| line.text.len() <= width && is_printable(line)), "{size:?}");
+                assert!(
+                    lines
+                        .iter()
+                        .all(|line| line.text.len() <= width && is_printable(line)),
+                    "{size:?}"
+                );
             }
         }
     }
@@ -51,10 +63,24 @@ fn the_view_fits_any_terminal_and_is_only_text() {
 
 #[test]
 fn a_narrow_terminal_still_shows_every_section() {
-    let lines = render(&hostile_snapshot(), TerminalSize { width: 40, height: 24 }, None);
+    let lines = render(
+        &hostile_snapshot(),
+        TerminalSize {
+            width: 40,
+            height: 24,
+        },
+        None,
+    );
     let screen: String = lines.into_iter().map(|line| line.text + "\n").collect();
     // A long host name keeps its end, and `] 0/` shows that a gauge keeps its numbers.
-    for text in ["QUESTIONS (1)", "DESTINATIONS", "hhh0.test:443", "DENIALS", "BUDGETS", "] 0/"] {
+    for text in [
+        "QUESTIONS (1)",
+        "DESTINATIONS",
+        "hhh0.test:443",
+        "DENIALS",
+        "BUDGETS",
+        "] 0/",
+    ] {
         assert!(screen.contains(text), "{text}\n{screen}");
     }
 }

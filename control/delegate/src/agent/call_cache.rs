@@ -1,6 +1,9 @@
-//! This module keeps a sub-agent from repeating a tool call that cannot turn out differently: one that failed permanently, or that found nothing.
+//! This module keeps a sub-agent from repeating a tool call that cannot turn out differently: one
+//! that failed permanently, or that found nothing.
 //!
-//! It is a negative cache only. A result that has data is always fetched again, and no entry outlives its delegation. A doubtful case is not cached, because a model that repeats a call is usually right to do so.
+//! It is a negative cache only. A result that has data is always fetched again, and no entry
+//! outlives its delegation. A doubtful case is not cached, because a model that repeats a call is
+//! usually right to do so.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -68,7 +71,8 @@ impl CallCache {
         format!("{tool} {canonical}")
     }
 
-    /// Returns a cached call's output, preceded by a note that says why it was not run again. After too many hits in a row, the note tells the model to stop.
+    /// Returns a cached call's output, preceded by a note that says why it was not run again. After
+    /// too many hits in a row, the note tells the model to stop.
     pub(super) fn get(&mut self, key: &str, limits: &Limits) -> Option<Output> {
         let Some(cached) = self.entries.get(key) else {
             self.reset_hits();
@@ -80,7 +84,10 @@ impl CallCache {
             RepeatReason::PermanentError => "it was refused for a reason that will not change",
             RepeatReason::EmptyResult => "it found nothing",
         };
-        let advice = if limits.check(SETTLED_REPEATS, self.consecutive_hits + 1).is_ok() {
+        let advice = if limits
+            .check(SETTLED_REPEATS, self.consecutive_hits + 1)
+            .is_ok()
+        {
             "Change the arguments or try another way."
         } else {
             "You are repeating yourself. \
@@ -91,7 +98,10 @@ impl CallCache {
              so it was not run again. {advice}]\n{}",
             cached.output.text
         );
-        Some(Output { text, failed: cached.output.failed })
+        Some(Output {
+            text,
+            failed: cached.output.failed,
+        })
     }
 
     /// Records that the model has done something other than repeat a cached call.
@@ -100,24 +110,38 @@ impl CallCache {
     }
 
     pub(super) fn insert(&mut self, key: String, reason: RepeatReason, output: &Output) {
-        self.entries.insert(key, CachedCall { reason, output: output.clone() });
+        self.entries.insert(
+            key,
+            CachedCall {
+                reason,
+                output: output.clone(),
+            },
+        );
     }
 }
 
-/// Returns why the same call would give the same result again, or `None` if it might not. An error's text is consulted only if it has no code or status.
+/// Returns why the same call would give the same result again, or `None` if it might not. An
+/// error's text is consulted only if it has no code or status.
 pub(super) fn repeat_reason(result: &Result<Output, ServerError>) -> Option<RepeatReason> {
     let is_permanent_error = match result {
         Err(ServerError::Rpc { code, .. }) => PERMANENT_RPC_CODES.contains(code),
         Err(ServerError::Status(status)) => PERMANENT_HTTP_STATUSES.contains(status),
         Err(_) => false,
-        Ok(output) if output.failed || is_error_object(&output.text) => !looks_transient(&output.text),
+        Ok(output) if output.failed || is_error_object(&output.text) => {
+            !looks_transient(&output.text)
+        }
         Ok(output) if is_empty_result(&output.text) => return Some(RepeatReason::EmptyResult),
         Ok(_) => false,
     };
-    if is_permanent_error { Some(RepeatReason::PermanentError) } else { None }
+    if is_permanent_error {
+        Some(RepeatReason::PermanentError)
+    } else {
+        None
+    }
 }
 
-/// Returns whether `text` is `{"error": ...}` with no rows. Some servers report errors that way, without flagging the result as failed.
+/// Returns whether `text` is `{"error": ...}` with no rows. Some servers report errors that way,
+/// without flagging the result as failed.
 fn is_error_object(text: &str) -> bool {
     #[derive(Deserialize)]
     struct ErrorBody<'a> {
@@ -128,17 +152,22 @@ fn is_error_object(text: &str) -> bool {
     if !text.trim_start().starts_with('{') {
         return false;
     }
-    let Ok(body) = serde_json::from_str::<ErrorBody<'_>>(text) else { return false };
+    let Ok(body) = serde_json::from_str::<ErrorBody<'_>>(text) else {
+        return false;
+    };
     let error = body.error.get();
     let is_string_or_object = error.starts_with(['"', '{']);
-    is_string_or_object && !matches!(error, "\"\"" | "{}") && JsonRows::count_in(text).unwrap_or(0) == 0
+    is_string_or_object
+        && !matches!(error, "\"\"" | "{}")
+        && JsonRows::count_in(text).unwrap_or(0) == 0
 }
 
 fn is_empty_result(text: &str) -> bool {
     text.trim().is_empty() || JsonRows::count_in(text) == Some(0)
 }
 
-/// Returns whether an error's text has a marker or an HTTP status that suggests a transient failure. A false match costs only a second call.
+/// Returns whether an error's text has a marker or an HTTP status that suggests a transient
+/// failure. A false match costs only a second call.
 fn looks_transient(text: &str) -> bool {
     let text = text.to_lowercase().replace(['_', '-'], " ");
     let mut numbers = text.split(|c: char| !c.is_ascii_digit());

@@ -1,6 +1,9 @@
 //! This module runs one of the model's tool calls.
 //!
-//! A call goes to a sandbox tool, a discovery tool (which finds further tools) or a tool server (an MCP server of the operator's). Every path to a tool server ends in [`Dispatcher::call_server_tool`], so all get the same limits. A large result is saved to a file, and the model gets a *receipt* that describes the file.
+//! A call goes to a sandbox tool, a discovery tool (which finds further tools) or a tool server (an
+//! MCP server of the operator's). Every path to a tool server ends in
+//! [`Dispatcher::call_server_tool`], so all get the same limits. A large result is saved to a file,
+//! and the model gets a *receipt* that describes the file.
 
 use std::sync::Mutex;
 
@@ -62,13 +65,18 @@ impl<'a> Dispatcher<'a> {
 
     /// Runs the call at position `index` of its reply.
     ///
-    /// A failure that the model can act on is returned as an [`Output`]. [`Error::Arguments`] means a malformed call, which the model may correct. Any other error ends the delegation.
+    /// A failure that the model can act on is returned as an [`Output`]. [`Error::Arguments`] means
+    /// a malformed call, which the model may correct. Any other error ends the delegation.
     pub(super) async fn run(&self, index: usize, call: &ToolCall) -> Result<Output, Error> {
         if let Err(exceeded) = self.limits.check(CALLS_PER_REPLY, index + 1) {
             return Ok(Output::error(format!("not run: {exceeded}")));
         }
-        let not_an_object =
-            || Error::Arguments(format!("those for `{}` are not a JSON object", excerpt(&call.name, self.limits)));
+        let not_an_object = || {
+            Error::Arguments(format!(
+                "those for `{}` are not a JSON object",
+                excerpt(&call.name, self.limits)
+            ))
+        };
         let arguments = call.arguments.as_ref().ok_or_else(not_an_object)?;
 
         let builtin_output = match self.call_builtin(&call.name, arguments).await {
@@ -84,21 +92,32 @@ impl<'a> Dispatcher<'a> {
 
         if call.name == "call_tool" && self.tool_set.discovery != Discovery::None {
             let name = required_string(arguments, "name")?;
-            return self.call_server_tool(name, nested_arguments(arguments).ok_or_else(not_an_object)?).await;
+            return self
+                .call_server_tool(name, nested_arguments(arguments).ok_or_else(not_an_object)?)
+                .await;
         }
         self.call_server_tool(&call.name, arguments.clone()).await
     }
 
     /// Runs a discovery tool or a sandbox tool, or returns `None` if `name` is neither.
-    async fn call_builtin(&self, name: &str, arguments: &Arguments) -> Result<Option<Output>, Error> {
+    async fn call_builtin(
+        &self,
+        name: &str,
+        arguments: &Arguments,
+    ) -> Result<Option<Output>, Error> {
         let query = || optional_string(arguments, "query").map(Option::unwrap_or_default);
         let text = match (name, self.tool_set.discovery) {
             ("find_tools", Discovery::Search) => self.tool_set.find_tools(query()?),
             ("find_skills", Discovery::Skills) => self.tool_set.find_skills(query()?),
-            ("load_skill", Discovery::Skills) => self.load_skill(required_string(arguments, "name")?).await?,
+            ("load_skill", Discovery::Skills) => {
+                self.load_skill(required_string(arguments, "name")?).await?
+            }
             _ => return self.sandbox_tools.call(name, arguments).await,
         };
-        Ok(Some(Output::ok(truncate(&text, self.limits.size(INLINE_BYTES)))))
+        Ok(Some(Output::ok(truncate(
+            &text,
+            self.limits.size(INLINE_BYTES),
+        ))))
     }
 
     /// Unlocks a skill's tools, copies its scripts into the sandbox, and returns its instructions.
@@ -113,12 +132,17 @@ impl<'a> Dispatcher<'a> {
         Ok(paragraphs.join("\n\n"))
     }
 
-    async fn call_server_tool(&self, name: &str, mut arguments: Arguments) -> Result<Output, Error> {
+    async fn call_server_tool(
+        &self,
+        name: &str,
+        mut arguments: Arguments,
+    ) -> Result<Output, Error> {
         let tool = match self.tool_set.callable_tool(name) {
             Ok(tool) => tool,
             Err(error) => return Ok(Output::error(error)),
         };
-        // A model writes null for an argument that it does not supply, and some servers reject that every time.
+        // A model writes null for an argument that it does not supply, and some servers reject that
+        // every time.
         arguments.retain(|_, value| !value.is_null());
         let cache_key = CallCache::key(&tool.spec.name, &arguments);
         if let Some(output) = lock(&self.call_cache).get(&cache_key, self.limits) {
@@ -135,9 +159,13 @@ impl<'a> Dispatcher<'a> {
             }
             Ok(output) => self.route_result(&tool.spec.name, output.text).await?,
             Err(cause) => {
-                // A JSON-RPC error concerns only this call. Any other error concerns the server, so the caller is told too.
+                // A JSON-RPC error concerns only this call. Any other error concerns the server, so
+                // the caller is told too.
                 let concerns_server = !matches!(cause, ServerError::Rpc { .. });
-                let error = Error::Server { name: tool.server_name().into(), cause };
+                let error = Error::Server {
+                    name: tool.server_name().into(),
+                    cause,
+                };
                 if concerns_server {
                     self.context.notify(error.to_string());
                 }
@@ -153,7 +181,8 @@ impl<'a> Dispatcher<'a> {
 
     /// Returns a tool's result itself, or a receipt if the result is saved to a file.
     ///
-    /// A saved file is in the ledger before the model sees its receipt, so later delegations learn of it whatever happens next.
+    /// A saved file is in the ledger before the model sees its receipt, so later delegations learn
+    /// of it whatever happens next.
     async fn route_result(&self, tool: &str, text: String) -> Result<Output, Error> {
         let sandbox = self.sandbox_tools.sandbox;
         let receipt = match self.router.route(tool, text, sandbox, self.limits).await {
@@ -161,20 +190,38 @@ impl<'a> Dispatcher<'a> {
             RoutedResult::Saved(receipt) => receipt,
         };
 
-        let qualifier = if receipt.incomplete.is_some() { "the first " } else { "" };
-        let detail = format!("{qualifier}{}, for: {}", excerpt(&receipt.summary(), self.limits), self.task);
-        let entry = self.context.append_to_ledger(LedgerKind::Receipt, sandbox.id(), &receipt.saved_to, detail).await?;
+        let qualifier = if receipt.incomplete.is_some() {
+            "the first "
+        } else {
+            ""
+        };
+        let detail = format!(
+            "{qualifier}{}, for: {}",
+            excerpt(&receipt.summary(), self.limits),
+            self.task
+        );
+        let entry = self
+            .context
+            .append_to_ledger(LedgerKind::Receipt, sandbox.id(), &receipt.saved_to, detail)
+            .await?;
         lock(self.receipts).push(entry);
-        Ok(Output::ok(serde_json::to_string(&receipt).unwrap_or(receipt.saved_to)))
+        Ok(Output::ok(
+            serde_json::to_string(&receipt).unwrap_or(receipt.saved_to),
+        ))
     }
 }
 
-/// Returns whether a built-in tool's error is the model's to deal with, so that the delegation can continue.
+/// Returns whether a built-in tool's error is the model's to deal with, so that the delegation can
+/// continue.
 fn is_recoverable(error: &Error) -> bool {
-    matches!(error, Error::NoSkill(_) | Error::Sandbox(SandboxError::Exceeded { .. } | SandboxError::Failed(_)))
+    matches!(
+        error,
+        Error::NoSkill(_) | Error::Sandbox(SandboxError::Exceeded { .. } | SandboxError::Failed(_))
+    )
 }
 
-/// Returns the `arguments` field of a `call_tool` call, or `None` if it is malformed. Models send either an object or a string of JSON.
+/// Returns the `arguments` field of a `call_tool` call, or `None` if it is malformed. Models send
+/// either an object or a string of JSON.
 fn nested_arguments(arguments: &Arguments) -> Option<Arguments> {
     match arguments.get("arguments") {
         None | Some(Value::Null) => Some(Arguments::new()),

@@ -1,6 +1,8 @@
-//! This module decides whether a tool's result goes to the model inline, or is saved to a file in the sandbox. For a saved result, the model gets a *receipt* with the file's path and shape.
+//! This module decides whether a tool's result goes to the model inline, or is saved to a file in
+//! the sandbox. For a saved result, the model gets a *receipt* with the file's path and shape.
 //!
-//! Only size decides. The model is given no choice, because a model that can choose saves everything, reads nothing back, and then asks again.
+//! Only size decides. The model is given no choice, because a model that can choose saves
+//! everything, reads nothing back, and then asks again.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -37,20 +39,30 @@ struct TruncatedResult {
 }
 
 impl ResultRouter {
-    /// Returns `text` inline if it is small and the delegation's inline budget allows. Otherwise saves it to a file, and returns a receipt.
+    /// Returns `text` inline if it is small and the delegation's inline budget allows. Otherwise
+    /// saves it to a file, and returns a receipt.
     ///
     /// If the file cannot be written, the start of the result is returned inline.
-    pub(super) async fn route(&self, tool: &str, text: String, sandbox: &dyn Sandbox, limits: &Limits) -> RoutedResult {
+    pub(super) async fn route(
+        &self,
+        tool: &str,
+        text: String,
+        sandbox: &dyn Sandbox,
+        limits: &Limits,
+    ) -> RoutedResult {
         let rows = JsonRows::find(&text, limits.size(FILE_ROWS));
         let row_count = rows.as_ref().map_or(0, |rows| rows.count);
-        let is_small = limits.check(INLINE_ROWS, row_count).is_ok() && limits.check(INLINE_BYTES, text.len()).is_ok();
+        let is_small = limits.check(INLINE_ROWS, row_count).is_ok()
+            && limits.check(INLINE_BYTES, text.len()).is_ok();
         if is_small && self.try_count_inline(&text, limits) {
             return RoutedResult::Inline(text);
         }
 
         let path = result_path(tool, if rows.is_some() { "json" } else { "txt" });
         let truncated = truncate_for_file(&text, rows.as_ref(), limits);
-        let content = truncated.as_ref().map_or(&text, |truncated| &truncated.text);
+        let content = truncated
+            .as_ref()
+            .map_or(&text, |truncated| &truncated.text);
         if let Err(error) = sandbox.write_file(&path, content.as_bytes()).await {
             let cause = excerpt(&error.to_string(), limits);
             let start = inline_prefix(&text, rows, limits);
@@ -65,12 +77,15 @@ impl ResultRouter {
         RoutedResult::Saved(receipt)
     }
 
-    /// Counts text that goes to the model even when the budget is spent, such as the output of its own code, without which it could not work.
+    /// Counts text that goes to the model even when the budget is spent, such as the output of its
+    /// own code, without which it could not work.
     pub(super) fn count_inline(&self, text: &str) {
-        self.inline_tokens.fetch_add(estimate_tokens(text.len()), Relaxed);
+        self.inline_tokens
+            .fetch_add(estimate_tokens(text.len()), Relaxed);
     }
 
-    /// Returns whether `text` fits in the inline budget, of which 0 means no limit. It is counted either way, so that once the budget is exceeded all later results go to files.
+    /// Returns whether `text` fits in the inline budget, of which 0 means no limit. It is counted
+    /// either way, so that once the budget is exceeded all later results go to files.
     fn try_count_inline(&self, text: &str, limits: &Limits) -> bool {
         if limits.get(INLINE_TOKENS) == 0 {
             return true;
@@ -83,21 +98,39 @@ impl ResultRouter {
 
 fn result_path(tool: &str, extension: &str) -> String {
     let name = sanitize_name(tool);
-    format!("{RESULTS_DIR}/{}-{:08x}.{extension}", prefix(&name, MAX_FILE_STEM_BYTES), fastrand::u32(..))
+    format!(
+        "{RESULTS_DIR}/{}-{:08x}.{extension}",
+        prefix(&name, MAX_FILE_STEM_BYTES),
+        fastrand::u32(..)
+    )
 }
 
 /// Returns as much of the start of a result as may go inline.
 fn inline_prefix(text: &str, rows: Option<JsonRows<'_>>, limits: &Limits) -> String {
     let max_bytes = limits.size(INLINE_BYTES);
-    let Some(mut rows) = rows else { return truncate(text, max_bytes) };
+    let Some(mut rows) = rows else {
+        return truncate(text, max_bytes);
+    };
     rows.kept.truncate(limits.size(INLINE_ROWS));
-    format!("{}\n[there were {} rows]", rows.to_json_within(max_bytes), rows.count)
+    format!(
+        "{}\n[there were {} rows]",
+        rows.to_json_within(max_bytes),
+        rows.count
+    )
 }
 
-/// Truncates a result that is too large even for a file, or returns `None` if it fits. Rows remain valid JSON.
-fn truncate_for_file(text: &str, rows: Option<&JsonRows<'_>>, limits: &Limits) -> Option<TruncatedResult> {
+/// Truncates a result that is too large even for a file, or returns `None` if it fits. Rows remain
+/// valid JSON.
+fn truncate_for_file(
+    text: &str,
+    rows: Option<&JsonRows<'_>>,
+    limits: &Limits,
+) -> Option<TruncatedResult> {
     let row_count = rows.map_or(0, |rows| rows.count);
-    let Err(exceeded) = limits.check(FILE_ROWS, row_count).and_then(|()| limits.check(FILE_BYTES, text.len())) else {
+    let Err(exceeded) = limits
+        .check(FILE_ROWS, row_count)
+        .and_then(|()| limits.check(FILE_BYTES, text.len()))
+    else {
         return None;
     };
 

@@ -1,6 +1,8 @@
-//! This module decides which of the permitted tools are advertised to a sub-agent, and lets it discover the others.
+//! This module decides which of the permitted tools are advertised to a sub-agent, and lets it
+//! discover the others.
 //!
-//! Its purpose is to save tokens, and it is not a security boundary. Which tools are permitted is decided earlier, when the [`ToolCatalog`] is built.
+//! Its purpose is to save tokens, and it is not a security boundary. Which tools are permitted is
+//! decided earlier, when the [`ToolCatalog`] is built.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -26,7 +28,8 @@ pub(super) enum Discovery {
     None,
 }
 
-/// The tool servers' tools, as one delegation sees them. Tools are identified by their index in the catalog.
+/// The tool servers' tools, as one delegation sees them. Tools are identified by their index in the
+/// catalog.
 pub(super) struct ToolSet<'a> {
     catalog: ToolCatalog,
     skills: &'a Skills,
@@ -62,20 +65,29 @@ struct SearchEntry<'a> {
 
 impl<'a> From<&'a PermittedTool> for SearchEntry<'a> {
     fn from(tool: &'a PermittedTool) -> Self {
-        Self { name: &tool.spec.name, description: &tool.spec.description, schema: Some(&tool.spec.schema) }
+        Self {
+            name: &tool.spec.name,
+            description: &tool.spec.description,
+            schema: Some(&tool.spec.schema),
+        }
     }
 }
 
 impl<'a> From<&'a Skill> for SearchEntry<'a> {
     fn from(skill: &'a Skill) -> Self {
-        Self { name: &skill.name, description: &skill.description, schema: None }
+        Self {
+            name: &skill.name,
+            description: &skill.description,
+            schema: None,
+        }
     }
 }
 
 impl<'a> ToolSet<'a> {
     /// Advertises every permitted tool that matches one of the `wanted` names or globs.
     ///
-    /// With `progressive_disclosure`, other tools are found only by loading a skill. Without it, the model can search them all.
+    /// With `progressive_disclosure`, other tools are found only by loading a skill. Without it,
+    /// the model can search them all.
     pub(super) fn new(
         catalog: ToolCatalog,
         wanted: &[&str],
@@ -83,7 +95,10 @@ impl<'a> ToolSet<'a> {
         skills: &'a Skills,
         limits: &'a Limits,
     ) -> Self {
-        let advertised: BTreeSet<_> = wanted.iter().flat_map(|pattern| catalog.matching(pattern)).collect();
+        let advertised: BTreeSet<_> = wanted
+            .iter()
+            .flat_map(|pattern| catalog.matching(pattern))
+            .collect();
         let discovery = if progressive_disclosure && !skills.all().is_empty() {
             Discovery::Skills
         } else if !progressive_disclosure && advertised.len() < catalog.tools.len() {
@@ -91,20 +106,39 @@ impl<'a> ToolSet<'a> {
         } else {
             Discovery::None
         };
-        Self { catalog, skills, limits, discovery, advertised, unlocked: Mutex::default() }
+        Self {
+            catalog,
+            skills,
+            limits,
+            discovery,
+            advertised,
+            unlocked: Mutex::default(),
+        }
     }
 
     /// Returns the descriptions of the advertised tools, followed by those of the discovery tools.
     pub(super) fn specs(&self) -> Vec<ToolSpec> {
-        let mut specs: Vec<_> = self.advertised.iter().map(|&index| self.catalog.tools[index].spec.clone()).collect();
+        let mut specs: Vec<_> = self
+            .advertised
+            .iter()
+            .map(|&index| self.catalog.tools[index].spec.clone())
+            .collect();
         let query = [Parameter::string("query", "A few words")];
         match self.discovery {
             Discovery::None => return specs,
-            Discovery::Search => specs.push(ToolSpec::new("find_tools", "Search for more tools.", &query)),
+            Discovery::Search => specs.push(ToolSpec::new(
+                "find_tools",
+                "Search for more tools.",
+                &query,
+            )),
             Discovery::Skills => {
                 let name = [Parameter::string("name", "The skill's name")];
                 specs.extend([
-                    ToolSpec::new("find_skills", "Search for a skill: instructions, and the tools for them.", &query),
+                    ToolSpec::new(
+                        "find_skills",
+                        "Search for a skill: instructions, and the tools for them.",
+                        &query,
+                    ),
                     ToolSpec::new("load_skill", "Read a skill, and unlock its tools.", &name),
                 ]);
             }
@@ -113,13 +147,22 @@ impl<'a> ToolSet<'a> {
             Parameter::string("name", "The tool's name"),
             Parameter::optional_object("arguments", "As its schema says"),
         ];
-        specs.push(ToolSpec::new("call_tool", "Call a tool that you have found.", &parameters));
+        specs.push(ToolSpec::new(
+            "call_tool",
+            "Call a tool that you have found.",
+            &parameters,
+        ));
         specs
     }
 
     /// Returns the tool called `name`, if this delegation may call it.
     pub(super) fn callable_tool(&self, name: &str) -> Result<&PermittedTool, ToolLookupError> {
-        let Some(index) = self.catalog.tools.iter().position(|tool| tool.is_named(name)) else {
+        let Some(index) = self
+            .catalog
+            .tools
+            .iter()
+            .position(|tool| tool.is_named(name))
+        else {
             return Err(self.not_in_catalog(name));
         };
         let is_callable = self.discovery == Discovery::Search
@@ -133,7 +176,11 @@ impl<'a> ToolSet<'a> {
 
     /// Returns a sentence that says why no permitted tool matches `pattern`, or `None` if one does.
     pub(super) fn explain_no_match(&self, pattern: &str) -> Option<String> {
-        if self.catalog.matching(pattern).is_empty() { Some(self.not_in_catalog(pattern).to_string()) } else { None }
+        if self.catalog.matching(pattern).is_empty() {
+            Some(self.not_in_catalog(pattern).to_string())
+        } else {
+            None
+        }
     }
 
     fn not_in_catalog(&self, name: &str) -> ToolLookupError {
@@ -155,10 +202,14 @@ impl<'a> ToolSet<'a> {
         self.search(query, self.skills.all().iter().map(SearchEntry::from))
     }
 
-    /// Ranks entries by how many of the query's words are in their name or description. An empty query matches everything.
+    /// Ranks entries by how many of the query's words are in their name or description. An empty
+    /// query matches everything.
     fn search<'e>(&self, query: &str, entries: impl Iterator<Item = SearchEntry<'e>>) -> String {
         let query = query.to_lowercase();
-        let words: BTreeSet<_> = query.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let words: BTreeSet<_> = query
+            .split(|c: char| !c.is_alphanumeric())
+            .filter(|word| !word.is_empty())
+            .collect();
 
         let mut hits = Vec::new();
         for entry in entries {
@@ -184,18 +235,30 @@ impl<'a> ToolSet<'a> {
         json
     }
 
-    /// Unlocks the tools that `skill` declares. Returns a text that lists them and names any that are unavailable, so that the model need not find out by trial and error.
+    /// Unlocks the tools that `skill` declares. Returns a text that lists them and names any that
+    /// are unavailable, so that the model need not find out by trial and error.
     pub(super) fn unlock(&self, skill: &Skill) -> String {
         if skill.tools.is_empty() {
             return "This skill declares no tools: follow it with those that you have.".into();
         }
-        let indexes: BTreeSet<_> = skill.tools.iter().flat_map(|pattern| self.catalog.matching(pattern)).collect();
-        let entries = indexes.iter().map(|&index| SearchEntry::from(&self.catalog.tools[index]));
+        let indexes: BTreeSet<_> = skill
+            .tools
+            .iter()
+            .flat_map(|pattern| self.catalog.matching(pattern))
+            .collect();
+        let entries = indexes
+            .iter()
+            .map(|&index| SearchEntry::from(&self.catalog.tools[index]));
         let tools: Value = entries.map(|entry| self.entry_to_json(&entry)).collect();
         lock(&self.unlocked).extend(indexes);
 
         let mut lines = vec![format!("Its tools, for call_tool: {tools}")];
-        lines.extend(skill.tools.iter().filter_map(|pattern| self.explain_no_match(pattern)));
+        lines.extend(
+            skill
+                .tools
+                .iter()
+                .filter_map(|pattern| self.explain_no_match(pattern)),
+        );
         lines.join("\n")
     }
 }

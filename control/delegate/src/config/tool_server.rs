@@ -1,4 +1,5 @@
-//! This module defines the `[[delegate.tool_server]]` entries, and which of a server's tools the sub-agent may call.
+//! This module defines the `[[delegate.tool_server]]` entries, and which of a server's tools the
+//! sub-agent may call.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +20,8 @@ pub struct ToolServer {
     pub name: String,
     /// The way in which weir connects to the server.
     pub transport: Transport,
-    /// The exact names of tools that change nothing, although the server does not mark them as read-only.
+    /// The exact names of tools that change nothing, although the server does not mark them as
+    /// read-only.
     pub treat_as_read_only: Vec<String>,
     allow: Option<GlobSet>,
     deny: GlobSet,
@@ -47,12 +49,20 @@ pub enum Transport {
 impl ToolServer {
     /// Describes a server whose read-only tools are all permitted.
     pub fn new(name: impl Into<String>, transport: Transport) -> Self {
-        Self { name: name.into(), transport, treat_as_read_only: Vec::new(), allow: None, deny: GlobSet::empty() }
+        Self {
+            name: name.into(),
+            transport,
+            treat_as_read_only: Vec::new(),
+            allow: None,
+            deny: GlobSet::empty(),
+        }
     }
 
-    /// Returns whether the sub-agent may call `tool`. It cannot stop to ask a person, so it gets no tool that may write.
+    /// Returns whether the sub-agent may call `tool`. It cannot stop to ask a person, so it gets no
+    /// tool that may write.
     pub(crate) fn permits(&self, tool: &str, marked_read_only: bool) -> bool {
-        let is_read_only = marked_read_only || self.treat_as_read_only.iter().any(|name| name == tool);
+        let is_read_only =
+            marked_read_only || self.treat_as_read_only.iter().any(|name| name == tool);
         let is_allowed = self.allow.as_ref().is_none_or(|allow| allow.is_match(tool));
         is_read_only && is_allowed && !self.deny.is_match(tool)
     }
@@ -92,14 +102,24 @@ impl TryFrom<ToolServerEntry> for ToolServer {
     fn try_from(entry: ToolServerEntry) -> Result<Self, EntryError> {
         // The first `__` in `NAME__TOOL` must be the separator.
         let name = entry.name;
-        if name.is_empty() || sanitize_name(&name) != name || name.contains("__") || name.ends_with('_') {
+        if name.is_empty()
+            || sanitize_name(&name) != name
+            || name.contains("__")
+            || name.ends_with('_')
+        {
             return Err(EntryError::Name);
         }
         let transport = match (entry.command, entry.url) {
             (Some(command), None) if !command.is_empty() && entry.token.is_none() => {
-                Transport::Stdio { command, env: entry.env.unwrap_or_default() }
+                Transport::Stdio {
+                    command,
+                    env: entry.env.unwrap_or_default(),
+                }
             }
-            (None, Some(url)) if entry.env.is_none() => Transport::Http { url, token: entry.token },
+            (None, Some(url)) if entry.env.is_none() => Transport::Http {
+                url,
+                token: entry.token,
+            },
             _ => return Err(EntryError::Transport),
         };
         let allow = match &entry.allow {
@@ -107,7 +127,13 @@ impl TryFrom<ToolServerEntry> for ToolServer {
             None => None,
         };
         let deny = compile_globs(&entry.deny)?;
-        Ok(Self { name, transport, treat_as_read_only: entry.treat_as_read_only, allow, deny })
+        Ok(Self {
+            name,
+            transport,
+            treat_as_read_only: entry.treat_as_read_only,
+            allow,
+            deny,
+        })
     }
 }
 

@@ -1,4 +1,5 @@
-//! This module defines the tools that an MCP host gets. A shell is not among them, because open-ended exploration is what delegation is for.
+//! This module defines the tools that an MCP host gets. A shell is not among them, because
+//! open-ended exploration is what delegation is for.
 
 use std::sync::Arc;
 
@@ -14,7 +15,9 @@ use crate::sandbox_tools::{
 };
 use crate::state::DelegatorState;
 use crate::text::ellipsize;
-use crate::tool::{Arguments, Output, Parameter, ToolSpec, optional_string, required_string, string_list};
+use crate::tool::{
+    Arguments, Output, Parameter, ToolSpec, optional_string, required_string, string_list,
+};
 use crate::turn::Turn;
 
 /// A tool that the MCP server offers.
@@ -30,7 +33,9 @@ pub(super) enum HostTool {
 
 /// Returns the tools that this conversation's caller may use.
 pub(super) fn offered(conversation: &Conversation) -> impl Iterator<Item = HostTool> {
-    HostTool::ALL.into_iter().filter(|tool| conversation.access.allowed && tool.is_enabled(&conversation.state))
+    HostTool::ALL
+        .into_iter()
+        .filter(|tool| conversation.access.allowed && tool.is_enabled(&conversation.state))
 }
 
 /// Returns the response to `tools/list`.
@@ -43,7 +48,8 @@ pub(super) async fn list(conversation: &Conversation) -> Vec<Tool> {
             spec.description += &describe_server_tools(&conversation.state).await;
         }
 
-        // The sandbox isolates every effect, so no tool is marked destructive, and the host need not ask its user.
+        // The sandbox isolates every effect, so no tool is marked destructive, and the host need
+        // not ask its user.
         let uses_tool_servers = tool == HostTool::Delegate && !config.tool_servers.is_empty();
         let annotations = ToolAnnotations::new()
             .read_only(matches!(tool, HostTool::ReadFile | HostTool::ListFiles))
@@ -55,17 +61,27 @@ pub(super) async fn list(conversation: &Conversation) -> Vec<Tool> {
     tools
 }
 
-/// Returns a sentence that lists the names that `sandbox__delegate` accepts in `tools`. The host's model has no other way to learn them.
+/// Returns a sentence that lists the names that `sandbox__delegate` accepts in `tools`. The host's
+/// model has no other way to learn them.
 async fn describe_server_tools(state: &Arc<DelegatorState>) -> String {
     if state.config.model.is_none() {
         return format!(" Not usable yet: {}.", Error::NoModel);
     }
-    let mut names: Vec<_> = state.config.tool_servers.iter().map(|server| format!("{}__*", server.name)).collect();
+    let mut names: Vec<_> = state
+        .config
+        .tool_servers
+        .iter()
+        .map(|server| format!("{}__*", server.name))
+        .collect();
 
-    // The listing is a separate task, so that a slow server goes on connecting without delaying the host's start.
+    // The listing is a separate task, so that a slow server goes on connecting without delaying the
+    // host's start.
     let task_state = Arc::clone(state);
     let listing = tokio::spawn(async move { task_state.servers.catalog().await });
-    if let Ok(Ok(catalog)) = Deadline::total(state.limits(), LISTING_WAIT).run(listing).await {
+    if let Ok(Ok(catalog)) = Deadline::total(state.limits(), LISTING_WAIT)
+        .run(listing)
+        .await
+    {
         names.extend(catalog.tools.into_iter().map(|tool| tool.spec.name));
     }
 
@@ -77,8 +93,14 @@ async fn describe_server_tools(state: &Arc<DelegatorState>) -> String {
 }
 
 impl HostTool {
-    const ALL: [Self; 6] =
-        [Self::Delegate, Self::RunPython, Self::ReadFile, Self::WriteFile, Self::ListFiles, Self::RunScript];
+    const ALL: [Self; 6] = [
+        Self::Delegate,
+        Self::RunPython,
+        Self::ReadFile,
+        Self::WriteFile,
+        Self::ListFiles,
+        Self::RunScript,
+    ];
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -94,13 +116,17 @@ impl HostTool {
     fn is_enabled(self, state: &DelegatorState) -> bool {
         match self {
             Self::Delegate => true,
-            Self::RunPython | Self::ReadFile | Self::WriteFile | Self::ListFiles => state.config.direct_tools,
+            Self::RunPython | Self::ReadFile | Self::WriteFile | Self::ListFiles => {
+                state.config.direct_tools
+            }
             Self::RunScript => state.skills.all().iter().any(|skill| skill.has_scripts()),
         }
     }
 
     fn spec(self) -> ToolSpec {
-        let spec = |description, parameters: &[Parameter]| ToolSpec::new(self.name(), description, parameters);
+        let spec = |description, parameters: &[Parameter]| {
+            ToolSpec::new(self.name(), description, parameters)
+        };
         match self {
             Self::Delegate => spec(
                 "Hand a task to a sub-agent. It calls read-only tools, keeps large \
@@ -113,13 +139,23 @@ impl HostTool {
                 ],
             ),
             Self::RunPython => spec(PYTHON_DESCRIPTION, &[CODE_PARAMETER]),
-            Self::ReadFile => spec("Read a text file in this conversation's sandbox.", &[PATH_PARAMETER]),
+            Self::ReadFile => spec(
+                "Read a text file in this conversation's sandbox.",
+                &[PATH_PARAMETER],
+            ),
             Self::WriteFile => spec(
                 "Write a text file in this conversation's sandbox. \
                  Later delegations are told of it.",
-                &[PATH_PARAMETER, CONTENT_PARAMETER, Parameter::optional_string("purpose", "What it holds")],
+                &[
+                    PATH_PARAMETER,
+                    CONTENT_PARAMETER,
+                    Parameter::optional_string("purpose", "What it holds"),
+                ],
             ),
-            Self::ListFiles => spec("List a directory in this conversation's sandbox.", &[DIRECTORY_PARAMETER]),
+            Self::ListFiles => spec(
+                "List a directory in this conversation's sandbox.",
+                &[DIRECTORY_PARAMETER],
+            ),
             Self::RunScript => spec(
                 "Run one of a skill's scripts in this conversation's sandbox.",
                 &[
@@ -152,11 +188,21 @@ impl HostTool {
             Self::RunPython => turn.run_python(required("code")?).await,
             Self::ReadFile => turn.read_file(required("path")?).await,
             Self::WriteFile => {
-                turn.write_file(required("path")?, required("content")?.as_bytes(), optional("purpose")?).await
+                turn.write_file(
+                    required("path")?,
+                    required("content")?.as_bytes(),
+                    optional("purpose")?,
+                )
+                .await
             }
             Self::ListFiles => turn.list_files(optional("path")?).await,
             Self::RunScript => {
-                turn.run_script(required("skill")?, required("script")?, &string_list(&arguments, "args")?).await
+                turn.run_script(
+                    required("skill")?,
+                    required("script")?,
+                    &string_list(&arguments, "args")?,
+                )
+                .await
             }
         }
     }

@@ -1,4 +1,6 @@
-//! This module divides an MCP session into *turns*, the periods of use between which the sandbox is suspended. MCP has no turns, so one begins with the first call, and ends when no call has been made for `delegate.turn_idle`.
+//! This module divides an MCP session into *turns*, the periods of use between which the sandbox is
+//! suspended. MCP has no turns, so one begins with the first call, and ends when no call has been
+//! made for `delegate.turn_idle`.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -38,13 +40,20 @@ struct ActiveCall<'a>(&'a watch::Sender<usize>);
 
 impl TurnTracker {
     pub(super) fn new(conversation: Conversation) -> Self {
-        Self { conversation, state: Mutex::new(TurnState::Idle), active_calls: watch::Sender::new(0) }
+        Self {
+            conversation,
+            state: Mutex::new(TurnState::Idle),
+            active_calls: watch::Sender::new(0),
+        }
     }
 
     /// Admits one call, and returns the current turn. If there is none, this begins one.
     pub(super) async fn enter(&self) -> Result<TurnGuard<'_>, Error> {
         let active_call = ActiveCall::new(&self.active_calls);
-        self.conversation.state.limits().check(HOST_CALLS, *self.active_calls.borrow())?;
+        self.conversation
+            .state
+            .limits()
+            .check(HOST_CALLS, *self.active_calls.borrow())?;
 
         let mut state = self.state.lock().await;
         let turn = match &*state {
@@ -53,19 +62,28 @@ impl TurnTracker {
             TurnState::Closed => return Err(Error::Ended),
         };
         *state = TurnState::Active(Arc::clone(&turn));
-        Ok(TurnGuard { turn, _active_call: active_call })
+        Ok(TurnGuard {
+            turn,
+            _active_call: active_call,
+        })
     }
 
-    /// Ends each turn once it has been idle for `delegate.turn_idle`. This runs until its task is aborted.
+    /// Ends each turn once it has been idle for `delegate.turn_idle`. This runs until its task is
+    /// aborted.
     ///
-    /// A turn that is attached to another process's sandbox ends as soon as its last call does. The sandbox's owner is waiting for that, and the owner may be gone by the next call.
+    /// A turn that is attached to another process's sandbox ends as soon as its last call does. The
+    /// sandbox's owner is waiting for that, and the owner may be gone by the next call.
     pub(super) async fn end_idle_turns(self: Arc<Self>) {
         let idle_timeout = self.conversation.state.limits().time(TURN_IDLE);
         let mut active_calls = self.active_calls.subscribe();
         loop {
             if *active_calls.borrow_and_update() == 0 {
                 let may_idle = !self.is_attached().await;
-                if may_idle && tokio::time::timeout(idle_timeout, active_calls.changed()).await.is_ok() {
+                if may_idle
+                    && tokio::time::timeout(idle_timeout, active_calls.changed())
+                        .await
+                        .is_ok()
+                {
                     // A call began before the timeout.
                     continue;
                 }
@@ -94,11 +112,14 @@ impl TurnTracker {
 
     async fn end_turn_if_unused(&self) {
         let mut state = self.state.lock().await;
-        let TurnState::Active(turn) = &*state else { return };
+        let TurnState::Active(turn) = &*state else {
+            return;
+        };
         if *self.active_calls.borrow() > 0 {
             return;
         }
-        // There is no call to return an error to. The sandbox's id stays stored, and the next turn takes the sandbox as it is.
+        // There is no call to return an error to. The sandbox's id stays stored, and the next turn
+        // takes the sandbox as it is.
         if turn.context.finish(TurnOutcome::Succeeded).await.is_err() {
             tracing::warn!("an idle turn did not end cleanly");
         }

@@ -9,15 +9,24 @@ use crate::tool::ToolSpec;
 /// The value of the `anthropic-version` header.
 pub(super) const API_VERSION: &str = "2023-06-01";
 const DEFAULT_BASE_URL: &str = "https://api.anthropic.com";
-const USAGE_KEYS: [&str; 4] =
-    ["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens"];
+const USAGE_KEYS: [&str; 4] = [
+    "input_tokens",
+    "cache_creation_input_tokens",
+    "cache_read_input_tokens",
+    "output_tokens",
+];
 
-/// Returns the endpoint's URL. Anthropic's SDKs take a base URL without `/v1` and other servers document one with it, so both are accepted.
+/// Returns the endpoint's URL. Anthropic's SDKs take a base URL without `/v1` and other servers
+/// document one with it, so both are accepted.
 pub(super) fn url(base_url: Option<&str>) -> String {
-    format!("{}/v1/messages", base_url.unwrap_or(DEFAULT_BASE_URL).trim_end_matches("/v1"))
+    format!(
+        "{}/v1/messages",
+        base_url.unwrap_or(DEFAULT_BASE_URL).trim_end_matches("/v1")
+    )
 }
 
-/// Builds a request's body. User and assistant messages must alternate, so all of an exchange's results go into one user message.
+/// Builds a request's body. User and assistant messages must alternate, so all of an exchange's
+/// results go into one user message.
 pub(super) fn request(model: &str, max_tokens: u64, prompt: &Prompt<'_>) -> Value {
     let mut messages = Vec::new();
     let mut user_blocks = vec![text_block(prompt.task)];
@@ -27,7 +36,8 @@ pub(super) fn request(model: &str, max_tokens: u64, prompt: &Prompt<'_>) -> Valu
         user_blocks = result_blocks(exchange);
     }
 
-    // This API caches a prompt only up to an explicit marker. The note changes with every call, so it comes after the marker.
+    // This API caches a prompt only up to an explicit marker. The note changes with every call, so
+    // it comes after the marker.
     if let Some(last) = user_blocks.last_mut() {
         last["cache_control"] = json!({"type": "ephemeral"});
     }
@@ -66,7 +76,10 @@ fn result_blocks(exchange: &Exchange) -> Vec<Value> {
 
 /// Parses a response's body.
 pub(super) fn parse_reply(body: &Value) -> Result<ModelReply, ModelError> {
-    let mut blocks = body["content"].as_array().ok_or(ModelError::Malformed("it has no content"))?.clone();
+    let mut blocks = body["content"]
+        .as_array()
+        .ok_or(ModelError::Malformed("it has no content"))?
+        .clone();
     let mut text = String::new();
     let mut calls = Vec::new();
     for block in &mut blocks {
@@ -85,13 +98,24 @@ pub(super) fn parse_reply(body: &Value) -> Result<ModelReply, ModelError> {
     })
 }
 
-/// Parses a `tool_use` block. An input that is not an object is replaced with `{}` in the block, because the API would reject it when it is sent back.
+/// Parses a `tool_use` block. An input that is not an object is replaced with `{}` in the block,
+/// because the API would reject it when it is sent back.
 fn parse_call(block: &mut Value) -> Result<ToolCall, ModelError> {
-    let id = block["id"].as_str().ok_or(ModelError::Malformed("a tool call has no id"))?.into();
-    let name = block["name"].as_str().ok_or(ModelError::Malformed("a tool call has no name"))?.into();
+    let id = block["id"]
+        .as_str()
+        .ok_or(ModelError::Malformed("a tool call has no id"))?
+        .into();
+    let name = block["name"]
+        .as_str()
+        .ok_or(ModelError::Malformed("a tool call has no name"))?
+        .into();
     let arguments = block["input"].as_object().cloned();
     if arguments.is_none() {
         block["input"] = json!({});
     }
-    Ok(ToolCall { id, name, arguments })
+    Ok(ToolCall {
+        id,
+        name,
+        arguments,
+    })
 }

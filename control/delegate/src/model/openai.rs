@@ -1,4 +1,5 @@
-//! This module builds requests for OpenAI's Chat Completions API, and parses its responses. Most local model servers speak this API too.
+//! This module builds requests for OpenAI's Chat Completions API, and parses its responses. Most
+//! local model servers speak this API too.
 
 use serde_json::{Value, json};
 
@@ -15,8 +16,10 @@ pub(super) fn url(base_url: Option<&str>) -> String {
 
 /// Builds a request's body.
 pub(super) fn request(model: &str, max_tokens: u64, prompt: &Prompt<'_>) -> Value {
-    let mut messages =
-        vec![json!({"role": "system", "content": prompt.system}), json!({"role": "user", "content": prompt.task})];
+    let mut messages = vec![
+        json!({"role": "system", "content": prompt.system}),
+        json!({"role": "user", "content": prompt.task}),
+    ];
     for exchange in prompt.exchanges {
         messages.push(exchange.reply.message.clone());
         for (call, output) in exchange.calls_with_results() {
@@ -46,7 +49,10 @@ fn tool_definition(spec: &ToolSpec) -> Value {
 /// Parses a response's body.
 pub(super) fn parse_reply(body: &Value) -> Result<ModelReply, ModelError> {
     let choice = &body["choices"][0];
-    let mut message = choice["message"].as_object().ok_or(ModelError::Malformed("it has no message"))?.clone();
+    let mut message = choice["message"]
+        .as_object()
+        .ok_or(ModelError::Malformed("it has no message"))?
+        .clone();
     message.insert("role".into(), "assistant".into());
 
     let calls = match message.get_mut("tool_calls") {
@@ -55,9 +61,16 @@ pub(super) fn parse_reply(body: &Value) -> Result<ModelReply, ModelError> {
         Some(_) => return Err(ModelError::Malformed("its tool_calls are not a list")),
     };
     let text = match message.get("content") {
-        Some(Value::Array(parts)) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+        Some(Value::Array(parts)) => parts
+            .iter()
+            .filter_map(|part| part["text"].as_str())
+            .collect(),
         Some(Value::String(text)) => text.clone(),
-        _ => message.get("refusal").and_then(Value::as_str).unwrap_or_default().into(),
+        _ => message
+            .get("refusal")
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .into(),
     };
     Ok(ModelReply {
         message: message.into(),
@@ -70,9 +83,13 @@ pub(super) fn parse_reply(body: &Value) -> Result<ModelReply, ModelError> {
 
 /// Parses one element of `tool_calls`.
 ///
-/// It also repairs the element where a server would reject it when it is sent back: a missing id, or arguments that are not a string holding a JSON object.
+/// It also repairs the element where a server would reject it when it is sent back: a missing id,
+/// or arguments that are not a string holding a JSON object.
 fn parse_call(call: &mut Value) -> Result<ToolCall, ModelError> {
-    let name = call["function"]["name"].as_str().ok_or(ModelError::Malformed("a tool call has no name"))?.to_owned();
+    let name = call["function"]["name"]
+        .as_str()
+        .ok_or(ModelError::Malformed("a tool call has no name"))?
+        .to_owned();
     let id = match call["id"].as_str() {
         Some(id) if !id.is_empty() => id.to_owned(),
         _ => format!("call_{:08x}", fastrand::u32(..)),
@@ -83,7 +100,11 @@ fn parse_call(call: &mut Value) -> Result<ToolCall, ModelError> {
     if let Some(json) = raw_arguments.as_str()
         && let Ok(arguments) = serde_json::from_str(json)
     {
-        return Ok(ToolCall { id, name, arguments: Some(arguments) });
+        return Ok(ToolCall {
+            id,
+            name,
+            arguments: Some(arguments),
+        });
     }
     let arguments = match &*raw_arguments {
         Value::Null => Some(Arguments::new()),
@@ -91,6 +112,12 @@ fn parse_call(call: &mut Value) -> Result<ToolCall, ModelError> {
         Value::Object(arguments) => Some(arguments.clone()),
         _ => None,
     };
-    *raw_arguments = Value::Object(arguments.clone().unwrap_or_default()).to_string().into();
-    Ok(ToolCall { id, name, arguments })
+    *raw_arguments = Value::Object(arguments.clone().unwrap_or_default())
+        .to_string()
+        .into();
+    Ok(ToolCall {
+        id,
+        name,
+        arguments,
+    })
 }

@@ -1,4 +1,5 @@
-//! This module defines prompts and replies in a form that does not depend on the model's wire format.
+//! This module defines prompts and replies in a form that does not depend on the model's wire
+//! format.
 
 use serde_json::Value;
 
@@ -6,7 +7,8 @@ use crate::tool::{Arguments, Output, ToolSpec};
 
 /// One request to the model.
 ///
-/// The fields are in the order in which they are sent. What changes most often comes last, so that it does not invalidate the provider's cached prefix.
+/// The fields are in the order in which they are sent. What changes most often comes last, so that
+/// it does not invalidate the provider's cached prefix.
 pub(crate) struct Prompt<'a> {
     pub(crate) tools: &'a [ToolSpec],
     pub(crate) system: &'a str,
@@ -20,7 +22,8 @@ pub(crate) struct Prompt<'a> {
 /// One reply from the model.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct ModelReply {
-    /// The reply in the API's own form. Later requests must send it back unchanged, because it may hold signed reasoning.
+    /// The reply in the API's own form. Later requests must send it back unchanged, because it may
+    /// hold signed reasoning.
     pub(crate) message: Value,
     pub(crate) text: String,
     pub(crate) calls: Vec<ToolCall>,
@@ -55,8 +58,12 @@ impl Exchange {
     }
 }
 
-/// Adds up the token counts under `keys` in a response's `usage` object. A missing key counts as zero.
+/// Adds up the token counts under `keys` in a response's `usage` object. A missing key counts as
+/// zero.
 pub(super) fn sum_usage(usage: &Value, keys: &[&str]) -> usize {
     let counts = keys.iter().filter_map(|key| usage[key].as_u64());
-    counts.fold(0, u64::saturating_add).try_into().unwrap_or(usize::MAX)
+    counts
+        .fold(0, u64::saturating_add)
+        .try_into()
+        .unwrap_or(usize::MAX)
 }

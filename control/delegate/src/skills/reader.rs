@@ -1,4 +1,5 @@
-//! This module reads skill folders from the host's disk, within the limits on the number and size of their files.
+//! This module reads skill folders from the host's disk, within the limits on the number and size
+//! of their files.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -19,10 +20,15 @@ pub(super) struct SkillReader<'a> {
 
 impl<'a> SkillReader<'a> {
     pub(super) fn new(limits: &'a Limits) -> Self {
-        Self { limits, entries_seen: 0, bytes_read: 0 }
+        Self {
+            limits,
+            entries_seen: 0,
+            bytes_read: 0,
+        }
     }
 
-    /// Returns a folder's entries in sorted order. Hidden ones, such as `.git` and `.env`, are left out.
+    /// Returns a folder's entries in sorted order. Hidden ones, such as `.git` and `.env`, are left
+    /// out.
     pub(super) fn list_folder(&mut self, folder: &Path) -> Result<Vec<PathBuf>, Error> {
         let mut paths = Vec::new();
         for entry in fs::read_dir(folder).map_err(Error::file(folder))? {
@@ -31,7 +37,9 @@ impl<'a> SkillReader<'a> {
                 continue;
             }
             self.entries_seen += 1;
-            self.limits.check(SKILL_FILES, self.entries_seen).map_err(|exceeded| skill_error(folder, exceeded))?;
+            self.limits
+                .check(SKILL_FILES, self.entries_seen)
+                .map_err(|exceeded| skill_error(folder, exceeded))?;
             paths.push(entry.path());
         }
         paths.sort();
@@ -43,15 +51,25 @@ impl<'a> SkillReader<'a> {
         let mut files = BTreeMap::new();
         let mut pending = self.list_folder(root)?;
         while let Some(path) = pending.pop() {
-            let file_type = path.symlink_metadata().map_err(Error::file(&path))?.file_type();
+            let file_type = path
+                .symlink_metadata()
+                .map_err(Error::file(&path))?
+                .file_type();
             if file_type.is_dir() {
                 pending.extend(self.list_folder(&path)?);
                 continue;
             }
             // Links are rejected, because one could copy any of the host's files into the sandbox.
             match path.strip_prefix(root).ok().and_then(Path::to_str) {
-                Some(name) if file_type.is_file() => files.insert(name.to_owned(), self.read_file(&path)?),
-                _ => return Err(skill_error(&path, "a skill holds only folders and plain files, with UTF-8 names")),
+                Some(name) if file_type.is_file() => {
+                    files.insert(name.to_owned(), self.read_file(&path)?)
+                }
+                _ => {
+                    return Err(skill_error(
+                        &path,
+                        "a skill holds only folders and plain files, with UTF-8 names",
+                    ));
+                }
             };
         }
         Ok(files)
@@ -74,5 +92,8 @@ impl<'a> SkillReader<'a> {
 
 /// Returns an [`Error::Skill`] about `path`.
 pub(super) fn skill_error(path: &Path, cause: impl ToString) -> Error {
-    Error::Skill { path: path.into(), cause: cause.to_string() }
+    Error::Skill {
+        path: path.into(),
+        cause: cause.to_string(),
+    }
 }

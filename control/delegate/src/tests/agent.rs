@@ -1,18 +1,27 @@
-//! These tests cover the sub-agent's loop: its limits, its handling of malformed and repeated calls, and how it ends.
+//! These tests cover the sub-agent's loop: its limits, its handling of malformed and repeated
+//! calls, and how it ends.
 //!
-//! Each test scripts the replies of a mock model. `db_get` is a reply that calls a mock tool, whose arguments choose its result. More than 100 rows are saved to a file, for which the model gets a *receipt*.
+//! Each test scripts the replies of a mock model. `db_get` is a reply that calls a mock tool, whose
+//! arguments choose its result. More than 100 rows are saved to a file, for which the model gets a
+//! *receipt*.
 
 use serde_json::json;
 use weir_store::LedgerKind;
 
-use super::harness::{TestHarness, advance_clock, assert_contains, assert_lacks, default_seconds, wait_until};
+use super::harness::{
+    TestHarness, advance_clock, assert_contains, assert_lacks, default_seconds, wait_until,
+};
 use super::mock_server::{MockResponse, db_get, json_response, text_reply, tool_call, tool_calls};
 use crate::Task;
 
 #[tokio::test]
 async fn a_delegation_that_times_out_gives_its_receipts_and_work() {
     let harness = TestHarness::new(&[]).await;
-    let script = [db_get(json!({"rows": 101})), db_get(json!({"text": "a finding"})), MockResponse::Never];
+    let script = [
+        db_get(json!({"rows": 101})),
+        db_get(json!({"text": "a finding"})),
+        MockResponse::Never,
+    ];
     let time_out = async {
         wait_until(|| harness.server.state().prompts.len() == 3).await;
         advance_clock(default_seconds(weir_limits::delegate::DELEGATION_TIME)).await;
@@ -21,10 +30,19 @@ async fn a_delegation_that_times_out_gives_its_receipts_and_work() {
 
     let error = result.unwrap_err();
     let receipts = harness.ledger(LedgerKind::Receipt).await;
-    for part in ["delegate.time", "waiting for the model", &receipts[0].subject, "101 JSON rows", "a finding"] {
+    for part in [
+        "delegate.time",
+        "waiting for the model",
+        &receipts[0].subject,
+        "101 JSON rows",
+        "a finding",
+    ] {
         assert_contains(&error, part);
     }
-    assert_contains(&harness.ledger(LedgerKind::Episode).await[0].detail, "delegate.time");
+    assert_contains(
+        &harness.ledger(LedgerKind::Episode).await[0].detail,
+        "delegate.time",
+    );
     assert_eq!(harness.stored_sandbox().await.unwrap(), "s1");
     assert_eq!(harness.sandboxes.states(), ["s1 suspended"]);
 }
@@ -32,10 +50,22 @@ async fn a_delegation_that_times_out_gives_its_receipts_and_work() {
 #[tokio::test]
 async fn a_model_that_never_answers_is_stopped() {
     let harness = TestHarness::new(&[("delegate.model_calls", "3")]).await;
-    assert_eq!(harness.run([db_get(json!({})), db_get(json!({}))]).await.unwrap(), "done");
+    assert_eq!(
+        harness
+            .run([db_get(json!({})), db_get(json!({}))])
+            .await
+            .unwrap(),
+        "done"
+    );
     assert_contains(harness.last_prompt(), "this is your last reply");
 
-    assert_contains(harness.run((0..4).map(|_| db_get(json!({})))).await.unwrap_err(), "delegate.model_calls");
+    assert_contains(
+        harness
+            .run((0..4).map(|_| db_get(json!({}))))
+            .await
+            .unwrap_err(),
+        "delegate.model_calls",
+    );
     assert_eq!(harness.server.state().prompts.len(), 3);
 }
 
@@ -47,24 +77,50 @@ async fn a_task_and_its_answer_are_bounded() {
         ("model.reply_tokens", "16"),
     ])
     .await;
-    assert_contains(harness.run_task(Task::new("t".repeat(1025)), []).await.unwrap_err(), "delegate.task_bytes");
-    assert_contains(harness.run_task(Task::new(" "), []).await.unwrap_err(), "`task` is empty");
+    assert_contains(
+        harness
+            .run_task(Task::new("t".repeat(1025)), [])
+            .await
+            .unwrap_err(),
+        "delegate.task_bytes",
+    );
+    assert_contains(
+        harness.run_task(Task::new(" "), []).await.unwrap_err(),
+        "`task` is empty",
+    );
     assert!(harness.sandboxes.states().is_empty());
 
     let longest_answer = "a".repeat(256);
-    let answer = harness.run_task(Task::new("t".repeat(1024)), [text_reply(&longest_answer)]).await.unwrap();
+    let answer = harness
+        .run_task(Task::new("t".repeat(1024)), [text_reply(&longest_answer)])
+        .await
+        .unwrap();
     assert_eq!(answer, longest_answer);
-    assert_eq!(harness.run([text_reply(&"a".repeat(257))]).await.unwrap(), longest_answer + "\n[cut: 1 more bytes]");
+    assert_eq!(
+        harness.run([text_reply(&"a".repeat(257))]).await.unwrap(),
+        longest_answer + "\n[cut: 1 more bytes]"
+    );
 
     assert_eq!(harness.last_prompt()["max_completion_tokens"], 16);
-    let truncated = json_response(json!({"choices": [{"message": {"content": "half"}, "finish_reason": "length"}]}));
-    assert_contains(harness.run([truncated]).await.unwrap(), "model.reply_tokens");
+    let truncated = json_response(
+        json!({"choices": [{"message": {"content": "half"}, "finish_reason": "length"}]}),
+    );
+    assert_contains(
+        harness.run([truncated]).await.unwrap(),
+        "model.reply_tokens",
+    );
 }
 
 #[tokio::test]
 async fn calls_run_concurrently_and_are_bounded() {
-    let harness = TestHarness::new(&[("delegate.calls_at_once", "3"), ("delegate.calls_per_reply", "4")]).await;
-    let five_calls = tool_calls((0..5).map(|number| ("db__get", json!({"text": number.to_string(), "wait": true}))));
+    let harness = TestHarness::new(&[
+        ("delegate.calls_at_once", "3"),
+        ("delegate.calls_per_reply", "4"),
+    ])
+    .await;
+    let five_calls = tool_calls(
+        (0..5).map(|number| ("db__get", json!({"text": number.to_string(), "wait": true}))),
+    );
     let release_calls = async {
         wait_until(|| harness.tool_call_count() >= 3).await;
         // However long the first three calls block, the fourth does not start.
@@ -84,15 +140,26 @@ async fn calls_run_concurrently_and_are_bounded() {
 async fn malformed_calls_are_reported_to_the_model_and_then_end_the_delegation() {
     let harness = TestHarness::new(&[]).await;
     let malformed_calls = || {
-        [db_get(json!("{not json")), tool_call("run_python", json!({})), tool_call("run_python", json!({"code": 1}))]
+        [
+            db_get(json!("{not json")),
+            tool_call("run_python", json!({})),
+            tool_call("run_python", json!({"code": 1})),
+        ]
     };
     harness.run(malformed_calls()).await.unwrap();
     harness.assert_results_contain(&["not a JSON object", "`code` is missing", "must be a string"]);
 
     // A fourth malformed reply in a row exceeds the limit.
-    let script = [db_get(json!({"rows": 101}))].into_iter().chain(malformed_calls()).chain([db_get(json!([]))]);
+    let script = [db_get(json!({"rows": 101}))]
+        .into_iter()
+        .chain(malformed_calls())
+        .chain([db_get(json!([]))]);
     let error = harness.run(script).await.unwrap_err();
-    for part in ["delegate.malformed_replies", "not a JSON object", "/home/user/weir_results/db__get-"] {
+    for part in [
+        "delegate.malformed_replies",
+        "not a JSON object",
+        "/home/user/weir_results/db__get-",
+    ] {
         assert_contains(&error, part);
     }
 }
@@ -100,7 +167,8 @@ async fn malformed_calls_are_reported_to_the_model_and_then_end_the_delegation()
 #[tokio::test]
 async fn null_arguments_are_dropped_and_other_empty_ones_are_kept() {
     let harness = TestHarness::new(&[]).await;
-    let arguments = json!({"sort": null, "zero": 0, "no": false, "blank": "", "inner": {"a": null}});
+    let arguments =
+        json!({"sort": null, "zero": 0, "no": false, "blank": "", "inner": {"a": null}});
     harness.run([db_get(arguments)]).await.unwrap();
     assert_eq!(
         harness.server.state().calls[0]["arguments"],
@@ -111,11 +179,18 @@ async fn null_arguments_are_dropped_and_other_empty_ones_are_kept() {
 #[tokio::test]
 async fn a_repeated_failed_call_is_answered_from_the_cache() {
     let invalid_params = json!({"rpc": -32602});
-    let not_worth_repeating =
-        [json!({"error": "no such repo"}), invalid_params, json!({"rows": 0}), json!({"status": 422})];
+    let not_worth_repeating = [
+        json!({"error": "no such repo"}),
+        invalid_params,
+        json!({"rows": 0}),
+        json!({"status": 422}),
+    ];
     for arguments in not_worth_repeating {
         let harness = TestHarness::new(&[]).await;
-        harness.run((0..4).map(|_| db_get(arguments.clone()))).await.unwrap();
+        harness
+            .run((0..4).map(|_| db_get(arguments.clone())))
+            .await
+            .unwrap();
         let results = harness.results();
         assert_eq!(harness.tool_call_count(), 1, "{results:?}");
         assert_contains(&results[1], "already made");
@@ -127,12 +202,20 @@ async fn a_repeated_failed_call_is_answered_from_the_cache() {
 
 #[tokio::test]
 async fn a_transient_failure_is_not_cached() {
-    let texts = ["429 try again in 6.9s", "upstream said 503", "RATE_LIMITED", "timed out", "connection reset"];
+    let texts = [
+        "429 try again in 6.9s",
+        "upstream said 503",
+        "RATE_LIMITED",
+        "timed out",
+        "connection reset",
+    ];
     let mut failures = texts.map(|text| json!({"error": text})).to_vec();
     let internal_error = json!({"rpc": -32603});
     failures.extend([internal_error, json!({"status": 429})]);
     let failure_count = failures.len();
-    let each_twice = failures.into_iter().flat_map(|arguments| [db_get(arguments.clone()), db_get(arguments)]);
+    let each_twice = failures
+        .into_iter()
+        .flat_map(|arguments| [db_get(arguments.clone()), db_get(arguments)]);
 
     let harness = TestHarness::new(&[]).await;
     harness.run(each_twice).await.unwrap();
@@ -142,8 +225,15 @@ async fn a_transient_failure_is_not_cached() {
 #[tokio::test]
 async fn data_is_never_cached_and_the_cache_ends_with_its_delegation() {
     let harness = TestHarness::new(&[]).await;
-    let script =
-        || [json!({"text": "a"}), json!({"text": "a"}), json!({"rows": 101}), json!({"rows": 101}), json!({"rows": 0})];
+    let script = || {
+        [
+            json!({"text": "a"}),
+            json!({"text": "a"}),
+            json!({"rows": 101}),
+            json!({"rows": 101}),
+            json!({"rows": 0}),
+        ]
+    };
     harness.run(script().map(db_get)).await.unwrap();
     harness.run(script().map(db_get)).await.unwrap();
     assert_eq!(harness.tool_call_count(), 2 * script().len());
@@ -162,7 +252,13 @@ async fn the_sub_agent_has_five_operations_with_fixed_names() {
         tool_call("preview_file", json!({"path": "b"})),
     ];
     harness.run(script).await.unwrap();
-    let expected = ["wrote 3 bytes to /home/user/d/a", "abc", "/home/user/d:\na (3 bytes)", "1", "[no output]"];
+    let expected = [
+        "wrote 3 bytes to /home/user/d/a",
+        "abc",
+        "/home/user/d:\na (3 bytes)",
+        "1",
+        "[no output]",
+    ];
     assert_eq!(harness.results()[..5], expected);
     assert_contains(&harness.results()[5], "not found");
     assert_eq!(harness.advertised_tools(), ["db__get"]);

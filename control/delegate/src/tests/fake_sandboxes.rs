@@ -1,4 +1,5 @@
-//! This module is an in-memory implementation of `Sandboxes`. It logs every call, and can be made to fail or hang at any of them.
+//! This module is an in-memory implementation of `Sandboxes`. It logs every call, and can be made
+//! to fail or hang at any of them.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -6,8 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
 use weir_backend::{
-    BashResult, Connected, DirectoryEntry, DirectoryListing, EntryKind, FileContent, PythonResult, Sandbox,
-    SandboxError, SandboxSpec, SandboxState, SandboxSummary, Sandboxes, StartKind, async_trait,
+    BashResult, Connected, DirectoryEntry, DirectoryListing, EntryKind, FileContent, PythonResult,
+    Sandbox, SandboxError, SandboxSpec, SandboxState, SandboxSummary, Sandboxes, StartKind,
+    async_trait,
 };
 
 use crate::sandbox_tools::absolute_path;
@@ -49,36 +51,65 @@ impl FakeSandboxes {
 
     /// Returns each sandbox's id and state, such as `s1 running`.
     pub(super) fn states(&self) -> Vec<String> {
-        self.inner().sandboxes.values().map(|summary| format!("{} {}", summary.id, summary.state)).collect()
+        self.inner()
+            .sandboxes
+            .values()
+            .map(|summary| format!("{} {}", summary.id, summary.state))
+            .collect()
     }
 
     /// Returns the content of the file at `path`, in whichever sandbox has it.
     pub(super) fn file(&self, path: &str) -> String {
         let inner = self.inner();
-        let (_, content) = inner.files.iter().find(|(key, _)| key.path == path).unwrap();
+        let (_, content) = inner
+            .files
+            .iter()
+            .find(|(key, _)| key.path == path)
+            .unwrap();
         String::from_utf8(content.clone()).unwrap()
     }
 
     /// Returns the logged calls that start with `prefix`.
     pub(super) fn calls(&self, prefix: &str) -> Vec<String> {
-        self.inner().log.iter().filter(|call| call.starts_with(prefix)).cloned().collect()
+        self.inner()
+            .log
+            .iter()
+            .filter(|call| call.starts_with(prefix))
+            .cloned()
+            .collect()
     }
 
     /// Logs a call, and then hangs or fails if the test has asked for that.
     async fn record_call(&self, name: &str, subject: &str) -> Result<(), SandboxError> {
         let call = format!("{name} {subject}");
         self.inner().log.push(call.clone());
-        if self.inner().hang.take_if(|prefix| call.starts_with(*prefix)).is_some() {
+        if self
+            .inner()
+            .hang
+            .take_if(|prefix| call.starts_with(*prefix))
+            .is_some()
+        {
             std::future::pending::<()>().await;
         }
-        match self.inner().fail.take_if(|prefix| call.starts_with(*prefix)) {
-            Some(_) => Err(SandboxError::Unreachable { id: subject.into(), cause: "it timed out".into() }),
+        match self
+            .inner()
+            .fail
+            .take_if(|prefix| call.starts_with(*prefix))
+        {
+            Some(_) => Err(SandboxError::Unreachable {
+                id: subject.into(),
+                cause: "it timed out".into(),
+            }),
             None => Ok(()),
         }
     }
 
     fn state(&self, id: &str) -> Result<SandboxState, SandboxError> {
-        self.inner().sandboxes.get(id).map(|summary| summary.state).ok_or_else(|| SandboxError::Unknown(id.into()))
+        self.inner()
+            .sandboxes
+            .get(id)
+            .map(|summary| summary.state)
+            .ok_or_else(|| SandboxError::Unknown(id.into()))
     }
 
     pub(super) fn set_state(&self, id: &str, state: SandboxState) {
@@ -86,7 +117,10 @@ impl FakeSandboxes {
     }
 
     fn handle(&self, id: &str) -> Arc<dyn Sandbox> {
-        Arc::new(FakeSandbox { id: id.into(), all: self.clone() })
+        Arc::new(FakeSandbox {
+            id: id.into(),
+            all: self.clone(),
+        })
     }
 }
 
@@ -117,7 +151,10 @@ impl Sandboxes for FakeSandboxes {
             SandboxState::Broken => return Err(SandboxError::Unknown(id.into())),
         };
         self.set_state(id, SandboxState::Running);
-        Ok(Connected { backend: self.handle(id), start })
+        Ok(Connected {
+            backend: self.handle(id),
+            start,
+        })
     }
 
     async fn attach(&self, id: &str) -> Result<Arc<dyn Sandbox>, SandboxError> {
@@ -136,7 +173,8 @@ impl Sandboxes for FakeSandboxes {
         Ok(())
     }
 
-    /// Removes a sandbox in the same stages as a real backend: first its record and tags, and then its files. Each stage is logged, so that a test can interrupt it there.
+    /// Removes a sandbox in the same stages as a real backend: first its record and tags, and then
+    /// its files. Each stage is logged, so that a test can interrupt it there.
     async fn kill(&self, id: &str) -> Result<(), SandboxError> {
         self.record_call("kill", id).await?;
         self.state(id)?;
@@ -156,7 +194,10 @@ impl Sandboxes for FakeSandboxes {
 
 impl FakeSandbox {
     fn file_key(&self, path: &str) -> FileKey {
-        FileKey { sandbox: self.id.clone(), path: absolute_path(path) }
+        FileKey {
+            sandbox: self.id.clone(),
+            path: absolute_path(path),
+        }
     }
 }
 
@@ -167,18 +208,36 @@ impl Sandbox for FakeSandbox {
     }
 
     /// Echoes the code to standard output, without running it.
-    async fn run_python(&self, code: &str, _: Option<Duration>) -> Result<PythonResult, SandboxError> {
+    async fn run_python(
+        &self,
+        code: &str,
+        _: Option<Duration>,
+    ) -> Result<PythonResult, SandboxError> {
         self.all.record_call("python", code).await?;
-        Ok(PythonResult { stdout: code.into(), ..PythonResult::default() })
+        Ok(PythonResult {
+            stdout: code.into(),
+            ..PythonResult::default()
+        })
     }
 
-    async fn run_bash(&self, script: &str, _: Option<Duration>) -> Result<BashResult, SandboxError> {
+    async fn run_bash(
+        &self,
+        script: &str,
+        _: Option<Duration>,
+    ) -> Result<BashResult, SandboxError> {
         self.all.record_call("bash", script).await?;
         Ok(BashResult::default())
     }
 
-    async fn read_file(&self, path: &str, _: u64, max_bytes: u64) -> Result<FileContent, SandboxError> {
-        self.all.record_call("read", &format!("{max_bytes} {path}")).await?;
+    async fn read_file(
+        &self,
+        path: &str,
+        _: u64,
+        max_bytes: u64,
+    ) -> Result<FileContent, SandboxError> {
+        self.all
+            .record_call("read", &format!("{max_bytes} {path}"))
+            .await?;
         let content = self.all.inner().files.get(&self.file_key(path)).cloned();
         let mut bytes = content.ok_or(SandboxError::Failed(ErrorKind::NotFound.into()))?;
         let size = bytes.len() as u64;
@@ -188,7 +247,10 @@ impl Sandbox for FakeSandbox {
 
     async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), SandboxError> {
         self.all.record_call("write", path).await?;
-        self.all.inner().files.insert(self.file_key(path), content.into());
+        self.all
+            .inner()
+            .files
+            .insert(self.file_key(path), content.into());
         Ok(())
     }
 
@@ -199,7 +261,11 @@ impl Sandbox for FakeSandbox {
             if key.sandbox == self.id
                 && let Some(name) = key.path.strip_prefix(&directory)
             {
-                entries.push(DirectoryEntry { name: name.into(), kind: EntryKind::File, size: content.len() as u64 });
+                entries.push(DirectoryEntry {
+                    name: name.into(),
+                    kind: EntryKind::File,
+                    size: content.len() as u64,
+                });
             }
         }
         Ok(DirectoryListing { entries, cut: 0 })

@@ -1,4 +1,5 @@
-//! This module sets up everything that a test of one conversation needs, and has the tests' shared assertions.
+//! This module sets up everything that a test of one conversation needs, and has the tests' shared
+//! assertions.
 //!
 //! Unless a test says otherwise, the conversation is `t` and its owner is `ann`.
 
@@ -18,9 +19,11 @@ use crate::{Config, Conversation, Delegator, Error, Task, Turn};
 /// The number of sandbox tools, which come first in every prompt's list of tools.
 const SANDBOX_TOOL_COUNT: usize = 5;
 
-/// A configuration whose model and tool server are a [`MockServer`], with fake sandboxes and a real store.
+/// A configuration whose model and tool server are a [`MockServer`], with fake sandboxes and a real
+/// store.
 pub(super) struct TestHarness {
-    /// A temporary directory that serves as both the state directory and the operator file's directory.
+    /// A temporary directory that serves as both the state directory and the operator file's
+    /// directory.
     pub(super) directory: TempDir,
     pub(super) server: MockServer,
     pub(super) sandboxes: FakeSandboxes,
@@ -38,14 +41,21 @@ pub(super) fn limits(overrides: &[(&str, &str)]) -> Limits {
 }
 
 pub(super) fn key(id: &str) -> ConversationKey {
-    ConversationKey { deployment: "default".into(), owner: "ann".into(), id: id.into() }
+    ConversationKey {
+        deployment: "default".into(),
+        owner: "ann".into(),
+        id: id.into(),
+    }
 }
 
 /// Polls until another task makes `condition` true.
 pub(super) async fn wait_until(condition: impl Fn() -> bool) {
     let started = tokio::time::Instant::now();
     while !condition() {
-        assert!(started.elapsed() < Duration::from_secs(120), "the condition never became true");
+        assert!(
+            started.elapsed() < Duration::from_secs(120),
+            "the condition never became true"
+        );
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
 }
@@ -55,7 +65,8 @@ pub(super) fn default_seconds(timeout: Limit) -> u64 {
     Limits::default().time(timeout).as_secs()
 }
 
-/// Moves tokio's clock forward. The clock is not left paused, because it would then run ahead of real sockets and of the store's threads.
+/// Moves tokio's clock forward. The clock is not left paused, because it would then run ahead of
+/// real sockets and of the store's threads.
 pub(super) async fn advance_clock(seconds: u64) {
     tokio::time::pause();
     tokio::time::advance(Duration::from_secs(seconds)).await;
@@ -75,7 +86,8 @@ pub(super) fn assert_lacks(text: impl ToString, part: &str) {
 }
 
 impl TestHarness {
-    /// Creates a harness with the given limits. Its tool server is called `db`, and `db__get` is the only core tool.
+    /// Creates a harness with the given limits. Its tool server is called `db`, and `db__get` is
+    /// the only core tool.
     pub(super) async fn new(overrides: &[(&str, &str)]) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let server = MockServer::start().await;
@@ -85,8 +97,17 @@ impl TestHarness {
              model = {{ api = 'openai', base_url = '{url}/v1', name = 'm' }}\n\
              tool_server = [{{ name = 'db', url = '{url}/mcp' }}]"
         );
-        let config = Config { file: Some(directory.path().join("config.toml")), ..toml::from_str(&text).unwrap() };
-        Self { directory, server, sandboxes: FakeSandboxes::default(), config, limits: limits(overrides) }
+        let config = Config {
+            file: Some(directory.path().join("config.toml")),
+            ..toml::from_str(&text).unwrap()
+        };
+        Self {
+            directory,
+            server,
+            sandboxes: FakeSandboxes::default(),
+            config,
+            limits: limits(overrides),
+        }
     }
 
     /// Writes a file on the host, in the operator file's directory.
@@ -108,8 +129,13 @@ impl TestHarness {
 
     /// Opens a new delegator. Each has its own connections and locks, as another process would.
     pub(super) async fn open(&self) -> Result<Delegator, Error> {
-        Delegator::open(self.config.clone(), &self.limits, self.directory.path(), Arc::new(self.sandboxes.clone()))
-            .await
+        Delegator::open(
+            self.config.clone(),
+            &self.limits,
+            self.directory.path(),
+            Arc::new(self.sandboxes.clone()),
+        )
+        .await
     }
 
     pub(super) async fn conversation(&self) -> Conversation {
@@ -121,19 +147,32 @@ impl TestHarness {
         self.conversation().await.begin().await.unwrap()
     }
 
-    /// Runs a whole turn of the conversation `id`, which leaves it with a suspended sandbox that holds `kept.txt`.
+    /// Runs a whole turn of the conversation `id`, which leaves it with a suspended sandbox that
+    /// holds `kept.txt`.
     pub(super) async fn run_turn(&self, id: &str) {
-        let turn = self.open().await.unwrap().conversation("ann", id).unwrap().begin().await.unwrap();
+        let turn = self
+            .open()
+            .await
+            .unwrap()
+            .conversation("ann", id)
+            .unwrap()
+            .begin()
+            .await
+            .unwrap();
         turn.write_file("kept.txt", b"kept", None).await.unwrap();
         turn.end().await.unwrap();
     }
 
     /// Calls [`run_task`](Self::run_task) with the task "the task".
-    pub(super) async fn run(&self, script: impl IntoIterator<Item = MockResponse>) -> Result<String, Error> {
+    pub(super) async fn run(
+        &self,
+        script: impl IntoIterator<Item = MockResponse>,
+    ) -> Result<String, Error> {
         self.run_task(Task::new("the task"), script).await
     }
 
-    /// Runs a whole turn with one delegation. The model replies with each item of `script`, and then with "done".
+    /// Runs a whole turn with one delegation. The model replies with each item of `script`, and
+    /// then with "done".
     pub(super) async fn run_task(
         &self,
         task: Task,
@@ -154,17 +193,27 @@ impl TestHarness {
 
     /// Returns the first user message of the last prompt.
     pub(super) fn first_message(&self) -> String {
-        self.last_prompt()["messages"][1]["content"].as_str().unwrap().into()
+        self.last_prompt()["messages"][1]["content"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     /// Returns the tool results in the last prompt.
     pub(super) fn results(&self) -> Vec<String> {
         let prompt = self.last_prompt();
-        let results = prompt["messages"].as_array().unwrap().iter().filter(|message| message["role"] == "tool");
-        results.map(|message| message["content"].as_str().unwrap().into()).collect()
+        let results = prompt["messages"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|message| message["role"] == "tool");
+        results
+            .map(|message| message["content"].as_str().unwrap().into())
+            .collect()
     }
 
-    /// Asserts that the last prompt has one tool result for each of `parts`, and that each contains its part.
+    /// Asserts that the last prompt has one tool result for each of `parts`, and that each contains
+    /// its part.
     #[track_caller]
     pub(super) fn assert_results_contain(&self, parts: &[&str]) {
         let results = self.results();
@@ -185,7 +234,9 @@ impl TestHarness {
     pub(super) fn advertised_tools(&self) -> Vec<String> {
         let prompt = self.last_prompt();
         let tools = prompt["tools"].as_array().unwrap()[SANDBOX_TOOL_COUNT..].iter();
-        tools.map(|tool| tool["function"]["name"].as_str().unwrap().into()).collect()
+        tools
+            .map(|tool| tool["function"]["name"].as_str().unwrap().into())
+            .collect()
     }
 
     /// Returns the number of tool calls that have reached the tool server.
@@ -195,7 +246,9 @@ impl TestHarness {
 
     /// Opens a new connection to the store.
     pub(super) async fn store(&self) -> Store {
-        Store::open(None, self.directory.path(), &Limits::default()).await.unwrap()
+        Store::open(None, self.directory.path(), &Limits::default())
+            .await
+            .unwrap()
     }
 
     pub(super) async fn record(&self, id: &str) -> Option<ConversationRecord> {

@@ -1,6 +1,8 @@
-//! These tests cover what later delegations, and the delegating agent, are shown from a conversation's ledger.
+//! These tests cover what later delegations, and the delegating agent, are shown from a
+//! conversation's ledger.
 //!
-//! The *ledger* records each task as an *episode*, and each saved file as a *receipt*. A tool result is saved if it has more than 100 rows.
+//! The *ledger* records each task as an *episode*, and each saved file as a *receipt*. A tool
+//! result is saved if it has more than 100 rows.
 
 use serde_json::json;
 use weir_backend::Sandboxes;
@@ -14,13 +16,27 @@ use crate::Task;
 async fn receipts_are_shown_only_for_their_own_sandbox() {
     let harness = TestHarness::new(&[]).await;
     let script = [db_get(json!({"rows": 101})), text_reply("101 of them")];
-    harness.run_task(Task::new("count the rows"), script).await.unwrap();
+    harness
+        .run_task(Task::new("count the rows"), script)
+        .await
+        .unwrap();
     let path = harness.receipt(0)["saved_to"].as_str().unwrap().to_owned();
-    let digest = async || harness.conversation().await.digest().await.unwrap().unwrap();
+    let digest = async || {
+        harness
+            .conversation()
+            .await
+            .digest()
+            .await
+            .unwrap()
+            .unwrap()
+    };
 
     harness.run([]).await.unwrap();
     for shown in [harness.first_message(), digest().await] {
-        assert_contains(&shown, &format!("{path} -> 101 JSON rows under \"rows\" with id, for: count the rows"));
+        assert_contains(
+            &shown,
+            &format!("{path} -> 101 JSON rows under \"rows\" with id, for: count the rows"),
+        );
     }
 
     // Once the sandbox is gone, its files are not shown, whether or not it has been replaced yet.
@@ -40,10 +56,23 @@ async fn no_text_can_close_the_untrusted_block() {
     let turn = harness.begin_turn().await;
     turn.write_file(text, b"", Some(text)).await.unwrap();
     turn.end().await.unwrap();
-    harness.run_task(Task::new(text), [text_reply(text)]).await.unwrap();
-    let error = harness.run([db_get(json!({"text": text})), text_reply("")]).await.unwrap_err().to_string();
+    harness
+        .run_task(Task::new(text), [text_reply(text)])
+        .await
+        .unwrap();
+    let error = harness
+        .run([db_get(json!({"text": text})), text_reply("")])
+        .await
+        .unwrap_err()
+        .to_string();
 
-    let digest = harness.conversation().await.digest().await.unwrap().unwrap();
+    let digest = harness
+        .conversation()
+        .await
+        .digest()
+        .await
+        .unwrap()
+        .unwrap();
     for shown in [harness.first_message(), digest, error] {
         assert!(shown.ends_with("\n</untrusted>"), "{shown}");
         // The only two `<` are those of the block's own tags.
@@ -58,7 +87,12 @@ async fn memory_keeps_the_newest_within_its_bounds() {
     harness.run_turn("t").await;
     let store = harness.store().await;
     let add = async |kind, subject: String, detail: &str| {
-        let entry = LedgerEntry { kind, sandbox: "s1".into(), subject, detail: detail.into() };
+        let entry = LedgerEntry {
+            kind,
+            sandbox: "s1".into(),
+            subject,
+            detail: detail.into(),
+        };
         store.append_to_ledger(&key("t"), &entry).await.unwrap();
     };
 
@@ -75,11 +109,25 @@ async fn memory_keeps_the_newest_within_its_bounds() {
         add(LedgerKind::Receipt, format!("r{number}."), &"é".repeat(300)).await;
     }
     harness.run([]).await.unwrap();
-    let recall = harness.first_message().strip_prefix("the task\n\n").unwrap().to_owned();
-    let digest = harness.conversation().await.digest().await.unwrap().unwrap();
-    // These are the default sizes of the two texts. Only whole lines are shown, so each may fall short by a long line or two.
+    let recall = harness
+        .first_message()
+        .strip_prefix("the task\n\n")
+        .unwrap()
+        .to_owned();
+    let digest = harness
+        .conversation()
+        .await
+        .digest()
+        .await
+        .unwrap()
+        .unwrap();
+    // These are the default sizes of the two texts. Only whole lines are shown, so each may fall
+    // short by a long line or two.
     for (shown, max_chars) in [(recall, 4000), (digest, 2000)] {
-        assert!((max_chars - 800..=max_chars).contains(&shown.chars().count()), "{shown}");
+        assert!(
+            (max_chars - 800..=max_chars).contains(&shown.chars().count()),
+            "{shown}"
+        );
         assert_contains(&shown, "r39.");
         assert_contains(&shown, "e20.");
     }
@@ -89,10 +137,21 @@ async fn memory_keeps_the_newest_within_its_bounds() {
 async fn a_file_that_the_caller_writes_is_advertised_unless_it_would_not_last() {
     let harness = TestHarness::new(&[]).await;
     let turn = harness.begin_turn().await;
-    turn.write_file("in.csv", b"a,b", Some("the input")).await.unwrap();
-    assert_contains(turn.write_file("../../tmp/x", b"", None).await.unwrap().text, "only files under /home/user last");
+    turn.write_file("in.csv", b"a,b", Some("the input"))
+        .await
+        .unwrap();
+    assert_contains(
+        turn.write_file("../../tmp/x", b"", None)
+            .await
+            .unwrap()
+            .text,
+        "only files under /home/user last",
+    );
     turn.end().await.unwrap();
     harness.run([]).await.unwrap();
-    assert_contains(harness.first_message(), "/home/user/in.csv -> 3 bytes; the input");
+    assert_contains(
+        harness.first_message(),
+        "/home/user/in.csv -> 3 bytes; the input",
+    );
     assert_lacks(harness.first_message(), "/tmp");
 }

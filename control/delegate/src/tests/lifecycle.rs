@@ -1,6 +1,8 @@
-//! These tests cover which turn opens, suspends and destroys a conversation's sandbox, and what the store says afterwards.
+//! These tests cover which turn opens, suspends and destroys a conversation's sandbox, and what the
+//! store says afterwards.
 //!
-//! The turn that opens the sandbox is its *owner*, or coordinator. A concurrent turn that only attaches to it is a *step*. The fake sandboxes are named `s1`, `s2` and so on.
+//! The turn that opens the sandbox is its *owner*, or coordinator. A concurrent turn that only
+//! attaches to it is a *step*. The fake sandboxes are named `s1`, `s2` and so on.
 
 use weir_backend::{SandboxState, Sandboxes};
 use weir_store::LedgerKind;
@@ -9,7 +11,8 @@ use super::harness::{TestHarness, advance_clock, assert_contains, key, wait_unti
 use crate::file_lock::FileLock;
 use crate::{Error, Placement};
 
-/// Asserts the sandbox id that is stored for the conversation, and the states of all the sandboxes that exist.
+/// Asserts the sandbox id that is stored for the conversation, and the states of all the sandboxes
+/// that exist.
 async fn assert_state(harness: &TestHarness, stored_id: Option<&str>, states: &[&str]) {
     assert_eq!(harness.stored_sandbox().await.as_deref(), stored_id);
     assert_eq!(harness.sandboxes.states(), states);
@@ -20,7 +23,12 @@ async fn one_sandbox_is_opened_lazily_shared_by_parallel_calls_and_suspended_bet
     let harness = TestHarness::new(&[]).await;
     let turn = harness.begin_turn().await;
     assert_state(&harness, None, &[]).await;
-    tokio::try_join!(turn.run_python("1"), turn.run_python("2"), turn.list_files(None)).unwrap();
+    tokio::try_join!(
+        turn.run_python("1"),
+        turn.run_python("2"),
+        turn.list_files(None)
+    )
+    .unwrap();
     assert_state(&harness, Some("s1"), &["s1 running"]).await;
     turn.end().await.unwrap();
     assert_state(&harness, Some("s1"), &["s1 suspended"]).await;
@@ -37,10 +45,24 @@ async fn a_sandbox_gets_no_credentials_and_no_network_but_by_its_own_policy() {
     harness.config.policy = Some("own.yaml".into());
     harness.run_turn("other").await;
 
-    let specs: Vec<_> = harness.sandboxes.list().await.unwrap().into_iter().map(|sandbox| sandbox.spec).collect();
-    assert!(specs.iter().all(|spec| !spec.credentials && spec.allow.is_empty() && spec.env.is_empty()));
+    let specs: Vec<_> = harness
+        .sandboxes
+        .list()
+        .await
+        .unwrap()
+        .into_iter()
+        .map(|sandbox| sandbox.spec)
+        .collect();
+    assert!(
+        specs
+            .iter()
+            .all(|spec| !spec.credentials && spec.allow.is_empty() && spec.env.is_empty())
+    );
     assert_eq!(specs[0].policy, None);
-    assert_eq!(specs[1].policy, Some(harness.directory.path().join("own.yaml")));
+    assert_eq!(
+        specs[1].policy,
+        Some(harness.directory.path().join("own.yaml"))
+    );
 }
 
 #[tokio::test]
@@ -82,8 +104,16 @@ async fn a_cold_start_is_never_silent() {
 async fn another_hosts_sandbox_is_not_taken_for_one_that_is_gone() {
     let harness = TestHarness::new(&[]).await;
     let turn = harness.begin_turn().await;
-    let elsewhere = Placement { host: "another-host".into(), id: "s9".into() };
-    harness.store().await.set_sandbox(&key("t"), Some(&elsewhere)).await.unwrap();
+    let elsewhere = Placement {
+        host: "another-host".into(),
+        id: "s9".into(),
+    };
+    harness
+        .store()
+        .await
+        .set_sandbox(&key("t"), Some(&elsewhere))
+        .await
+        .unwrap();
     assert!(matches!(turn.open().await, Err(Error::OtherHost(_))));
     assert_state(&harness, Some("s9"), &[]).await;
 }
@@ -92,7 +122,11 @@ async fn another_hosts_sandbox_is_not_taken_for_one_that_is_gone() {
 async fn the_id_of_a_sandbox_that_is_gone_is_cleared() {
     let mut harness = TestHarness::new(&[]).await;
     let turn = harness.begin_turn().await;
-    harness.sandboxes.kill(&turn.open().await.unwrap()).await.unwrap();
+    harness
+        .sandboxes
+        .kill(&turn.open().await.unwrap())
+        .await
+        .unwrap();
     turn.end().await.unwrap();
     assert_state(&harness, None, &[]).await;
 
@@ -131,11 +165,24 @@ async fn steps_share_the_coordinators_sandbox_and_never_suspend_or_kill_it() {
     let coordinator = harness.begin_turn().await;
     coordinator.open().await.unwrap();
 
-    // The first step asks to attach. The second becomes a step because the sandbox already has an owner.
-    let first = harness.conversation().await.attached().begin().await.unwrap();
+    // The first step asks to attach. The second becomes a step because the sandbox already has an
+    // owner.
+    let first = harness
+        .conversation()
+        .await
+        .attached()
+        .begin()
+        .await
+        .unwrap();
     let second = harness.begin_turn().await;
-    first.write_file("shared", b"by the first", None).await.unwrap();
-    assert_eq!(second.read_file("shared").await.unwrap().text, "by the first");
+    first
+        .write_file("shared", b"by the first", None)
+        .await
+        .unwrap();
+    assert_eq!(
+        second.read_file("shared").await.unwrap().text,
+        "by the first"
+    );
 
     first.fail().await.unwrap();
     second.end().await.unwrap();
@@ -147,11 +194,23 @@ async fn steps_share_the_coordinators_sandbox_and_never_suspend_or_kill_it() {
 #[tokio::test]
 async fn a_step_never_creates_or_resumes_a_sandbox_and_has_no_private_one() {
     let harness = TestHarness::new(&[]).await;
-    let step = harness.conversation().await.attached().begin().await.unwrap();
-    assert!(matches!(step.write_file("a", b"", None).await, Err(Error::NothingToAttach)));
+    let step = harness
+        .conversation()
+        .await
+        .attached()
+        .begin()
+        .await
+        .unwrap();
+    assert!(matches!(
+        step.write_file("a", b"", None).await,
+        Err(Error::NothingToAttach)
+    ));
     assert!(harness.record("t").await.is_none());
     harness.run_turn("t").await;
-    assert!(matches!(step.run_python("1").await, Err(Error::NothingToAttach)));
+    assert!(matches!(
+        step.run_python("1").await,
+        Err(Error::NothingToAttach)
+    ));
     assert_state(&harness, Some("s1"), &["s1 suspended"]).await;
 }
 
@@ -188,7 +247,14 @@ async fn the_owner_suspends_only_once_its_steps_are_done() {
 async fn waiting_for_the_owner_times_out() {
     let harness = TestHarness::new(&[("delegate.attach_wait", "100ms")]).await;
     let turn = harness.begin_turn().await;
-    let owner = FileLock::try_exclusive(&turn.context.state.conversations.lock_file("owner", &["ann", "t"])).unwrap();
+    let owner = FileLock::try_exclusive(
+        &turn
+            .context
+            .state
+            .conversations
+            .lock_file("owner", &["ann", "t"]),
+    )
+    .unwrap();
     assert_contains(turn.open().await.unwrap_err(), "delegate.attach_wait");
     assert_state(&harness, None, &[]).await;
     drop(owner);
@@ -200,7 +266,14 @@ async fn removing_a_conversation_takes_its_record_first() {
     let harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
     harness.sandboxes.inner().fail = Some("kill");
-    harness.open().await.unwrap().threads().remove("ann", "t").await.unwrap_err();
+    harness
+        .open()
+        .await
+        .unwrap()
+        .threads()
+        .remove("ann", "t")
+        .await
+        .unwrap_err();
     assert!(harness.record("t").await.is_none());
     assert!(harness.ledger(LedgerKind::Receipt).await.is_empty());
 }

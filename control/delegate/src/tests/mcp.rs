@@ -5,7 +5,9 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::task::JoinHandle;
 use weir_store::LedgerKind;
 
-use super::harness::{TestHarness, advance_clock, assert_contains, assert_lacks, default_seconds, wait_until};
+use super::harness::{
+    TestHarness, advance_clock, assert_contains, assert_lacks, default_seconds, wait_until,
+};
 use super::mock_server::{MockResponse, db_get};
 use crate::{Conversation, Error, serve};
 
@@ -21,7 +23,10 @@ impl MockHost {
         let (client, server) = tokio::io::duplex(1 << 16);
         let (input, output) = tokio::io::split(server);
         let server_task = tokio::spawn(serve(conversation, input, output, std::future::pending()));
-        let mut host = Self { stream: BufReader::new(client), server_task };
+        let mut host = Self {
+            stream: BufReader::new(client),
+            server_task,
+        };
 
         let params = json!({
             "protocolVersion": "2025-06-18",
@@ -29,13 +34,17 @@ impl MockHost {
             "clientInfo": {"name": "h", "version": "1"},
         });
         host.request("initialize", params).await;
-        host.send(json!({"method": "notifications/initialized"})).await;
+        host.send(json!({"method": "notifications/initialized"}))
+            .await;
         host
     }
 
     async fn send(&mut self, mut message: Value) {
         message["jsonrpc"] = "2.0".into();
-        self.stream.write_all(format!("{message}\n").as_bytes()).await.unwrap();
+        self.stream
+            .write_all(format!("{message}\n").as_bytes())
+            .await
+            .unwrap();
     }
 
     async fn receive(&mut self) -> Value {
@@ -44,13 +53,16 @@ impl MockHost {
         serde_json::from_str(&line).unwrap()
     }
 
-    /// Sends a request, and returns the next message. Its id is above those that tests choose by hand.
+    /// Sends a request, and returns the next message. Its id is above those that tests choose by
+    /// hand.
     async fn request(&mut self, method: &str, params: Value) -> Value {
-        self.send(json!({"id": fastrand::u32(1000..), "method": method, "params": params})).await;
+        self.send(json!({"id": fastrand::u32(1000..), "method": method, "params": params}))
+            .await;
         self.receive().await
     }
 
-    /// Calls `sandbox__run_python` with the code `1`, and returns the result, or null for a JSON-RPC error.
+    /// Calls `sandbox__run_python` with the code `1`, and returns the result, or null for a
+    /// JSON-RPC error.
     async fn run_python(&mut self) -> Value {
         let params = json!({"name": "sandbox__run_python", "arguments": {"code": "1"}});
         self.request("tools/call", params).await["result"].take()
@@ -59,8 +71,14 @@ impl MockHost {
     /// Returns the names of the server's tools, without their prefix.
     async fn tools(&mut self) -> Vec<String> {
         let listed = self.request("tools/list", json!({})).await;
-        let names = listed["result"]["tools"].as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap());
-        names.map(|name| name.strip_prefix("sandbox__").unwrap().into()).collect()
+        let names = listed["result"]["tools"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|tool| tool["name"].as_str().unwrap());
+        names
+            .map(|name| name.strip_prefix("sandbox__").unwrap().into())
+            .collect()
     }
 
     /// Closes the stream, and waits for the server to finish.
@@ -74,7 +92,16 @@ impl MockHost {
 async fn the_host_gets_four_direct_tools_and_no_shell_and_they_can_be_turned_off() {
     let mut harness = TestHarness::new(&[]).await;
     let mut host = MockHost::start(harness.conversation().await).await;
-    assert_eq!(host.tools().await, ["delegate", "run_python", "read_file", "write_file", "list_files"]);
+    assert_eq!(
+        host.tools().await,
+        [
+            "delegate",
+            "run_python",
+            "read_file",
+            "write_file",
+            "list_files"
+        ]
+    );
     let listed = host.request("tools/list", json!({})).await;
     assert_contains(&listed, "db__count");
     assert_lacks(&listed, "db__write");
@@ -116,17 +143,31 @@ async fn an_idle_turn_ends_and_the_next_call_starts_another() {
 #[tokio::test]
 async fn calls_from_the_host_are_bounded_and_can_be_cancelled() {
     let harness = TestHarness::new(&[("delegate.host_calls", "1")]).await;
-    harness.server.state().script =
-        [db_get(json!({"rows": 101})), db_get(json!({"wait": true})), MockResponse::Never].into();
+    harness.server.state().script = [
+        db_get(json!({"rows": 101})),
+        db_get(json!({"wait": true})),
+        MockResponse::Never,
+    ]
+    .into();
     let mut host = MockHost::start(harness.conversation().await).await;
     let params = json!({"name": "sandbox__delegate", "arguments": {"task": "t"}});
-    host.send(json!({"id": 1, "method": "tools/call", "params": params})).await;
-    // The delegation is now blocked in its second tool call, and is the one call that the host may have running.
+    host.send(json!({"id": 1, "method": "tools/call", "params": params}))
+        .await;
+    // The delegation is now blocked in its second tool call, and is the one call that the host may
+    // have running.
     wait_until(|| harness.tool_call_count() == 2).await;
     assert_contains(host.run_python().await, "delegate.host_calls");
 
-    host.send(json!({"method": "notifications/cancelled", "params": {"requestId": 1}})).await;
-    wait_until(|| harness.server.state().methods.contains(&"notifications/cancelled".into())).await;
+    host.send(json!({"method": "notifications/cancelled", "params": {"requestId": 1}}))
+        .await;
+    wait_until(|| {
+        harness
+            .server
+            .state()
+            .methods
+            .contains(&"notifications/cancelled".into())
+    })
+    .await;
     assert_eq!(host.run_python().await["content"][0]["text"], "1");
 
     host.disconnect().await;

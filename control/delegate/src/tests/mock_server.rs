@@ -1,6 +1,8 @@
-//! This module is a mock model and a mock MCP tool server on one loopback port. Requests for `/mcp` go to the tool server, and all others to the model.
+//! This module is a mock model and a mock MCP tool server on one loopback port. Requests for `/mcp`
+//! go to the tool server, and all others to the model.
 //!
-//! The model replies from a script. The tool server's result depends on the call's arguments; see [`db_get`].
+//! The model replies from a script. The tool server's result depends on the call's arguments; see
+//! [`db_get`].
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -8,7 +10,9 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{
+    AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
+};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -29,7 +33,11 @@ pub(super) enum MockResponse {
 
 impl MockResponse {
     pub(super) fn new(status: u16, body: impl ToString) -> Self {
-        Self::Http { status, headers: String::new(), body: body.to_string() }
+        Self::Http {
+            status,
+            headers: String::new(),
+            body: body.to_string(),
+        }
     }
 
     pub(super) fn with_header(mut self, name: &str, value: impl Display) -> Self {
@@ -77,7 +85,9 @@ pub(super) fn text_reply(text: &str) -> MockResponse {
     json_response(json!({"choices": [{"message": {"content": text}}]}))
 }
 
-/// Returns a reply in which the model makes several calls, each given as a name and arguments. Arguments that are a string are sent as they are, even if malformed. The reply reports 1,000 tokens of usage.
+/// Returns a reply in which the model makes several calls, each given as a name and arguments.
+/// Arguments that are a string are sent as they are, even if malformed. The reply reports 1,000
+/// tokens of usage.
 pub(super) fn tool_calls(calls: impl IntoIterator<Item = (&'static str, Value)>) -> MockResponse {
     let mut elements = Vec::new();
     for (name, arguments) in calls {
@@ -99,7 +109,8 @@ pub(super) fn tool_call(name: &'static str, arguments: Value) -> MockResponse {
     tool_calls([(name, arguments)])
 }
 
-/// Returns a reply in which the model calls `db__get`. The arguments choose what the tool server does:
+/// Returns a reply in which the model calls `db__get`. The arguments choose what the tool server
+/// does:
 ///
 /// | Argument | Result |
 /// |---|---|
@@ -127,7 +138,11 @@ impl MockServer {
     pub(super) async fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let server = Self { url, state: Arc::default(), gate: Arc::new(Semaphore::new(0)) };
+        let server = Self {
+            url,
+            state: Arc::default(),
+            gate: Arc::new(Semaphore::new(0)),
+        };
 
         let handle = server.clone();
         tokio::spawn(async move {
@@ -144,10 +159,15 @@ impl MockServer {
     }
 
     /// Answers one HTTP request, and closes the connection.
-    pub(super) async fn serve_connection(self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+    pub(super) async fn serve_connection(
+        self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+    ) -> io::Result<()> {
         let mut stream = BufReader::new(stream);
         let head = read_head(&mut stream).await?;
-        let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        let length = head
+            .lines()
+            .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
         let mut body = vec![0; length.unwrap_or(0)];
         stream.read_exact(&mut body).await?;
 
@@ -156,7 +176,14 @@ impl MockServer {
             Ok(message) if head.contains("/mcp HTTP/1.1\r\n") => self.handle_mcp(message).await,
             Ok(prompt) => self.handle_prompt(head, prompt),
         };
-        let MockResponse::Http { status, headers, body } = response else { return std::future::pending().await };
+        let MockResponse::Http {
+            status,
+            headers,
+            body,
+        } = response
+        else {
+            return std::future::pending().await;
+        };
         let response = format!(
             "HTTP/1.1 {status} X\r\n{headers}content-type: application/json\r\n\
              content-length: {}\r\nconnection: close\r\n\r\n{body}",
@@ -170,7 +197,10 @@ impl MockServer {
         let mut state = self.state();
         state.prompts.push(prompt);
         state.heads.push(head);
-        state.script.pop_front().unwrap_or_else(|| text_reply("done"))
+        state
+            .script
+            .pop_front()
+            .unwrap_or_else(|| text_reply("done"))
     }
 
     async fn handle_mcp(&self, message: Value) -> MockResponse {
@@ -215,9 +245,16 @@ impl MockServer {
             })
         };
         let extra_tools = self.state().extra_tools.clone();
-        let read_only = ["get", "count", "search"].into_iter().chain(extra_tools.iter().map(String::as_str));
-        let mut tools: Vec<_> = read_only.map(|name| tool(name, json!({"readOnlyHint": true}))).collect();
-        tools.extend([tool("write", json!({"readOnlyHint": false})), tool("unmarked", json!({}))]);
+        let read_only = ["get", "count", "search"]
+            .into_iter()
+            .chain(extra_tools.iter().map(String::as_str));
+        let mut tools: Vec<_> = read_only
+            .map(|name| tool(name, json!({"readOnlyHint": true})))
+            .collect();
+        tools.extend([
+            tool("write", json!({"readOnlyHint": false})),
+            tool("unmarked", json!({})),
+        ]);
         tools
     }
 }
@@ -225,7 +262,10 @@ impl MockServer {
 /// Returns the response to a tool call, as the table at [`db_get`] describes.
 fn tool_response(id: &Value, arguments: &Value) -> MockResponse {
     let text_result = |text: &str, failed: bool| {
-        rpc_result(id, json!({"content": [{"type": "text", "text": text}], "isError": failed}))
+        rpc_result(
+            id,
+            json!({"content": [{"type": "text", "text": text}], "isError": failed}),
+        )
     };
     for (key, value) in arguments.as_object().unwrap() {
         let number = || usize::try_from(value.as_u64().unwrap()).unwrap();
@@ -236,9 +276,10 @@ fn tool_response(id: &Value, arguments: &Value) -> MockResponse {
                 let rows: Value = (0..number()).map(|id| json!({"id": id})).collect();
                 text_result(&json!({"rows": rows}).to_string(), false)
             }
-            "structured" => {
-                rpc_result(id, json!({"content": [{"type": "text", "text": "see it"}], "structuredContent": value}))
-            }
+            "structured" => rpc_result(
+                id,
+                json!({"content": [{"type": "text", "text": "see it"}], "structuredContent": value}),
+            ),
             "error" => text_result(value.as_str().unwrap(), true),
             "rpc" => rpc_error(id, value.clone()),
             "status" => MockResponse::new(number().try_into().unwrap(), ""),

@@ -25,12 +25,24 @@ async fn a_busy_model_is_retried_as_retry_after_says() {
 
     // Three retries are allowed, so a fourth failure is final.
     harness.run(vec![busy(0); 3]).await.unwrap();
-    assert_contains(harness.run(vec![busy(0); 4]).await.unwrap_err(), "status 429: slow down");
-    assert_contains(harness.run([busy(3600)]).await.unwrap_err(), "asks for a wait of 3600 s");
+    assert_contains(
+        harness.run(vec![busy(0); 4]).await.unwrap_err(),
+        "status 429: slow down",
+    );
+    assert_contains(
+        harness.run([busy(3600)]).await.unwrap_err(),
+        "asks for a wait of 3600 s",
+    );
     harness.run([MockResponse::new(503, "")]).await.unwrap();
 
-    assert_eq!(parse_retry_after("Thu, 01 Jan 1970 00:00:09 GMT", UNIX_EPOCH), Some(Duration::from_secs(9)));
-    assert_eq!(["-1", "NaN", "1e99", "soon"].map(|value| parse_retry_after(value, UNIX_EPOCH)), [None; 4]);
+    assert_eq!(
+        parse_retry_after("Thu, 01 Jan 1970 00:00:09 GMT", UNIX_EPOCH),
+        Some(Duration::from_secs(9))
+    );
+    assert_eq!(
+        ["-1", "NaN", "1e99", "soon"].map(|value| parse_retry_after(value, UNIX_EPOCH)),
+        [None; 4]
+    );
 }
 
 #[tokio::test]
@@ -39,11 +51,20 @@ async fn a_client_error_is_quoted_briefly_without_the_key_and_not_retried() {
     harness.write_file("key", "sk-secret\n");
     harness.config.model.as_mut().unwrap().api_key = Some(Secret::File("key".into()));
     let body = json!({"error": {"message": format!("bad sk-secret\x1b{}", "z".repeat(500))}});
-    let error = harness.run([MockResponse::new(401, body)]).await.unwrap_err();
+    let error = harness
+        .run([MockResponse::new(401, body)])
+        .await
+        .unwrap_err();
     // The quote is cut at 200 characters, of which `bad [key] ` takes 10.
-    assert_contains(&error, &format!("status 401: bad [key] {}…", "z".repeat(190)));
+    assert_contains(
+        &error,
+        &format!("status 401: bad [key] {}…", "z".repeat(190)),
+    );
     assert_eq!(harness.server.state().prompts.len(), 1);
-    assert_contains(&harness.server.state().heads[0], "authorization: Bearer sk-secret\r\n");
+    assert_contains(
+        &harness.server.state().heads[0],
+        "authorization: Bearer sk-secret\r\n",
+    );
 
     let redirect = MockResponse::new(307, "").with_header("location", "/elsewhere");
     assert_contains(harness.run([redirect]).await.unwrap_err(), "status 307");
@@ -57,11 +78,24 @@ async fn a_key_comes_from_a_file_or_a_command_and_is_bounded() {
     let max_bytes = harness.limits.size(weir_limits::delegate::SECRET_BYTES);
     for secret in [Secret::File("key".into()), command(&["cat", "key"])] {
         harness.write_file("key", &"k".repeat(max_bytes));
-        assert_eq!(host.read_secret(&secret).await.unwrap().expose_secret().len(), max_bytes);
+        assert_eq!(
+            host.read_secret(&secret)
+                .await
+                .unwrap()
+                .expose_secret()
+                .len(),
+            max_bytes
+        );
         harness.write_file("key", &"k".repeat(max_bytes + 1));
-        assert_contains(host.read_secret(&secret).await.unwrap_err(), "delegate.secret_bytes");
+        assert_contains(
+            host.read_secret(&secret).await.unwrap_err(),
+            "delegate.secret_bytes",
+        );
     }
-    assert_contains(host.read_secret(&command(&["false"])).await.unwrap_err(), "exit status: 1");
+    assert_contains(
+        host.read_secret(&command(&["false"])).await.unwrap_err(),
+        "exit status: 1",
+    );
 }
 
 #[tokio::test]
@@ -70,7 +104,10 @@ async fn a_reply_from_the_model_is_bounded() {
     let body = r#"{"choices":[{"message":{"content":"a"}}]}"#;
     let padded = |bytes| MockResponse::new(200, format!("{body:bytes$}"));
     harness.run([padded(1024)]).await.unwrap();
-    assert_contains(harness.run([padded(1025)]).await.unwrap_err(), "model.reply_bytes");
+    assert_contains(
+        harness.run([padded(1025)]).await.unwrap_err(),
+        "model.reply_bytes",
+    );
 }
 
 #[tokio::test]
@@ -81,10 +118,16 @@ async fn a_malformed_reply_names_its_cause_and_keeps_the_work() {
         (MockResponse::new(200, "<html>"), "it is not JSON"),
         (json_response(json!([])), "it has no message"),
         (message(json!({"tool_calls": 1})), "not a list"),
-        (message(json!({"tool_calls": [1, {"function": []}]})), "has no name"),
+        (
+            message(json!({"tool_calls": [1, {"function": []}]})),
+            "has no name",
+        ),
         (text_reply(""), "it is empty"),
     ] {
-        let error = harness.run([db_get(json!({"rows": 101})), reply]).await.unwrap_err();
+        let error = harness
+            .run([db_get(json!({"rows": 101})), reply])
+            .await
+            .unwrap_err();
         assert_contains(&error, cause);
         assert_contains(&error, "101 JSON rows");
     }
@@ -111,7 +154,10 @@ async fn anthropic_gets_its_own_blocks_back_and_results_in_one_message() {
     let messages = harness.last_prompt()["messages"].clone();
     assert_eq!(messages[1]["content"], blocks);
     let results = &messages[2]["content"];
-    assert_eq!(results[0], json!({"type": "tool_result", "tool_use_id": "a", "content": "one", "is_error": false}));
+    assert_eq!(
+        results[0],
+        json!({"type": "tool_result", "tool_use_id": "a", "content": "one", "is_error": false})
+    );
     assert_eq!(results[1]["is_error"], true);
     assert_eq!(results[1]["cache_control"]["type"], "ephemeral");
     assert_contains(&results[2]["text"], "Budget");

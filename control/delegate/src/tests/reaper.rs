@@ -1,6 +1,8 @@
-//! These tests cover what the reaper removes, what it must leave, and how it recovers from an interrupted pass.
+//! These tests cover what the reaper removes, what it must leave, and how it recovers from an
+//! interrupted pass.
 //!
-//! The reaper removes conversations that have been idle for `reaper.idle`, which is 30 days by default, and *orphans*, which are sandboxes without a conversation.
+//! The reaper removes conversations that have been idle for `reaper.idle`, which is 30 days by
+//! default, and *orphans*, which are sandboxes without a conversation.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,7 +15,10 @@ use crate::file_lock::FileLock;
 use crate::manager::{ConversationManager, sandbox_tags};
 use crate::{Config, Pass, Reaped, ReaperConfig};
 
-const ENABLED: ReaperConfig = ReaperConfig { enabled: true, untagged: false };
+const ENABLED: ReaperConfig = ReaperConfig {
+    enabled: true,
+    untagged: false,
+};
 /// A number of days after which an unused conversation is idle.
 const PAST_IDLE: u64 = 31;
 
@@ -28,8 +33,20 @@ fn in_days(days: u64) -> SystemTime {
     SystemTime::now() + Duration::from_hours(24 * days)
 }
 
-async fn run_pass(harness: &TestHarness, config: ReaperConfig, mode: PassMode, now: SystemTime) -> Pass {
-    harness.open().await.unwrap().threads().reap(config, mode == PassMode::DryRun, now).await.unwrap()
+async fn run_pass(
+    harness: &TestHarness,
+    config: ReaperConfig,
+    mode: PassMode,
+    now: SystemTime,
+) -> Pass {
+    harness
+        .open()
+        .await
+        .unwrap()
+        .threads()
+        .reap(config, mode == PassMode::DryRun, now)
+        .await
+        .unwrap()
 }
 
 /// Runs a real pass, and returns what it removed successfully.
@@ -37,13 +54,27 @@ async fn reaped(harness: &TestHarness, config: ReaperConfig, now: SystemTime) ->
     let Pass::Done(results) = run_pass(harness, config, PassMode::Real, now).await else {
         panic!("the pass did not run")
     };
-    results.into_iter().filter(|(_, result)| result.is_ok()).map(|(target, _)| target).collect()
+    results
+        .into_iter()
+        .filter(|(_, result)| result.is_ok())
+        .map(|(target, _)| target)
+        .collect()
 }
 
-/// Creates a suspended sandbox that no record refers to, and returns its id. It is tagged with `key`, if there is one.
+/// Creates a suspended sandbox that no record refers to, and returns its id. It is tagged with
+/// `key`, if there is one.
 async fn create_orphan(harness: &TestHarness, key: Option<ConversationKey>) -> String {
-    let spec = SandboxSpec { tags: key.as_ref().map(sandbox_tags).unwrap_or_default(), ..SandboxSpec::default() };
-    let id = harness.sandboxes.create(&spec).await.unwrap().id().to_owned();
+    let spec = SandboxSpec {
+        tags: key.as_ref().map(sandbox_tags).unwrap_or_default(),
+        ..SandboxSpec::default()
+    };
+    let id = harness
+        .sandboxes
+        .create(&spec)
+        .await
+        .unwrap()
+        .id()
+        .to_owned();
     harness.sandboxes.set_state(&id, SandboxState::Suspended);
     id
 }
@@ -53,7 +84,10 @@ async fn the_reaper_is_off_unless_enabled_and_zero_means_off() {
     for (idle, config) in [("1s", ReaperConfig::default()), ("0", ENABLED)] {
         let harness = TestHarness::new(&[("reaper.idle", idle)]).await;
         harness.run_turn("t").await;
-        assert!(matches!(run_pass(&harness, config, PassMode::Real, in_days(9999)).await, Pass::Off));
+        assert!(matches!(
+            run_pass(&harness, config, PassMode::Real, in_days(9999)).await,
+            Pass::Off
+        ));
         assert_eq!(harness.stored_sandbox().await.unwrap(), "s1");
     }
 }
@@ -65,7 +99,13 @@ async fn a_dry_run_changes_nothing() {
     create_orphan(&harness, Some(key("lost"))).await;
     let before = harness.record("t").await;
 
-    let pass = run_pass(&harness, ReaperConfig::default(), PassMode::DryRun, in_days(PAST_IDLE)).await;
+    let pass = run_pass(
+        &harness,
+        ReaperConfig::default(),
+        PassMode::DryRun,
+        in_days(PAST_IDLE),
+    )
+    .await;
     assert!(matches!(pass, Pass::Done(results) if results.len() == 2));
     assert_eq!(harness.record("t").await, before);
     assert_eq!(harness.sandboxes.states().len(), 2);
@@ -75,10 +115,19 @@ async fn a_dry_run_changes_nothing() {
 async fn idleness_counts_from_the_last_activity_and_not_from_creation() {
     let harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
-    let last_used = harness.store().await.begin_turn(&key("t"), in_days(400)).await.unwrap().updated_at;
+    let last_used = harness
+        .store()
+        .await
+        .begin_turn(&key("t"), in_days(400))
+        .await
+        .unwrap()
+        .updated_at;
     let expiry = last_used + Duration::from_hours(24 * 30);
     assert_eq!(reaped(&harness, ENABLED, expiry).await, []);
-    assert_eq!(reaped(&harness, ENABLED, expiry + Duration::from_millis(1)).await, [Reaped::Thread(key("t"))]);
+    assert_eq!(
+        reaped(&harness, ENABLED, expiry + Duration::from_millis(1)).await,
+        [Reaped::Thread(key("t"))]
+    );
 
     assert!(harness.record("t").await.is_none());
     assert!(harness.ledger(LedgerKind::Receipt).await.is_empty());
@@ -89,8 +138,25 @@ async fn idleness_counts_from_the_last_activity_and_not_from_creation() {
 async fn a_sandbox_whose_conversation_lives_is_never_reaped_however_old() {
     let harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
-    harness.sandboxes.inner().sandboxes.get_mut("s1").unwrap().created = SystemTime::UNIX_EPOCH;
-    assert_eq!(reaped(&harness, ReaperConfig { untagged: true, ..ENABLED }, in_days(1)).await, []);
+    harness
+        .sandboxes
+        .inner()
+        .sandboxes
+        .get_mut("s1")
+        .unwrap()
+        .created = SystemTime::UNIX_EPOCH;
+    assert_eq!(
+        reaped(
+            &harness,
+            ReaperConfig {
+                untagged: true,
+                ..ENABLED
+            },
+            in_days(1)
+        )
+        .await,
+        []
+    );
     assert_eq!(harness.sandboxes.states(), ["s1 suspended"]);
 }
 
@@ -99,17 +165,43 @@ async fn an_orphan_is_ours_old_enough_and_not_running() {
     let harness = TestHarness::new(&[]).await;
     let ours = create_orphan(&harness, Some(key("lost"))).await;
     let untagged = create_orphan(&harness, None).await;
-    create_orphan(&harness, Some(ConversationKey { deployment: "default2".into(), ..key("lost") })).await;
-    harness.sandboxes.set_state(&create_orphan(&harness, Some(key("busy"))).await, SandboxState::Running);
-    harness.sandboxes.set_state(&create_orphan(&harness, None).await, SandboxState::Broken);
+    create_orphan(
+        &harness,
+        Some(ConversationKey {
+            deployment: "default2".into(),
+            ..key("lost")
+        }),
+    )
+    .await;
+    harness.sandboxes.set_state(
+        &create_orphan(&harness, Some(key("busy"))).await,
+        SandboxState::Running,
+    );
+    harness
+        .sandboxes
+        .set_state(&create_orphan(&harness, None).await, SandboxState::Broken);
 
     assert_eq!(reaped(&harness, ENABLED, SystemTime::now()).await, []);
-    assert_eq!(reaped(&harness, ENABLED, in_days(99)).await, [Reaped::Orphan(ours)]);
     assert_eq!(
-        reaped(&harness, ReaperConfig { untagged: true, ..ENABLED }, in_days(99)).await,
+        reaped(&harness, ENABLED, in_days(99)).await,
+        [Reaped::Orphan(ours)]
+    );
+    assert_eq!(
+        reaped(
+            &harness,
+            ReaperConfig {
+                untagged: true,
+                ..ENABLED
+            },
+            in_days(99)
+        )
+        .await,
         [Reaped::Orphan(untagged)]
     );
-    assert_eq!(harness.sandboxes.states(), ["s3 suspended", "s4 running", "s5 broken"]);
+    assert_eq!(
+        harness.sandboxes.states(),
+        ["s3 suspended", "s4 running", "s5 broken"]
+    );
 }
 
 #[tokio::test]
@@ -119,10 +211,18 @@ async fn a_pass_is_bounded_and_one_failure_does_not_stop_it() {
         harness.run_turn(id).await;
         create_orphan(&harness, Some(key("lost"))).await;
     }
-    // The sandboxes s1, s3 and s5 belong to a, b and c, and the others are orphans. A batch is two of each kind.
+    // The sandboxes s1, s3 and s5 belong to a, b and c, and the others are orphans. A batch is two
+    // of each kind.
     harness.sandboxes.inner().fail = Some("kill s1");
-    let expected = [Reaped::Thread(key("b")), Reaped::Orphan("s2".into()), Reaped::Orphan("s4".into())];
-    assert_eq!(reaped(&harness, ENABLED, in_days(PAST_IDLE)).await, expected);
+    let expected = [
+        Reaped::Thread(key("b")),
+        Reaped::Orphan("s2".into()),
+        Reaped::Orphan("s4".into()),
+    ];
+    assert_eq!(
+        reaped(&harness, ENABLED, in_days(PAST_IDLE)).await,
+        expected
+    );
     // The second pass removes what is left: a, c and the orphan s6.
     assert_eq!(reaped(&harness, ENABLED, in_days(PAST_IDLE)).await.len(), 3);
 }
@@ -130,21 +230,46 @@ async fn a_pass_is_bounded_and_one_failure_does_not_stop_it() {
 #[tokio::test]
 async fn passes_do_not_overlap() {
     let harness = TestHarness::new(&[]).await;
-    let _other = FileLock::try_exclusive(&harness.open().await.unwrap().threads().lock_file("reaper", &[])).unwrap();
-    assert!(matches!(run_pass(&harness, ENABLED, PassMode::Real, in_days(PAST_IDLE)).await, Pass::Overlapping));
+    let _other = FileLock::try_exclusive(
+        &harness
+            .open()
+            .await
+            .unwrap()
+            .threads()
+            .lock_file("reaper", &[]),
+    )
+    .unwrap();
+    assert!(matches!(
+        run_pass(&harness, ENABLED, PassMode::Real, in_days(PAST_IDLE)).await,
+        Pass::Overlapping
+    ));
 }
 
 #[tokio::test]
 async fn the_reaper_needs_nothing_of_delegation() {
     let mut harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
-    harness.config = Config { skills: vec!["absent".into()], direct_tools: false, ..Config::default() };
+    harness.config = Config {
+        skills: vec!["absent".into()],
+        direct_tools: false,
+        ..Config::default()
+    };
     assert!(harness.open().await.is_err());
 
     let sandboxes = Arc::new(harness.sandboxes.clone());
-    let manager = ConversationManager::open(&harness.config, &harness.limits, harness.directory.path(), sandboxes);
+    let manager = ConversationManager::open(
+        &harness.config,
+        &harness.limits,
+        harness.directory.path(),
+        sandboxes,
+    );
     let dry_run = false;
-    manager.await.unwrap().reap(ENABLED, dry_run, in_days(PAST_IDLE)).await.unwrap();
+    manager
+        .await
+        .unwrap()
+        .reap(ENABLED, dry_run, in_days(PAST_IDLE))
+        .await
+        .unwrap();
     assert!(harness.record("t").await.is_none());
 }
 
@@ -159,7 +284,8 @@ async fn a_returning_user_either_keeps_everything_or_is_rejected() {
         let listed = harness.record(&id).await.unwrap();
         let conversation = user.conversation("ann", &id).unwrap();
 
-        // The reaper is stopped just after its claim. If it finished, the name would be free for a new conversation.
+        // The reaper is stopped just after its claim. If it finished, the name would be free for a
+        // new conversation.
         harness.sandboxes.inner().fail = Some("kill");
         let begin = conversation.begin();
         let retire = reaper.threads().retire(&listed, in_days(PAST_IDLE));
@@ -189,7 +315,16 @@ async fn a_returning_user_either_keeps_everything_or_is_rejected() {
 
 #[tokio::test]
 async fn a_pass_killed_at_each_step_is_finished_by_the_next() {
-    for step in ["kill s1", "delete s1", "killed s1", "list", "attach s2", "kill s2", "delete s2", "killed s2"] {
+    for step in [
+        "kill s1",
+        "delete s1",
+        "killed s1",
+        "list",
+        "attach s2",
+        "kill s2",
+        "delete s2",
+        "killed s2",
+    ] {
         let harness = TestHarness::new(&[]).await;
         harness.run_turn("t").await;
         create_orphan(&harness, Some(key("lost"))).await;
@@ -201,7 +336,14 @@ async fn a_pass_killed_at_each_step_is_finished_by_the_next() {
 
         // The record must outlast its sandbox, `s1`, or the next pass could not find what is left.
         let retiring = harness.record("t").await.map(|record| record.retiring);
-        assert_eq!(retiring, if step.ends_with("s1") { Some(true) } else { None });
+        assert_eq!(
+            retiring,
+            if step.ends_with("s1") {
+                Some(true)
+            } else {
+                None
+            }
+        );
 
         reaped(&harness, ENABLED, in_days(PAST_IDLE)).await;
         assert!(harness.record("t").await.is_none(), "{step}");

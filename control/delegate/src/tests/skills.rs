@@ -1,6 +1,7 @@
 //! These tests cover how skills are read, and when their files are copied into a sandbox.
 //!
-//! A *skill* is a folder with instructions in `SKILL.md`, and optional scripts. A copy of `plot` is three files: those two, and a marker that shows that the copy is complete.
+//! A *skill* is a folder with instructions in `SKILL.md`, and optional scripts. A copy of `plot` is
+//! three files: those two, and a marker that shows that the copy is complete.
 
 use super::harness::{TestHarness, assert_contains, assert_lacks, limits};
 use crate::Error;
@@ -28,9 +29,16 @@ async fn a_skill_with_scripts_opens_the_sandbox_and_its_marker_is_written_last()
     let harness = harness_with_script().await;
     let text = render(&harness).await;
     let written = harness.sandboxes.calls("write");
-    let directory = written[0].strip_prefix("write ").unwrap().strip_suffix("/SKILL.md").unwrap();
+    let directory = written[0]
+        .strip_prefix("write ")
+        .unwrap()
+        .strip_suffix("/SKILL.md")
+        .unwrap();
     assert_contains(directory, "/home/user/weir_plugins/plot/1_2-");
-    assert_eq!(written[1..], ["scripts/go.py", ".weir-digest"].map(|name| format!("write {directory}/{name}")));
+    assert_eq!(
+        written[1..],
+        ["scripts/go.py", ".weir-digest"].map(|name| format!("write {directory}/{name}"))
+    );
     assert_contains(&text, "Do plot on sales.");
     assert_contains(&text, directory);
     assert_eq!(harness.stored_sandbox().await.unwrap(), "s1");
@@ -60,7 +68,14 @@ async fn an_edit_gets_a_new_path_and_does_not_reach_a_turn_under_way() {
     harness.write_file("skills/plot/scripts/go.py", "print(2)");
     let before = turn.render_skill("plot", "sales").await.unwrap();
     turn.end().await.unwrap();
-    assert!(harness.sandboxes.inner().files.values().any(|content| content == b"print(1)"));
+    assert!(
+        harness
+            .sandboxes
+            .inner()
+            .files
+            .values()
+            .any(|content| content == b"print(1)")
+    );
     assert_ne!(render(&harness).await, before);
     // The sandbox now has a copy of both versions.
     assert_eq!(harness.sandboxes.inner().files.len(), 6);
@@ -79,9 +94,21 @@ async fn a_skill_without_scripts_provisions_nothing() {
 #[tokio::test]
 async fn a_caller_who_may_not_delegate_gets_the_text_and_provisions_nothing() {
     let harness = harness_with_script().await;
-    let turn = harness.conversation().await.without_sandbox().begin().await.unwrap();
-    assert_eq!(turn.render_skill("plot", "sales").await.unwrap(), "Do plot on sales.");
-    assert!(matches!(turn.run_script("plot", "go.py", &[]).await, Err(Error::NotPermitted)));
+    let turn = harness
+        .conversation()
+        .await
+        .without_sandbox()
+        .begin()
+        .await
+        .unwrap();
+    assert_eq!(
+        turn.render_skill("plot", "sales").await.unwrap(),
+        "Do plot on sales."
+    );
+    assert!(matches!(
+        turn.run_script("plot", "go.py", &[]).await,
+        Err(Error::NotPermitted)
+    ));
     assert!(harness.stored_sandbox().await.is_none());
     assert!(harness.sandboxes.states().is_empty());
 }
@@ -90,16 +117,23 @@ async fn a_caller_who_may_not_delegate_gets_the_text_and_provisions_nothing() {
 async fn only_a_skills_own_scripts_run_and_no_shell_sees_their_arguments() {
     let harness = harness_with_script().await;
     let turn = harness.begin_turn().await;
-    assert!(matches!(turn.run_script("plot", "../SKILL.md", &[]).await, Err(Error::NoScript { .. })));
-    turn.run_script("plot", "scripts/go.py", &["$(marker)".into()]).await.unwrap();
+    assert!(matches!(
+        turn.run_script("plot", "../SKILL.md", &[]).await,
+        Err(Error::NoScript { .. })
+    ));
+    turn.run_script("plot", "scripts/go.py", &["$(marker)".into()])
+        .await
+        .unwrap();
     assert_lacks(&harness.sandboxes.calls("bash")[0], "marker");
 }
 
 #[tokio::test]
 async fn skills_are_bounded_and_hold_no_links() {
     let harness = harness_with_script().await;
-    let load = |overrides: &[(&str, &str)]| Skills::load(&harness.config, &limits(overrides)).map(drop);
-    // The four entries are `plot`, `SKILL.md`, `scripts` and `go.py`. The hidden file does not count.
+    let load =
+        |overrides: &[(&str, &str)]| Skills::load(&harness.config, &limits(overrides)).map(drop);
+    // The four entries are `plot`, `SKILL.md`, `scripts` and `go.py`. The hidden file does not
+    // count.
     load(&[("skills.files", "4")]).unwrap();
     assert_contains(load(&[("skills.files", "3")]).unwrap_err(), "skills.files");
 
@@ -108,7 +142,10 @@ async fn skills_are_bounded_and_hold_no_links() {
     harness.write_file("skills/plot/scripts/go.py", &"#".repeat(remaining));
     load(&[("skills.bytes", "1KiB")]).unwrap();
     harness.write_file("skills/plot/scripts/go.py", &"#".repeat(remaining + 1));
-    assert_contains(load(&[("skills.bytes", "1KiB")]).unwrap_err(), "skills.bytes");
+    assert_contains(
+        load(&[("skills.bytes", "1KiB")]).unwrap_err(),
+        "skills.bytes",
+    );
 
     std::os::unix::fs::symlink(".env", folder.join("link")).unwrap();
     assert_contains(load(&[]).unwrap_err(), "only folders and plain files");
@@ -120,12 +157,20 @@ async fn front_matter_is_bounded() {
     let load = |bytes: usize| {
         let start = "---\ndescription: d\n";
         let front = format!("{start}{}\n", "#".repeat(bytes - start.len() - 1));
-        harness.write_file("skills/plot/SKILL.md", &format!("{front}---\n{}", "body ".repeat(20_000)));
+        harness.write_file(
+            "skills/plot/SKILL.md",
+            &format!("{front}---\n{}", "body ".repeat(20_000)),
+        );
         Skills::load(&harness.config, &harness.limits).map(drop)
     };
-    let max_bytes = harness.limits.size(weir_limits::delegate::FRONT_MATTER_BYTES);
+    let max_bytes = harness
+        .limits
+        .size(weir_limits::delegate::FRONT_MATTER_BYTES);
     load(max_bytes).unwrap();
-    assert_contains(load(max_bytes + 1).unwrap_err(), "skills.front_matter_bytes");
+    assert_contains(
+        load(max_bytes + 1).unwrap_err(),
+        "skills.front_matter_bytes",
+    );
 }
 
 #[tokio::test]
@@ -147,7 +192,8 @@ async fn front_matter_is_read_as_editors_save_it_and_an_error_names_its_file() {
     assert_eq!(skill.render(""), "Body");
     assert_eq!(skill.tools, ["a__b", "c__d"]);
 
-    let nested = load("---\ndescription: d\nmetadata:\n  tools_required: [a__b, [c__d]]\n---").unwrap();
+    let nested =
+        load("---\ndescription: d\nmetadata:\n  tools_required: [a__b, [c__d]]\n---").unwrap();
     assert_eq!(nested.get("plot").unwrap().tools, ["a__b", "c__d"]);
 
     for (text, cause) in [
@@ -156,8 +202,14 @@ async fn front_matter_is_read_as_editors_save_it_and_an_error_names_its_file() {
         ("---\nname: a\n---", "it has no `description`"),
         ("---\nname: ../a\ndescription: d\n---", "a skill's name"),
         ("---\nname: a\ndescription: b: c\n---", "line 3"),
-        ("---\nname: &a a\ndescription: *a\n---", "its front matter may not use aliases"),
+        (
+            "---\nname: &a a\ndescription: *a\n---",
+            "its front matter may not use aliases",
+        ),
     ] {
-        assert_contains(load(text).map(drop).unwrap_err(), &format!("plot/SKILL.md: {cause}"));
+        assert_contains(
+            load(text).map(drop).unwrap_err(),
+            &format!("plot/SKILL.md: {cause}"),
+        );
     }
 }

@@ -1,6 +1,8 @@
-//! These tests cover which of a tool server's tools are permitted, and what happens when a server fails.
+//! These tests cover which of a tool server's tools are permitted, and what happens when a server
+//! fails.
 //!
-//! A *tool server* is one of the operator's MCP servers. The mock one, `db`, has five tools: the read-only `get`, `count` and `search`, and `write` and `unmarked`.
+//! A *tool server* is one of the operator's MCP servers. The mock one, `db`, has five tools: the
+//! read-only `get`, `count` and `search`, and `write` and `unmarked`.
 
 use std::path::Path;
 
@@ -12,7 +14,10 @@ use super::mock_server::{MockResponse, db_get, tool_call};
 use crate::{Config, Task, ToolServer, Transport};
 
 fn task_with_tools(tools: &[&str]) -> Task {
-    Task { tools: tools.iter().map(|&tool| tool.into()).collect(), ..Task::new("the task") }
+    Task {
+        tools: tools.iter().map(|&tool| tool.into()).collect(),
+        ..Task::new("the task")
+    }
 }
 
 #[tokio::test]
@@ -27,16 +32,32 @@ async fn a_tool_that_may_write_is_denied_however_it_is_named() {
         tool_call("db__write", json!({})),
         tool_call("db__unmarked", json!({})),
     ];
-    harness.run_task(task_with_tools(&["db__write", "db__*"]), script).await.unwrap();
+    harness
+        .run_task(task_with_tools(&["db__write", "db__*"]), script)
+        .await
+        .unwrap();
     assert_eq!(
         harness.advertised_tools(),
-        ["db__get", "db__count", "db__search", "find_skills", "load_skill", "call_tool"]
+        [
+            "db__get",
+            "db__count",
+            "db__search",
+            "find_skills",
+            "load_skill",
+            "call_tool"
+        ]
     );
     harness.assert_results_contain(&["not permitted"; 4]);
     assert_contains(harness.first_message(), "`db__write` is not permitted");
 
     harness.config.progressive_disclosure = false;
-    harness.run([tool_call("find_tools", json!({"query": "write"})), indirect_write()]).await.unwrap();
+    harness
+        .run([
+            tool_call("find_tools", json!({"query": "write"})),
+            indirect_write(),
+        ])
+        .await
+        .unwrap();
     assert_contains(&harness.results()[0], r#""matches":0"#);
     assert_eq!(harness.tool_call_count(), 0);
 }
@@ -60,11 +81,23 @@ async fn treat_as_read_only_takes_exact_names_and_allow_and_deny_take_globs() {
 #[test]
 fn an_invalid_entry_says_what_is_expected() {
     for (text, cause) in [
-        ("tool_server = [{ name = 'a__b', command = ['x'] }]", "a tool server's name"),
+        (
+            "tool_server = [{ name = 'a__b', command = ['x'] }]",
+            "a tool server's name",
+        ),
         ("tool_server = [{ name = 'a' }]", "either `command`"),
-        ("tool_server = [{ name = 'a', url = 'localhost:1' }]", "http://"),
-        ("tool_server = [{ name = 'a', command = ['x'], deny = ['['] }]", "glob"),
-        ("model = { api = 'other', name = 'm' }", "`openai` or `anthropic`"),
+        (
+            "tool_server = [{ name = 'a', url = 'localhost:1' }]",
+            "http://",
+        ),
+        (
+            "tool_server = [{ name = 'a', command = ['x'], deny = ['['] }]",
+            "glob",
+        ),
+        (
+            "model = { api = 'other', name = 'm' }",
+            "`openai` or `anthropic`",
+        ),
     ] {
         assert_contains(toml::from_str::<Config>(text).unwrap_err(), cause);
     }
@@ -74,17 +107,35 @@ fn an_invalid_entry_says_what_is_expected() {
 async fn an_expired_login_is_not_mistaken_for_a_missing_tool() {
     let harness = TestHarness::new(&[]).await;
     harness.server.state().outage = Some(MockResponse::new(401, ""));
-    assert_contains(harness.run([]).await.unwrap_err(), "the tool server `db` answered with status 401");
+    assert_contains(
+        harness.run([]).await.unwrap_err(),
+        "the tool server `db` answered with status 401",
+    );
 }
 
 #[tokio::test]
 async fn a_server_that_is_down_stops_only_the_task_that_names_its_tools() {
     let mut harness = TestHarness::new(&[]).await;
-    let transport = Transport::Stdio { command: vec!["./absent".into()], env: Default::default() };
-    harness.config.tool_servers.push(ToolServer::new("gone", transport));
+    let transport = Transport::Stdio {
+        command: vec!["./absent".into()],
+        env: Default::default(),
+    };
+    harness
+        .config
+        .tool_servers
+        .push(ToolServer::new("gone", transport));
     harness.run([]).await.unwrap();
-    assert_contains(harness.first_message(), "the tool server `gone` cannot be started: ./absent");
-    assert_contains(harness.run_task(task_with_tools(&["gone__x"]), []).await.unwrap_err(), "`gone` cannot be started");
+    assert_contains(
+        harness.first_message(),
+        "the tool server `gone` cannot be started: ./absent",
+    );
+    assert_contains(
+        harness
+            .run_task(task_with_tools(&["gone__x"]), [])
+            .await
+            .unwrap_err(),
+        "`gone` cannot be started",
+    );
 }
 
 #[tokio::test]
@@ -102,14 +153,23 @@ async fn a_tool_server_that_never_answers_counts_as_down() {
 #[tokio::test]
 async fn a_slow_tool_times_out_and_may_be_called_again() {
     let harness = TestHarness::new(&[]).await;
-    let was_cancelled = || harness.server.state().methods.contains(&"notifications/cancelled".into());
+    let was_cancelled = || {
+        harness
+            .server
+            .state()
+            .methods
+            .contains(&"notifications/cancelled".into())
+    };
     let time_out_first_call = async {
         wait_until(|| harness.tool_call_count() == 1).await;
         advance_clock(default_seconds(SERVER_CALL)).await;
         wait_until(|| harness.tool_call_count() == 2 && was_cancelled()).await;
         harness.server.gate.add_permits(2);
     };
-    let (answer, ()) = tokio::join!(harness.run(vec![db_get(json!({"wait": true})); 2]), time_out_first_call);
+    let (answer, ()) = tokio::join!(
+        harness.run(vec![db_get(json!({"wait": true})); 2]),
+        time_out_first_call
+    );
 
     answer.unwrap();
     assert_contains(&harness.results()[0], "tool_server.call");
@@ -119,8 +179,14 @@ async fn a_slow_tool_times_out_and_may_be_called_again() {
 #[tokio::test]
 async fn a_malformed_result_is_a_server_error_and_the_next_call_works() {
     let harness = TestHarness::new(&[]).await;
-    harness.run([db_get(json!({"malformed": true})), db_get(json!({}))]).await.unwrap();
-    assert_contains(&harness.results()[0], "the tool server `db` sent a malformed");
+    harness
+        .run([db_get(json!({"malformed": true})), db_get(json!({}))])
+        .await
+        .unwrap();
+    assert_contains(
+        &harness.results()[0],
+        "the tool server `db` sent a malformed",
+    );
     assert_eq!(harness.results()[1], "fine");
 }
 
@@ -128,7 +194,14 @@ async fn a_malformed_result_is_a_server_error_and_the_next_call_works() {
 async fn a_message_from_a_tool_server_is_bounded() {
     let harness = TestHarness::new(&[("delegate.message_bytes", "64KiB")]).await;
     // The limit includes the JSON-RPC envelope, so 65,400 bytes of text fit and 65,536 do not.
-    harness.run([db_get(json!({"bytes": 65_400})), db_get(json!({"bytes": 65_536})), db_get(json!({}))]).await.unwrap();
+    harness
+        .run([
+            db_get(json!({"bytes": 65_400})),
+            db_get(json!({"bytes": 65_536})),
+            db_get(json!({})),
+        ])
+        .await
+        .unwrap();
     assert_eq!(harness.receipt(0)["bytes"], 65_400);
     assert_contains(&harness.results()[1], "delegate.message_bytes");
     assert_eq!(harness.results()[2], "fine");
@@ -142,7 +215,8 @@ async fn a_servers_list_of_tools_is_bounded() {
     assert_contains(harness.run([]).await.unwrap_err(), "tool_server.tools");
 }
 
-/// An MCP server that keeps running after its input is closed. Like some older servers, it also exits if its first request is not `initialize`.
+/// An MCP server that keeps running after its input is closed. Like some older servers, it also
+/// exits if its first request is not `initialize`.
 const NEVER_EXITING_SERVER: &str = r#"
 import json, os, sys, time
 open("pid", "w").write(str(os.getpid()))
@@ -157,12 +231,31 @@ time.sleep(600)
 #[tokio::test]
 async fn a_tool_server_that_will_not_exit_is_killed() {
     let mut harness = TestHarness::new(&[]).await;
-    let command = ["python3", "-c", NEVER_EXITING_SERVER].map(Into::into).into();
-    harness.config.tool_servers = vec![ToolServer::new("db", Transport::Stdio { command, env: Default::default() })];
+    let command = ["python3", "-c", NEVER_EXITING_SERVER]
+        .map(Into::into)
+        .into();
+    harness.config.tool_servers = vec![ToolServer::new(
+        "db",
+        Transport::Stdio {
+            command,
+            env: Default::default(),
+        },
+    )];
     let delegator = harness.open().await.unwrap();
-    assert!(delegator.conversation("ann", "t").unwrap().state.servers.catalog().await.unavailable.is_empty());
+    assert!(
+        delegator
+            .conversation("ann", "t")
+            .unwrap()
+            .state
+            .servers
+            .catalog()
+            .await
+            .unavailable
+            .is_empty()
+    );
 
-    let process = Path::new("/proc").join(std::fs::read_to_string(harness.directory.path().join("pid")).unwrap());
+    let process = Path::new("/proc")
+        .join(std::fs::read_to_string(harness.directory.path().join("pid")).unwrap());
     assert!(process.exists());
 
     delegator.close().await;

@@ -1,4 +1,5 @@
-//! This module keeps the connection to one tool server, and applies the timeouts for starting the server and for calling it.
+//! This module keeps the connection to one tool server, and applies the timeouts for starting the
+//! server and for calling it.
 
 use std::sync::Arc;
 
@@ -11,7 +12,8 @@ use crate::config::ToolServer;
 use crate::error::ServerError;
 use crate::tool::{Arguments, Output};
 
-/// A handle to one tool server. It connects when it is first used, and again after the connection is lost.
+/// A handle to one tool server. It connects when it is first used, and again after the connection
+/// is lost.
 pub(super) struct ServerHandle {
     settings: ConnectionSettings,
     connection: Mutex<Option<Arc<McpConnection>>>,
@@ -19,7 +21,10 @@ pub(super) struct ServerHandle {
 
 impl ServerHandle {
     pub(super) fn new(settings: ConnectionSettings) -> Self {
-        Self { settings, connection: Mutex::default() }
+        Self {
+            settings,
+            connection: Mutex::default(),
+        }
     }
 
     pub(super) fn config(&self) -> &ToolServer {
@@ -29,17 +34,28 @@ impl ServerHandle {
     /// Lists the server's tools. Connecting and listing share the `tool_server.start` timeout.
     pub(super) async fn list_tools(&self) -> Result<Vec<rmcp::model::Tool>, ServerError> {
         let list = async { self.connect().await?.list_tools().await };
-        Deadline::total(&self.settings.limits, SERVER_START).run(list).await?
+        Deadline::total(&self.settings.limits, SERVER_START)
+            .run(list)
+            .await?
     }
 
     /// Calls the tool that the server knows as `name`, within `tool_server.call`.
-    pub(super) async fn call_tool(&self, name: &str, arguments: Arguments) -> Result<Output, ServerError> {
+    pub(super) async fn call_tool(
+        &self,
+        name: &str,
+        arguments: Arguments,
+    ) -> Result<Output, ServerError> {
         let limits = &self.settings.limits;
-        let connection = Deadline::total(limits, SERVER_START).run(self.connect()).await??;
-        Deadline::total(limits, SERVER_CALL).run(connection.call_tool(name, arguments)).await?
+        let connection = Deadline::total(limits, SERVER_START)
+            .run(self.connect())
+            .await??;
+        Deadline::total(limits, SERVER_CALL)
+            .run(connection.call_tool(name, arguments))
+            .await?
     }
 
-    /// Closes the connection gracefully if it is idle. A server that is still connecting, or is in use, is killed when its connection is dropped.
+    /// Closes the connection gracefully if it is idle. A server that is still connecting, or is in
+    /// use, is killed when its connection is dropped.
     pub(super) async fn close(&self) {
         let connection = match self.connection.try_lock() {
             Ok(mut slot) => slot.take(),

@@ -1,4 +1,5 @@
-//! This module wraps tonic's `Channel` to add the bearer token to each request, and to report transport failures as UNAVAILABLE.
+//! This module wraps tonic's `Channel` to add the bearer token to each request, and to report
+//! transport failures as UNAVAILABLE.
 
 use std::error::Error;
 use std::future::poll_fn;
@@ -17,7 +18,8 @@ use weir_limits::gateway::PING;
 
 use super::connector::GatewayConnector;
 
-/// The scheme and authority of every request. The connector ignores it, and takes its addresses from the gateway file.
+/// The scheme and authority of every request. The connector ignores it, and takes its addresses
+/// from the gateway file.
 const ORIGIN: &str = "https://gateway";
 const STREAM_WINDOW_BYTES: u32 = 256 << 10;
 const CONNECTION_WINDOW_BYTES: u32 = 1 << 20;
@@ -30,13 +32,23 @@ struct ChannelInner {
     connector: GatewayConnector,
     authorization: HeaderValue,
     limits: Limits,
-    /// Creating a `Channel` spawns a task, so that is put off until the first call. A client can then be created outside a runtime.
+    /// Creating a `Channel` spawns a task, so that is put off until the first call. A client can
+    /// then be created outside a runtime.
     channel: OnceLock<Channel>,
 }
 
 impl AuthenticatedChannel {
-    pub(super) fn new(connector: GatewayConnector, authorization: HeaderValue, limits: &Limits) -> Self {
-        Self(Arc::new(ChannelInner { connector, authorization, limits: limits.clone(), channel: OnceLock::new() }))
+    pub(super) fn new(
+        connector: GatewayConnector,
+        authorization: HeaderValue,
+        limits: &Limits,
+    ) -> Self {
+        Self(Arc::new(ChannelInner {
+            connector,
+            authorization,
+            limits: limits.clone(),
+            channel: OnceLock::new(),
+        }))
     }
 }
 
@@ -66,15 +78,20 @@ impl Service<Request<Body>> for AuthenticatedChannel {
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let inner = Arc::clone(&self.0);
         Box::pin(async move {
-            request.headers_mut().insert(AUTHORIZATION, inner.authorization.clone());
+            request
+                .headers_mut()
+                .insert(AUTHORIZATION, inner.authorization.clone());
             let mut channel = inner.channel.get_or_init(|| inner.create_channel()).clone();
-            poll_fn(|context| channel.poll_ready(context)).await.map_err(unavailable)?;
+            poll_fn(|context| channel.poll_ready(context))
+                .await
+                .map_err(unavailable)?;
             channel.call(request).await.map_err(unavailable)
         })
     }
 }
 
-/// Converts a transport error to a status. A failure to connect keeps the connector's message, which says why.
+/// Converts a transport error to a status. A failure to connect keeps the connector's message,
+/// which says why.
 fn unavailable(error: tonic::transport::Error) -> Status {
     let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
     match causes.find(|cause| cause.is::<ConnectError>()) {

@@ -1,4 +1,5 @@
-//! This module opens a TLS connection to one of a fleet's gateways. tonic's `Channel` calls it whenever it needs a new connection.
+//! This module opens a TLS connection to one of a fleet's gateways. tonic's `Channel` calls it
+//! whenever it needs a new connection.
 
 use std::io;
 use std::net::SocketAddr;
@@ -78,20 +79,31 @@ impl GatewayConnector {
                 Err(error) => cause = error,
             }
         }
-        Err(UnreachableError { addresses: self.addresses.clone(), cause })
+        Err(UnreachableError {
+            addresses: self.addresses.clone(),
+            cause,
+        })
     }
 
-    /// Resolves one `HOST:PORT`, and tries its IP addresses in a random order. The lookup and each attempt have their own timeout.
-    async fn connect_to_replica(&self, replica: &str) -> Result<TlsStream<TcpStream>, AttemptError> {
+    /// Resolves one `HOST:PORT`, and tries its IP addresses in a random order. The lookup and each
+    /// attempt have their own timeout.
+    async fn connect_to_replica(
+        &self,
+        replica: &str,
+    ) -> Result<TlsStream<TcpStream>, AttemptError> {
         let (host, port) = split_host_port(replica).ok_or(AttemptError::InvalidAddress)?;
-        let server_name = ServerName::try_from(self.server_name.as_deref().unwrap_or(host))?.to_owned();
+        let server_name =
+            ServerName::try_from(self.server_name.as_deref().unwrap_or(host))?.to_owned();
         let timeout = Deadline::idle(&self.limits, GREETING);
         let mut ips = timeout.run(self.resolver.resolve(host)).await??;
         fastrand::shuffle(&mut ips);
 
         let mut cause = AttemptError::Resolve(DestinationError::Unresolved);
         for ip in ips {
-            match timeout.run(self.connect_tls(SocketAddr::new(ip, port), server_name.clone())).await {
+            match timeout
+                .run(self.connect_tls(SocketAddr::new(ip, port), server_name.clone()))
+                .await
+            {
                 Ok(Ok(stream)) => return Ok(stream),
                 Ok(Err(error)) => cause = error.into(),
                 Err(exceeded) => cause = exceeded.into(),
@@ -100,7 +112,11 @@ impl GatewayConnector {
         Err(cause)
     }
 
-    async fn connect_tls(&self, address: SocketAddr, name: ServerName<'static>) -> io::Result<TlsStream<TcpStream>> {
+    async fn connect_tls(
+        &self,
+        address: SocketAddr,
+        name: ServerName<'static>,
+    ) -> io::Result<TlsStream<TcpStream>> {
         let tcp = TcpStream::connect(address).await?;
         tcp.set_nodelay(true)?;
         self.tls.connect(name, tcp).await

@@ -6,7 +6,8 @@ use tonic::{Code, Status};
 
 /// The gRPC status of a failed call.
 ///
-/// The message may come from the gateway, so `Display` replaces every control character in it except a line break.
+/// The message may come from the gateway, so `Display` replaces every control character in it
+/// except a line break.
 #[derive(Clone, Debug)]
 pub struct CallError(Status);
 
@@ -18,10 +19,18 @@ impl CallError {
 
     /// Returns whether the same call may succeed if it is retried.
     pub fn is_transient(&self) -> bool {
-        use Code::{Aborted, Cancelled, DeadlineExceeded, Internal, ResourceExhausted, Unavailable, Unknown};
+        use Code::{
+            Aborted, Cancelled, DeadlineExceeded, Internal, ResourceExhausted, Unavailable, Unknown,
+        };
         matches!(
             self.code(),
-            Aborted | Cancelled | DeadlineExceeded | Internal | ResourceExhausted | Unavailable | Unknown
+            Aborted
+                | Cancelled
+                | DeadlineExceeded
+                | Internal
+                | ResourceExhausted
+                | Unavailable
+                | Unknown
         )
     }
 
@@ -39,7 +48,12 @@ impl From<Status> for CallError {
 
 impl fmt::Display for CallError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}"))
+        f.write_str(
+            &self
+                .0
+                .message()
+                .replace(|c: char| c.is_control() && c != '\n', "\u{fffd}"),
+        )
     }
 }
 

@@ -17,12 +17,21 @@ pub(super) struct Backoff<'a> {
 impl<'a> Backoff<'a> {
     /// Creates a backoff with exact delays.
     pub(super) fn new(limits: &'a Limits, max_delay: Limit) -> Self {
-        Self { limits, max_delay, jitter: false, delay: INITIAL_DELAY }
+        Self {
+            limits,
+            max_delay,
+            jitter: false,
+            delay: INITIAL_DELAY,
+        }
     }
 
-    /// Creates a backoff that shortens each delay at random by up to half, so that a fleet does not reconnect all at once.
+    /// Creates a backoff that shortens each delay at random by up to half, so that a fleet does not
+    /// reconnect all at once.
     pub(super) fn with_jitter(limits: &'a Limits, max_delay: Limit) -> Self {
-        Self { jitter: true, ..Self::new(limits, max_delay) }
+        Self {
+            jitter: true,
+            ..Self::new(limits, max_delay)
+        }
     }
 
     /// Returns to the initial delay. Call it after a success.
@@ -39,6 +48,10 @@ impl<'a> Backoff<'a> {
         }
         let delay = self.delay.min(max_delay);
         self.delay = delay * 2;
-        if self.jitter { delay.mul_f64(1.0 - fastrand::f64() / 2.0) } else { delay }
+        if self.jitter {
+            delay.mul_f64(1.0 - fastrand::f64() / 2.0)
+        } else {
+            delay
+        }
     }
 }

@@ -1,6 +1,8 @@
 //! This module queues a supervisor's audit records, and sends them to the gateway in batches.
 //!
-//! A record leaves the queue only once the gateway has answered for it. The queue is bounded, and its bound is lower while the gateway is unreachable. Records that do not fit are dropped, and the next batch says how many.
+//! A record leaves the queue only once the gateway has answered for it. The queue is bounded, and
+//! its bound is lower while the gateway is unreachable. Records that do not fit are dropped, and
+//! the next batch says how many.
 
 #[cfg(test)]
 mod tests;
@@ -12,7 +14,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::sleep;
-use weir_limits::gateway::{LOG_BUFFER, LOG_LINE_BYTES, LOG_QUEUE, LOG_QUEUE_BYTES, RECONNECT_BACKOFF};
+use weir_limits::gateway::{
+    LOG_BUFFER, LOG_LINE_BYTES, LOG_QUEUE, LOG_QUEUE_BYTES, RECONNECT_BACKOFF,
+};
 use weir_limits::{Limits, lock};
 
 use super::backoff::Backoff;
@@ -23,7 +27,8 @@ use crate::proto::LogBatch;
 const BATCH_LINES: usize = 50;
 /// A smaller batch is sent after waiting this long for more lines.
 const LINGER: Duration = Duration::from_millis(500);
-/// A batch ends with the line that brings it to this size, which leaves it well within `gateway.message_bytes`.
+/// A batch ends with the line that brings it to this size, which leaves it well within
+/// `gateway.message_bytes`.
 const BATCH_BYTES: usize = 256 << 10;
 
 /// The audit records that are waiting to be sent.
@@ -46,18 +51,32 @@ struct QueueState {
 
 impl LogQueue {
     pub(super) fn new(limits: &Limits) -> Self {
-        Self { limits: limits.clone(), state: Mutex::default(), lines_added: Notify::new() }
+        Self {
+            limits: limits.clone(),
+            state: Mutex::default(),
+            lines_added: Notify::new(),
+        }
     }
 
-    /// Adds newline-separated records, and drops any that does not fit. It never blocks on the gateway.
+    /// Adds newline-separated records, and drops any that does not fit. It never blocks on the
+    /// gateway.
     pub(super) fn push(&self, lines: &[u8]) {
         let limits = &self.limits;
         let mut state = lock(&self.state);
-        let count_limit = if state.disconnected { LOG_BUFFER } else { LOG_QUEUE };
-        for line in lines.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()) {
+        let count_limit = if state.disconnected {
+            LOG_BUFFER
+        } else {
+            LOG_QUEUE
+        };
+        for line in lines
+            .split(|byte| *byte == b'\n')
+            .filter(|line| !line.is_empty())
+        {
             let fits = limits.check(LOG_LINE_BYTES, line.len()).is_ok()
                 && limits.check(count_limit, state.lines.len() + 1).is_ok()
-                && limits.check(LOG_QUEUE_BYTES, state.bytes + line.len()).is_ok();
+                && limits
+                    .check(LOG_QUEUE_BYTES, state.bytes + line.len())
+                    .is_ok();
             if fits {
                 state.bytes += line.len();
                 state.lines.push_back(Bytes::copy_from_slice(line));
@@ -69,7 +88,8 @@ impl LogQueue {
         self.lines_added.notify_one();
     }
 
-    /// Sends one batch at a time until `closing` is set, and then sends what is left without retrying.
+    /// Sends one batch at a time until `closing` is set, and then sends what is left without
+    /// retrying.
     ///
     /// Returns whether the queue was emptied. It returns `false` early if the token is revoked.
     pub(super) async fn deliver(
@@ -111,10 +131,13 @@ impl LogQueue {
         }
     }
 
-    /// Waits until there is something to send, and then for a full batch or for [`LINGER`]. A retry does not linger.
+    /// Waits until there is something to send, and then for a full batch or for [`LINGER`]. A retry
+    /// does not linger.
     async fn wait_for_batch(&self) {
-        self.wait_until(|state| !state.lines.is_empty() || state.dropped > 0).await;
-        let batch_is_due = self.wait_until(|state| state.disconnected || state.lines.len() >= BATCH_LINES);
+        self.wait_until(|state| !state.lines.is_empty() || state.dropped > 0)
+            .await;
+        let batch_is_due =
+            self.wait_until(|state| state.disconnected || state.lines.len() >= BATCH_LINES);
         tokio::select! {
             () = batch_is_due => {}
             () = sleep(LINGER) => {}
@@ -140,12 +163,20 @@ impl QueueState {
             bytes += line.len();
             lines.push(line.clone());
         }
-        LogBatch { lines, dropped: self.dropped }
+        LogBatch {
+            lines,
+            dropped: self.dropped,
+        }
     }
 
-    /// Removes the oldest `line_count` lines, and subtracts the `dropped` count that the gateway has now received.
+    /// Removes the oldest `line_count` lines, and subtracts the `dropped` count that the gateway
+    /// has now received.
     fn acknowledge(&mut self, line_count: usize, dropped: u64, limits: &Limits) {
-        self.bytes -= self.lines.drain(..line_count).map(|line| line.len()).sum::<usize>();
+        self.bytes -= self
+            .lines
+            .drain(..line_count)
+            .map(|line| line.len())
+            .sum::<usize>();
         self.dropped -= dropped;
         self.disconnected = false;
         self.update_gauges(limits);
@@ -165,7 +196,14 @@ impl QueueState {
 
     fn update_gauges(&self, limits: &Limits) {
         limits.level(LOG_QUEUE, self.lines.len());
-        limits.level(LOG_BUFFER, if self.disconnected { self.lines.len() } else { 0 });
+        limits.level(
+            LOG_BUFFER,
+            if self.disconnected {
+                self.lines.len()
+            } else {
+                0
+            },
+        );
         limits.level(LOG_QUEUE_BYTES, self.bytes);
     }
 }

@@ -1,6 +1,8 @@
 //! This module enrols a sandbox in a fleet and fetches its first policy, before the sandbox starts.
 //!
-//! A gateway file holds one of two kinds of token. An admin's, user's or enroller's token is exchanged for a new supervisor token. A *pre-issued* supervisor token, from `weir token create --sandbox`, is used as it is.
+//! A gateway file holds one of two kinds of token. An admin's, user's or enroller's token is
+//! exchanged for a new supervisor token. A *pre-issued* supervisor token, from
+//! `weir token create --sandbox`, is used as it is.
 
 use std::fmt::Display;
 use std::io;
@@ -14,7 +16,9 @@ use super::status::new_run_id;
 use crate::access::GatewayAccess;
 use crate::client::{CallError, Client};
 use crate::clock::now_millis;
-use crate::proto::{Empty, Enrollment, Outcome, Report, RevisionId, Role, State, Which as RevisionSelector};
+use crate::proto::{
+    Empty, Enrollment, Outcome, Report, RevisionId, Role, State, Which as RevisionSelector,
+};
 use crate::text::{sha256_hex, truncate};
 
 /// A sandbox that is enrolled at a gateway, and has its own supervisor token.
@@ -47,7 +51,8 @@ pub enum JoinError {
 impl FleetMember {
     /// Enrols the sandbox, or resumes the enrolment saved in `file`, and fetches its policy.
     ///
-    /// `check` may reject the policy. If it does, or if the gateway is unreachable, a resumed sandbox falls back to its saved policy.
+    /// `check` may reject the policy. If it does, or if the gateway is unreachable, a resumed
+    /// sandbox falls back to its saved policy.
     pub async fn join<E: Display>(
         access: &GatewayAccess,
         enrollment: Enrollment,
@@ -55,9 +60,17 @@ impl FleetMember {
         limits: &Limits,
         check: impl Fn(&PolicyRevision) -> Result<(), E>,
     ) -> Result<Self, JoinError> {
-        let new_member = |saved| Self { access: access.clone(), limits: limits.clone(), file: file.clone(), saved };
+        let new_member = |saved| Self {
+            access: access.clone(),
+            limits: limits.clone(),
+            file: file.clone(),
+            saved,
+        };
         let saved = match &file {
-            Some(path) => SavedEnrollment::read(path).map_err(|cause| JoinError::File { path: path.clone(), cause })?,
+            Some(path) => SavedEnrollment::read(path).map_err(|cause| JoinError::File {
+                path: path.clone(),
+                cause,
+            })?,
             None => None,
         };
 
@@ -80,10 +93,18 @@ impl FleetMember {
         Ok(member)
     }
 
-    /// Loads the member saved in `file` without contacting the gateway, for a sandbox whose supervisor is not running. Returns `None` if the file is missing or unreadable.
+    /// Loads the member saved in `file` without contacting the gateway, for a sandbox whose
+    /// supervisor is not running. Returns `None` if the file is missing or unreadable.
     pub fn load(access: &GatewayAccess, file: PathBuf, limits: &Limits) -> Option<Self> {
-        let Ok(Some(saved)) = SavedEnrollment::read(&file) else { return None };
-        Some(Self { access: access.clone(), limits: limits.clone(), file: Some(file), saved })
+        let Ok(Some(saved)) = SavedEnrollment::read(&file) else {
+            return None;
+        };
+        Some(Self {
+            access: access.clone(),
+            limits: limits.clone(),
+            file: Some(file),
+            saved,
+        })
     }
 
     /// Returns the sandbox's name at the gateway.
@@ -96,18 +117,26 @@ impl FleetMember {
         self.saved.revision.as_ref()
     }
 
-    /// Makes one attempt to report the state of a sandbox whose link is not running. Returns whether the gateway stored the report.
+    /// Makes one attempt to report the state of a sandbox whose link is not running. Returns
+    /// whether the gateway stored the report.
     pub async fn report_offline_state(&self, state: State) -> bool {
-        let result = Deadline::total(&self.limits, FINAL_FLUSH).run(self.report_once(state, Vec::new())).await;
+        let result = Deadline::total(&self.limits, FINAL_FLUSH)
+            .run(self.report_once(state, Vec::new()))
+            .await;
         result.is_ok_and(|sent| sent.is_ok())
     }
 
     /// Returns the state to report when the sandbox exits in `state`.
     ///
-    /// A sandbox with a pre-issued token reports `Stopped` in place of `Ended`, because the gateway eventually deletes an ended sandbox, and its token with it.
+    /// A sandbox with a pre-issued token reports `Stopped` in place of `Ended`, because the gateway
+    /// eventually deletes an ended sandbox, and its token with it.
     pub(super) fn final_state(&self, state: State) -> State {
         let is_pre_issued = self.saved.token == self.access.token;
-        if state == State::Ended && is_pre_issued { State::Stopped } else { state }
+        if state == State::Ended && is_pre_issued {
+            State::Stopped
+        } else {
+            state
+        }
     }
 
     /// Returns a new client that uses the sandbox's own token.
@@ -128,7 +157,9 @@ impl FleetMember {
     ) -> Result<(), JoinError> {
         let client = self.client(&self.limits)?;
         // The default selector asks for the revision that this token's sandbox should enforce.
-        let current = client.call(client.rpc().get_policy(RevisionSelector::default())).await?;
+        let current = client
+            .call(client.rpc().get_policy(RevisionSelector::default()))
+            .await?;
         let revision = current.revision.map(PolicyRevision::from);
 
         if let Some(revision) = &revision
@@ -141,17 +172,28 @@ impl FleetMember {
         self.save()
     }
 
-    /// Tells the gateway that a revision failed to load at start-up. The rejection stands whether or not the report arrives.
+    /// Tells the gateway that a revision failed to load at start-up. The rejection stands whether
+    /// or not the report arrives.
     async fn report_rejection(&self, revision: RevisionId, reason: &str) {
         let error = truncate(reason, self.limits.size(TEXT_BYTES)).into();
-        let outcome = Outcome { sequence: 1, revision: Some(revision), error, time: now_millis() };
-        let state = if self.revision().is_some() { State::Stopped } else { State::Ended };
+        let outcome = Outcome {
+            sequence: 1,
+            revision: Some(revision),
+            error,
+            time: now_millis(),
+        };
+        let state = if self.revision().is_some() {
+            State::Stopped
+        } else {
+            State::Ended
+        };
         if let Err(error) = self.report_once(state, vec![outcome]).await {
             tracing::debug!(code = ?error.code(), "cannot report a rejected revision");
         }
     }
 
-    /// Sends a single report under a new run id, so that its sequence number need not follow those of earlier reports.
+    /// Sends a single report under a new run id, so that its sequence number need not follow those
+    /// of earlier reports.
     async fn report_once(&self, state: State, outcomes: Vec<Outcome>) -> Result<(), CallError> {
         let report = Report {
             run: new_run_id(),
@@ -167,30 +209,53 @@ impl FleetMember {
     }
 
     fn save(&self) -> Result<(), JoinError> {
-        let Some(path) = &self.file else { return Ok(()) };
-        self.saved.write(path).map_err(|cause| JoinError::File { path: path.clone(), cause })
+        let Some(path) = &self.file else {
+            return Ok(());
+        };
+        self.saved.write(path).map_err(|cause| JoinError::File {
+            path: path.clone(),
+            cause,
+        })
     }
 }
 
-/// Obtains a supervisor token: either the pre-issued one in `access`, or a new one from the gateway.
-async fn enroll(access: &GatewayAccess, enrollment: Enrollment, limits: &Limits) -> Result<SavedEnrollment, JoinError> {
+/// Obtains a supervisor token: either the pre-issued one in `access`, or a new one from the
+/// gateway.
+async fn enroll(
+    access: &GatewayAccess,
+    enrollment: Enrollment,
+    limits: &Limits,
+) -> Result<SavedEnrollment, JoinError> {
     let client = Client::new(access, limits)?;
     let token = client.call(client.rpc().who_am_i(Empty {})).await?;
     if token.role() != Role::Supervisor {
         let issued = client.call(client.rpc().enroll(enrollment)).await?;
-        return Ok(SavedEnrollment::new(fleet_digest(access), issued.token.unwrap_or_default(), issued.secret));
+        return Ok(SavedEnrollment::new(
+            fleet_digest(access),
+            issued.token.unwrap_or_default(),
+            issued.secret,
+        ));
     }
 
     // A transient sandbox's name was generated and not chosen, so it need not match the token.
     let wrong_name = !enrollment.transient && enrollment.name != token.sandbox;
-    let wrong_workspace = !enrollment.workspace.is_empty() && enrollment.workspace != token.workspace;
+    let wrong_workspace =
+        !enrollment.workspace.is_empty() && enrollment.workspace != token.workspace;
     if wrong_name || wrong_workspace {
-        return Err(JoinError::WrongSandbox { workspace: token.workspace, sandbox: token.sandbox });
+        return Err(JoinError::WrongSandbox {
+            workspace: token.workspace,
+            sandbox: token.sandbox,
+        });
     }
-    Ok(SavedEnrollment::new(pre_issued_digest(access), token, access.token.clone()))
+    Ok(SavedEnrollment::new(
+        pre_issued_digest(access),
+        token,
+        access.token.clone(),
+    ))
 }
 
-/// Returns whether `saved` was made with the same fleet as `access`, and with the same token if that was pre-issued.
+/// Returns whether `saved` was made with the same fleet as `access`, and with the same token if
+/// that was pre-issued.
 fn is_same_fleet(saved: &SavedEnrollment, access: &GatewayAccess) -> bool {
     saved.fleet == fleet_digest(access) || saved.fleet == pre_issued_digest(access)
 }

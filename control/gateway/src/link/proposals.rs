@@ -1,6 +1,8 @@
-//! This module sends a sandbox's pending policy proposals to the gateway for review, and applies the verdicts that come back.
+//! This module sends a sandbox's pending policy proposals to the gateway for review, and applies
+//! the verdicts that come back.
 //!
-//! A *proposal* is a rule that an AI agent in the sandbox has asked for. The supervisor's [`Advisor`] holds them.
+//! A *proposal* is a rule that an AI agent in the sandbox has asked for. The supervisor's
+//! [`Advisor`] holds them.
 
 use std::time::Duration;
 
@@ -25,7 +27,10 @@ pub(super) async fn sync(client: &Client, advisor: &Advisor) {
         let proposals = encode_pending(advisor, client.limits());
         let any_pending = !proposals.is_empty();
 
-        let response = match client.call(client.rpc().offer_proposals(Offer { proposals })).await {
+        let response = match client
+            .call(client.rpc().offer_proposals(Offer { proposals }))
+            .await
+        {
             Ok(response) => response,
             Err(error) if error.is_revoked() => return,
             Err(error) => {
@@ -35,9 +40,19 @@ pub(super) async fn sync(client: &Client, advisor: &Advisor) {
             }
         };
         backoff.reset();
-        for Verdict { id, approved, reason } in response.verdicts {
-            // These calls fail for a proposal that has meanwhile been decided locally, and that decision stands.
-            let _ = if approved { advisor.mark_approved(&id) } else { advisor.reject(&id, &reason) };
+        for Verdict {
+            id,
+            approved,
+            reason,
+        } in response.verdicts
+        {
+            // These calls fail for a proposal that has meanwhile been decided locally, and that
+            // decision stands.
+            let _ = if approved {
+                advisor.mark_approved(&id)
+            } else {
+                advisor.reject(&id, &reason)
+            };
         }
 
         if any_pending {
@@ -48,13 +63,21 @@ pub(super) async fn sync(client: &Client, advisor: &Advisor) {
     }
 }
 
-/// Returns as many pending proposals as one offer may hold, as JSON. A proposal that is too large to send is rejected.
+/// Returns as many pending proposals as one offer may hold, as JSON. A proposal that is too large
+/// to send is rejected.
 fn encode_pending(advisor: &Advisor, limits: &Limits) -> Vec<Bytes> {
     let mut encoded = Vec::new();
-    for proposal in advisor.proposals().iter().filter(|proposal| proposal.status == ProposalStatus::Pending) {
+    for proposal in advisor
+        .proposals()
+        .iter()
+        .filter(|proposal| proposal.status == ProposalStatus::Pending)
+    {
         let json = serde_json::to_vec(proposal).unwrap_or_default();
         if let Err(exceeded) = limits.check(PROPOSAL_BYTES, json.len()) {
-            let _ = advisor.reject(&proposal.id, &format!("it is too large to review: {exceeded}"));
+            let _ = advisor.reject(
+                &proposal.id,
+                &format!("it is too large to review: {exceeded}"),
+            );
         } else if encoded.len() < limits.size(PROPOSALS) {
             encoded.push(json.into());
         } else {

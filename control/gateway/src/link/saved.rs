@@ -1,4 +1,5 @@
-//! This module defines the file in which a supervisor saves its token and its last good policy, so that it can restart while the gateway is down.
+//! This module defines the file in which a supervisor saves its token and its last good policy, so
+//! that it can restart while the gateway is down.
 //!
 //! The file is JSON, and the field names here are its stored format.
 
@@ -60,7 +61,9 @@ impl SavedEnrollment {
         match serde_json::from_slice::<Self>(&json) {
             Ok(saved) if saved.version == FILE_VERSION => Ok(Some(saved)),
             // The parser's error is discarded, because it may quote the token.
-            _ => Err(io::Error::other("it is damaged, or a newer weir wrote it; remove it to enrol again")),
+            _ => Err(io::Error::other(
+                "it is damaged, or a newer weir wrote it; remove it to enrol again",
+            )),
         }
     }
 
@@ -73,13 +76,20 @@ impl SavedEnrollment {
 impl PolicyRevision {
     /// Returns the revision's id, which also names the policy in errors and audit records.
     pub fn id(&self) -> RevisionId {
-        RevisionId { own: self.own, version: self.version }
+        RevisionId {
+            own: self.own,
+            version: self.version,
+        }
     }
 }
 
 impl From<proto::Revision> for PolicyRevision {
     fn from(revision: proto::Revision) -> Self {
         let RevisionId { own, version } = revision.id.unwrap_or_default();
-        Self { own, version, text: String::from_utf8_lossy(&revision.text).into() }
+        Self {
+            own,
+            version,
+            text: String::from_utf8_lossy(&revision.text).into(),
+        }
     }
 }

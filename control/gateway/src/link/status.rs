@@ -1,6 +1,9 @@
-//! This module sends a supervisor's status reports to the gateway: one after each change, and otherwise one for each heartbeat.
+//! This module sends a supervisor's status reports to the gateway: one after each change, and
+//! otherwise one for each heartbeat.
 //!
-//! Every report carries the whole current state, plus the *outcomes* (the results of attempts to load a policy revision) that the gateway has not acknowledged. The oldest outcomes can therefore be dropped during an outage without making the state wrong.
+//! Every report carries the whole current state, plus the *outcomes* (the results of attempts to
+//! load a policy revision) that the gateway has not acknowledged. The oldest outcomes can therefore
+//! be dropped during an outage without making the state wrong.
 
 #[cfg(test)]
 mod tests;
@@ -38,8 +41,16 @@ pub(super) fn new_run_id() -> String {
 impl StatusOutbox {
     /// Creates the outbox of a sandbox that is running.
     pub(super) fn new(limits: &Limits) -> Self {
-        let report = Report { run: new_run_id(), state: State::Running.into(), ..Report::default() };
-        Self { limits: limits.clone(), report: Mutex::new(report), changed: Notify::new() }
+        let report = Report {
+            run: new_run_id(),
+            state: State::Running.into(),
+            ..Report::default()
+        };
+        Self {
+            limits: limits.clone(),
+            report: Mutex::new(report),
+            changed: Notify::new(),
+        }
     }
 
     pub(super) fn set_state(&self, state: State) {
@@ -57,18 +68,30 @@ impl StatusOutbox {
     /// Records that `revision` failed to load.
     pub(super) fn record_failure(&self, revision: RevisionId, reason: &str) {
         // An empty error would mean success.
-        let error = if reason.is_empty() { "it did not load" } else { truncate(reason, self.limits.size(TEXT_BYTES)) };
+        let error = if reason.is_empty() {
+            "it did not load"
+        } else {
+            truncate(reason, self.limits.size(TEXT_BYTES))
+        };
         self.push_outcome(&mut lock(&self.report), revision, error);
     }
 
     /// Appends an outcome to the report, and drops the oldest one if the outbox is full.
     fn push_outcome(&self, report: &mut Report, revision: RevisionId, error: &str) {
-        if self.limits.check(STATUS_OUTBOX, report.outcomes.len() + 1).is_err() {
+        if self
+            .limits
+            .check(STATUS_OUTBOX, report.outcomes.len() + 1)
+            .is_err()
+        {
             report.outcomes.remove(0);
         }
         report.sequence += 1;
-        let outcome =
-            Outcome { sequence: report.sequence, revision: Some(revision), error: error.into(), time: now_millis() };
+        let outcome = Outcome {
+            sequence: report.sequence,
+            revision: Some(revision),
+            error: error.into(),
+            time: now_millis(),
+        };
         report.outcomes.push(outcome);
         self.limits.level(STATUS_OUTBOX, report.outcomes.len());
         self.changed.notify_one();
@@ -128,7 +151,9 @@ impl StatusOutbox {
 
     fn remove_outcomes_through(&self, sequence: u64) {
         let mut report = lock(&self.report);
-        report.outcomes.retain(|outcome| outcome.sequence > sequence);
+        report
+            .outcomes
+            .retain(|outcome| outcome.sequence > sequence);
         self.limits.level(STATUS_OUTBOX, report.outcomes.len());
     }
 }

@@ -1,8 +1,10 @@
 //! This module issues bearer tokens, authenticates calls, and decides what each role may do.
 //!
-//! An *admin* manages every workspace (tenant), and a *user* manages one. An *enroller* may only add sandboxes to one, and a *supervisor* acts for a single sandbox.
+//! An *admin* manages every workspace (tenant), and a *user* manages one. An *enroller* may only
+//! add sandboxes to one, and a *supervisor* acts for a single sandbox.
 //!
-//! A handler gets the name of the workspace to act on only from a [`Principal`], so it cannot forget to check access.
+//! A handler gets the name of the workspace to act on only from a [`Principal`], so it cannot
+//! forget to check access.
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
@@ -33,7 +35,8 @@ pub(super) struct IssuedToken {
 }
 
 impl IssuedToken {
-    /// Generates a token with a random id and secret. `sandbox` is [`NO_SANDBOX`] unless the role is `Supervisor`.
+    /// Generates a token with a random id and secret. `sandbox` is [`NO_SANDBOX`] unless the role
+    /// is `Supervisor`.
     pub(super) fn new(role: Role, workspace: &str, sandbox: &str, label: &str) -> Self {
         let token = TokenRecord {
             id: random_hex::<ID_BYTES>(),
@@ -44,12 +47,19 @@ impl IssuedToken {
             created: now_millis(),
         };
         let secret = format!("{SECRET_PREFIX}{}", random_hex::<SECRET_BYTES>());
-        Self { token, hash: sha256_hex(secret.as_bytes()), secret }
+        Self {
+            token,
+            hash: sha256_hex(secret.as_bytes()),
+            secret,
+        }
     }
 
     /// Returns the response that gives the client the secret. It cannot be retrieved later.
     pub(super) fn into_response(self) -> proto::Secret {
-        proto::Secret { token: Some(self.token.into()), secret: self.secret }
+        proto::Secret {
+            token: Some(self.token.into()),
+            secret: self.secret,
+        }
     }
 }
 
@@ -67,16 +77,21 @@ pub(super) struct Principal {
 }
 
 impl Principal {
-    /// Authenticates a call by its `Authorization` header. Nothing is cached, so a revoked token fails at once on every replica.
+    /// Authenticates a call by its `Authorization` header. Nothing is cached, so a revoked token
+    /// fails at once on every replica.
     pub(super) async fn authenticate(gateway: &GatewayState, headers: &HeaderMap) -> Result<Self> {
         let Some(secret) = bearer_secret(headers) else {
             return Err(Status::unauthenticated("the call carries no token of weir's").into());
         };
         let hash = sha256_hex(secret.as_bytes());
-        Ok(Self { token: look_up(gateway, &hash).await?, hash })
+        Ok(Self {
+            token: look_up(gateway, &hash).await?,
+            hash,
+        })
     }
 
-    /// Checks that the token has not been revoked since the call began. A long-lived stream needs this.
+    /// Checks that the token has not been revoked since the call began. A long-lived stream needs
+    /// this.
     pub(super) async fn revalidate(&self, gateway: &GatewayState) -> Result<()> {
         look_up(gateway, &self.hash).await?;
         Ok(())
@@ -98,7 +113,8 @@ impl Principal {
         Ok(())
     }
 
-    /// Fails unless the client is a supervisor. Returns its token, which names its workspace and sandbox.
+    /// Fails unless the client is a supervisor. Returns its token, which names its workspace and
+    /// sandbox.
     pub(super) fn require_supervisor(&self) -> Result<&TokenRecord> {
         if !self.has_role(Role::Supervisor) {
             return Err(Status::permission_denied("this needs a supervisor's token").into());
@@ -106,14 +122,20 @@ impl Principal {
         Ok(&self.token)
     }
 
-    /// Returns the workspace that the call acts on, and fails unless the client is an admin or a user of that workspace.
+    /// Returns the workspace that the call acts on, and fails unless the client is an admin or a
+    /// user of that workspace.
     ///
     /// An empty `requested` means the token's own workspace, or `default` for an admin.
-    pub(super) fn authorize_workspace(&self, gateway: &GatewayState, requested: &str) -> Result<String> {
+    pub(super) fn authorize_workspace(
+        &self,
+        gateway: &GatewayState,
+        requested: &str,
+    ) -> Result<String> {
         self.authorize_workspace_for(Role::User, gateway, requested)
     }
 
-    /// Works like [`Principal::authorize_workspace`], but also accepts that workspace's tokens with `extra_role`.
+    /// Works like [`Principal::authorize_workspace`], but also accepts that workspace's tokens with
+    /// `extra_role`.
     pub(super) fn authorize_workspace_for(
         &self,
         extra_role: Role,
@@ -121,12 +143,18 @@ impl Principal {
         requested: &str,
     ) -> Result<String> {
         if self.has_role(Role::Admin) {
-            let workspace = if requested.is_empty() { DEFAULT_WORKSPACE } else { requested };
+            let workspace = if requested.is_empty() {
+                DEFAULT_WORKSPACE
+            } else {
+                requested
+            };
             gateway.validate_name("workspace", workspace)?;
             return Ok(workspace.into());
         }
         if !self.has_role(Role::User) && !self.has_role(extra_role) {
-            return Err(Status::permission_denied("this needs a user's or an admin's token").into());
+            return Err(
+                Status::permission_denied("this needs a user's or an admin's token").into(),
+            );
         }
         let workspace = &self.token.workspace;
         if !requested.is_empty() && requested != workspace {
@@ -140,7 +168,11 @@ impl Principal {
 /// Returns the bearer token in `headers`, if it looks like one that weir issued.
 fn bearer_secret(headers: &HeaderMap) -> Option<&str> {
     let (scheme, secret) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    if scheme.eq_ignore_ascii_case("bearer") && secret.starts_with(SECRET_PREFIX) { Some(secret) } else { None }
+    if scheme.eq_ignore_ascii_case("bearer") && secret.starts_with(SECRET_PREFIX) {
+        Some(secret)
+    } else {
+        None
+    }
 }
 
 async fn look_up(gateway: &GatewayState, hash: &str) -> Result<TokenRecord> {

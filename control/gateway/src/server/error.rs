@@ -1,4 +1,5 @@
-//! This module defines the error that handlers return, and converts it to the gRPC status that the client sees.
+//! This module defines the error that handlers return, and converts it to the gRPC status that the
+//! client sees.
 
 use std::fmt::Display;
 use std::sync::Mutex;
@@ -37,7 +38,8 @@ pub(super) fn too_large(field: &str) -> impl FnOnce(Exceeded) -> HandlerError {
     move |exceeded| invalid(format_args!("{field} is too large: {exceeded}"))
 }
 
-/// Converts errors to statuses. The database's own messages go to the operator, and never to a client.
+/// Converts errors to statuses. The database's own messages go to the operator, and never to a
+/// client.
 pub(super) struct ErrorReporter {
     warn: fn(&str),
     last_warning: Mutex<Option<Instant>>,
@@ -45,7 +47,10 @@ pub(super) struct ErrorReporter {
 
 impl ErrorReporter {
     pub(super) fn new(warn: fn(&str)) -> Self {
-        Self { warn, last_warning: Mutex::default() }
+        Self {
+            warn,
+            last_warning: Mutex::default(),
+        }
     }
 
     /// Returns the status for `error`, and warns the operator if the store has failed.

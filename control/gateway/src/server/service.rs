@@ -1,6 +1,7 @@
 //! This module implements the generated `Gateway` trait by routing each RPC to its handler.
 //!
-//! A handler has the same name as its RPC. It takes the gateway's state, the authenticated [`Principal`] and the request message.
+//! A handler has the same name as its RPC. It takes the gateway's state, the authenticated
+//! [`Principal`] and the request message.
 
 use std::sync::Arc;
 
@@ -13,7 +14,8 @@ use super::{accounts, logs, policies, proposals, sandboxes, templates, watch};
 use crate::proto::gateway_server::Gateway;
 use crate::proto::*;
 
-/// The gRPC service. It expects `listener` to have put a [`Principal`] in each request's extensions.
+/// The gRPC service. It expects `listener` to have put a [`Principal`] in each request's
+/// extensions.
 pub(super) struct GatewayService(pub(super) Arc<GatewayState>);
 
 /// Implements the trait from a list of `module::handler(Request) -> Response` lines.

@@ -46,14 +46,16 @@ impl GatewayState {
         })
     }
 
-    /// Runs a job that compiles a policy on a blocking thread, one job at a time. Fails if the job panics.
+    /// Runs a job that compiles a policy on a blocking thread, one job at a time. Fails if the job
+    /// panics.
     pub(super) async fn run_compile_job<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, JoinError> {
         let guard = Arc::clone(&self.compile_lock).lock_owned().await;
         tokio::task::spawn_blocking(move || {
-            // The job owns the lock, so a call that times out does not let a second job start beside it.
+            // The job owns the lock, so a call that times out does not let a second job start
+            // beside it.
             let _guard = guard;
             job()
         })

@@ -1,6 +1,7 @@
 //! This module handles the `Watch` RPC, which streams policy revisions to a supervisor.
 //!
-//! One task polls the store's change feed, which has the changes of every replica, and wakes the affected streams through `watch_hub`.
+//! One task polls the store's change feed, which has the changes of every replica, and wakes the
+//! affected streams through `watch_hub`.
 
 use std::sync::Arc;
 
@@ -54,16 +55,29 @@ async fn apply_changes(gateway: &GatewayState, last_seq: &mut u64) -> Result<(),
     if changes.len() == gateway.limits.size(PAGE) {
         hub.poll_now();
     }
-    // A gap means that changes were deleted before this replica read them, so any stream may be out of date.
-    if changes.first().is_some_and(|first| first.seq != *last_seq + 1) {
+    // A gap means that changes were deleted before this replica read them, so any stream may be out
+    // of date.
+    if changes
+        .first()
+        .is_some_and(|first| first.seq != *last_seq + 1)
+    {
         hub.wake_all();
     }
 
-    for Change { seq, workspace, sandbox } in changes {
+    for Change {
+        seq,
+        workspace,
+        sandbox,
+    } in changes
+    {
         if sandbox != WHOLE_WORKSPACE {
             hub.wake_sandbox(&workspace, &sandbox);
         } else if hub.is_watched(&workspace) {
-            let newest = match gateway.fleet.effective_revision(&workspace, WHOLE_WORKSPACE).await {
+            let newest = match gateway
+                .fleet
+                .effective_revision(&workspace, WHOLE_WORKSPACE)
+                .await
+            {
                 Ok(revision) => revision.map(Revision::from),
                 Err(FleetError::NotFound { .. }) => None,
                 Err(error) => return Err(error),
@@ -75,7 +89,8 @@ async fn apply_changes(gateway: &GatewayState, last_seq: &mut u64) -> Result<(),
     Ok(())
 }
 
-/// Opens a stream. Its first update is sent at once, and is empty if the supervisor already has the effective revision.
+/// Opens a stream. Its first update is sent at once, and is empty if the supervisor already has the
+/// effective revision.
 pub(super) async fn watch(
     gateway: &Arc<GatewayState>,
     principal: &Principal,
@@ -83,17 +98,30 @@ pub(super) async fn watch(
 ) -> Result<UpdateStream> {
     let token = principal.require_supervisor()?;
     gateway.validate_text("the digest", &request.sha256)?;
-    let subscription = gateway.hub.subscribe(&token.workspace, &token.sandbox, &gateway.limits);
+    let subscription = gateway
+        .hub
+        .subscribe(&token.workspace, &token.sandbox, &gateway.limits);
     let mut watch = WatchStream {
-        subscription: subscription.map_err(|exceeded| Status::resource_exhausted(exceeded.to_string()))?,
+        subscription: subscription
+            .map_err(|exceeded| Status::resource_exhausted(exceeded.to_string()))?,
         last_sent: request,
-        registration: Registration { gateway: Arc::clone(gateway), principal: principal.clone() },
+        registration: Registration {
+            gateway: Arc::clone(gateway),
+            principal: principal.clone(),
+        },
     };
 
     // The store is read only after subscribing, so that no change can fall between the two.
-    let first = Update { revision: watch.read_store().await? };
+    let first = Update {
+        revision: watch.read_store().await?,
+    };
     let later = stream::try_unfold(watch, async |mut watch| match watch.next_revision().await {
-        Ok(revision) => Ok(Some((Update { revision: Some(revision) }, watch))),
+        Ok(revision) => Ok(Some((
+            Update {
+                revision: Some(revision),
+            },
+            watch,
+        ))),
         Err(error) => Err(watch.registration.gateway.errors.report(error)),
     });
     Ok(stream::once(async { Ok(first) }).chain(later).boxed())
@@ -117,12 +145,17 @@ impl WatchStream {
         }
     }
 
-    /// Checks the token again, and returns the sandbox's effective revision if the supervisor does not have it.
+    /// Checks the token again, and returns the sandbox's effective revision if the supervisor does
+    /// not have it.
     async fn read_store(&mut self) -> Result<Option<Revision>> {
         let Registration { gateway, principal } = &self.registration;
         principal.revalidate(gateway).await?;
         let token = principal.token();
-        match gateway.fleet.effective_revision(&token.workspace, &token.sandbox).await? {
+        match gateway
+            .fleet
+            .effective_revision(&token.workspace, &token.sandbox)
+            .await?
+        {
             Some(revision) => Ok(self.take_if_unsent(revision.into())),
             None => {
                 self.last_sent = KnownRevision::default();
@@ -131,9 +164,14 @@ impl WatchStream {
         }
     }
 
-    /// Returns the workspace's published revision, unless the supervisor has a newer one or one of its own.
+    /// Returns the workspace's published revision, unless the supervisor has a newer one or one of
+    /// its own.
     fn read_workspace_policy(&mut self) -> Option<Revision> {
-        let revision = self.subscription.workspace_policy.borrow_and_update().clone()?;
+        let revision = self
+            .subscription
+            .workspace_policy
+            .borrow_and_update()
+            .clone()?;
         let current = self.last_sent.id.unwrap_or_default();
         if current.own || revision.id?.version <= current.version {
             return None;
@@ -146,7 +184,10 @@ impl WatchStream {
         if revision.id == self.last_sent.id && revision.sha256 == self.last_sent.sha256 {
             return None;
         }
-        self.last_sent = KnownRevision { id: revision.id, sha256: revision.sha256.clone() };
+        self.last_sent = KnownRevision {
+            id: revision.id,
+            sha256: revision.sha256.clone(),
+        };
         Some(revision)
     }
 }
@@ -154,6 +195,8 @@ impl WatchStream {
 impl Drop for Registration {
     fn drop(&mut self) {
         let token = self.principal.token();
-        self.gateway.hub.remove_if_unused(&token.workspace, &token.sandbox);
+        self.gateway
+            .hub
+            .remove_if_unused(&token.workspace, &token.sandbox);
     }
 }

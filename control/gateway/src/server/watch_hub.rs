@@ -1,6 +1,8 @@
-//! This module keeps track of the `Watch` streams that are open on this replica, and wakes those that a change affects.
+//! This module keeps track of the `Watch` streams that are open on this replica, and wakes those
+//! that a change affects.
 //!
-//! Nothing is queued for a stream. It is woken, and then reads whatever is newest. `watch` implements the streams themselves.
+//! Nothing is queued for a stream. It is woken, and then reads whatever is newest. `watch`
+//! implements the streams themselves.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -12,7 +14,8 @@ use weir_limits::{Exceeded, Limits, lock};
 
 use crate::proto::Revision;
 
-/// The store's change feed is polled at this interval, which bounds how long another replica's change goes unseen.
+/// The store's change feed is polled at this interval, which bounds how long another replica's
+/// change goes unseen.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The registry of open `Watch` streams.
@@ -26,7 +29,8 @@ pub(super) struct WatchHub {
 
 #[derive(Default)]
 struct WorkspaceWatchers {
-    /// Carries the workspace's newest revision, so that it is read from the store once for all streams.
+    /// Carries the workspace's newest revision, so that it is read from the store once for all
+    /// streams.
     policy: watch::Sender<Option<Revision>>,
     /// Each channel signals that one sandbox's token or own policy may have changed.
     sandboxes: HashMap<String, watch::Sender<()>>,
@@ -42,10 +46,15 @@ pub(super) struct Subscription {
 
 impl WatchHub {
     pub(super) fn new(initial_seq: u64) -> Self {
-        Self { initial_seq, poll_requested: Notify::new(), workspaces: Mutex::default() }
+        Self {
+            initial_seq,
+            poll_requested: Notify::new(),
+            workspaces: Mutex::default(),
+        }
     }
 
-    /// Has the change feed polled without waiting for the interval. A handler calls this after it has made a change.
+    /// Has the change feed polled without waiting for the interval. A handler calls this after it
+    /// has made a change.
     pub(super) fn poll_now(&self) {
         self.poll_requested.notify_one();
     }
@@ -56,19 +65,34 @@ impl WatchHub {
     }
 
     /// Registers a stream. Fails if the sandbox already has as many as it may.
-    pub(super) fn subscribe(&self, workspace: &str, sandbox: &str, limits: &Limits) -> Result<Subscription, Exceeded> {
+    pub(super) fn subscribe(
+        &self,
+        workspace: &str,
+        sandbox: &str,
+        limits: &Limits,
+    ) -> Result<Subscription, Exceeded> {
         let mut workspaces = lock(&self.workspaces);
         let watchers = workspaces.entry(workspace.into()).or_default();
         let sandbox_sender = watchers.sandboxes.entry(sandbox.into()).or_default();
         limits.check(WATCHES, sandbox_sender.receiver_count() + 1)?;
-        Ok(Subscription { workspace_policy: watchers.policy.subscribe(), sandbox_changed: sandbox_sender.subscribe() })
+        Ok(Subscription {
+            workspace_policy: watchers.policy.subscribe(),
+            sandbox_changed: sandbox_sender.subscribe(),
+        })
     }
 
-    /// Removes the sandbox's entry if its last [`Subscription`] has been dropped, and the workspace's entry if that leaves it empty.
+    /// Removes the sandbox's entry if its last [`Subscription`] has been dropped, and the
+    /// workspace's entry if that leaves it empty.
     pub(super) fn remove_if_unused(&self, workspace: &str, sandbox: &str) {
         let mut workspaces = lock(&self.workspaces);
-        let Some(watchers) = workspaces.get_mut(workspace) else { return };
-        if watchers.sandboxes.get(sandbox).is_some_and(watch::Sender::is_closed) {
+        let Some(watchers) = workspaces.get_mut(workspace) else {
+            return;
+        };
+        if watchers
+            .sandboxes
+            .get(sandbox)
+            .is_some_and(watch::Sender::is_closed)
+        {
             watchers.sandboxes.remove(sandbox);
         }
         if watchers.sandboxes.is_empty() {
@@ -100,8 +124,11 @@ impl WatchHub {
     /// Gives a workspace's newest revision to its streams.
     pub(super) fn publish_policy(&self, workspace: &str, revision: Option<Revision>) {
         let workspaces = lock(&self.workspaces);
-        let Some(watchers) = workspaces.get(workspace) else { return };
-        // A changed workspace has no policy only if it has been deleted. Its tokens are gone too, which its streams must notice.
+        let Some(watchers) = workspaces.get(workspace) else {
+            return;
+        };
+        // A changed workspace has no policy only if it has been deleted. Its tokens are gone too,
+        // which its streams must notice.
         if revision.is_none() {
             watchers.wake_sandboxes();
         }

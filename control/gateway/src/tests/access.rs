@@ -4,14 +4,22 @@ use std::collections::BTreeMap;
 
 use super::*;
 
-/// Calls every RPC about the sandbox `box` in the workspace `ours`, and returns the status codes by lower-case RPC name.
+/// Calls every RPC about the sandbox `box` in the workspace `ours`, and returns the status codes by
+/// lower-case RPC name.
 ///
 /// The requests are chosen so that `box` and its token survive even if every call is allowed.
 async fn call_every_rpc(client: &Client) -> BTreeMap<String, Code> {
     let mut codes = BTreeMap::new();
     let ours = || "ours".to_owned();
-    let listing = || Listing { workspace: ours(), ..Listing::default() };
-    let which = || Which { workspace: ours(), sandbox: "box".into(), version: 0 };
+    let listing = || Listing {
+        workspace: ours(),
+        ..Listing::default()
+    };
+    let which = || Which {
+        workspace: ours(),
+        sandbox: "box".into(),
+        version: 0,
+    };
     macro_rules! call_each {
         ($($call:ident: $request:expr,)*) => {$(
             let code = call!(client, $call, $request).map_or_else(|error| error.code(), |_| Code::Ok);
@@ -60,7 +68,9 @@ fn sorted_names(list: &str) -> Vec<String> {
 /// Returns the name of every RPC in `gateway.proto`, so that a new RPC cannot go untested.
 fn all_rpc_names() -> Vec<String> {
     let lines = include_str!("../../../../proto/gateway.proto").lines();
-    let names: Vec<_> = lines.filter_map(|line| line.trim().strip_prefix("rpc ")?.split('(').next()).collect();
+    let names: Vec<_> = lines
+        .filter_map(|line| line.trim().strip_prefix("rpc ")?.split('(').next())
+        .collect();
     sorted_names(&names.join(" "))
 }
 
@@ -68,7 +78,11 @@ fn all_rpc_names() -> Vec<String> {
 async fn each_rpc_is_allowed_only_for_its_roles() {
     let (_directory, gateway) = start(&[]).await;
     let token = async |workspace: &str, role: Role| {
-        let request = NewToken { workspace: workspace.into(), role: role.into(), label: String::new() };
+        let request = NewToken {
+            workspace: workspace.into(),
+            role: role.into(),
+            label: String::new(),
+        };
         call!(gateway.admin, create_token, request).unwrap()
     };
     for name in ["ours", "theirs"] {
@@ -85,7 +99,10 @@ async fn each_rpc_is_allowed_only_for_its_roles() {
          CreateToken ListTokens RevokeToken"
     );
     let tokens_and_allowed_rpcs = [
-        (gateway.enroll("ours", "box").await, format!("{supervisor} GetPolicy")),
+        (
+            gateway.enroll("ours", "box").await,
+            format!("{supervisor} GetPolicy"),
+        ),
         (gateway.enroll("ours", "neighbour").await, supervisor.into()),
         (gateway.enroll("theirs", "box").await, supervisor.into()),
         (token("ours", Role::User).await, user.into()),
@@ -99,29 +116,58 @@ async fn each_rpc_is_allowed_only_for_its_roles() {
         let client = gateway.client(&issued.secret);
         let token = issued.token.unwrap();
         let mut codes = call_every_rpc(&client).await;
-        assert_eq!(Vec::from_iter(codes.keys().cloned()), all_rpc_names(), "an RPC is not tested");
+        assert_eq!(
+            Vec::from_iter(codes.keys().cloned()),
+            all_rpc_names(),
+            "an RPC is not tested"
+        );
 
         codes.retain(|_, code| *code != Code::PermissionDenied);
-        assert_eq!(Vec::from_iter(codes.keys().cloned()), sorted_names(&allowed), "{token:?}");
+        assert_eq!(
+            Vec::from_iter(codes.keys().cloned()),
+            sorted_names(&allowed),
+            "{token:?}"
+        );
         let expected_codes = [Code::Ok, Code::NotFound, Code::FailedPrecondition];
-        assert!(codes.values().all(|code| expected_codes.contains(code)), "{codes:?}");
+        assert!(
+            codes.values().all(|code| expected_codes.contains(code)),
+            "{codes:?}"
+        );
 
         call!(gateway.admin, revoke_token, by_name(&token.id)).unwrap();
-        assert!(call_every_rpc(&client).await.values().all(|code| *code == Code::Unauthenticated), "{token:?}");
+        assert!(
+            call_every_rpc(&client)
+                .await
+                .values()
+                .all(|code| *code == Code::Unauthenticated),
+            "{token:?}"
+        );
     }
 
     for secret in ["", "weir_", "hunter2"] {
-        assert!(call_every_rpc(&gateway.client(secret)).await.values().all(|code| *code == Code::Unauthenticated));
+        assert!(
+            call_every_rpc(&gateway.client(secret))
+                .await
+                .values()
+                .all(|code| *code == Code::Unauthenticated)
+        );
     }
 }
 
 #[tokio::test]
 async fn an_enroller_cannot_take_a_name_that_is_in_use() {
     let (_directory, gateway) = start(&[]).await;
-    let request = NewToken { role: Role::Enroller.into(), ..NewToken::default() };
+    let request = NewToken {
+        role: Role::Enroller.into(),
+        ..NewToken::default()
+    };
     let enroller = gateway.client(&call!(gateway.admin, create_token, request).unwrap().secret);
     call!(enroller, enroll, enrollment(IMPLIED_WORKSPACE, "box")).unwrap();
-    assert_fails(call!(enroller, enroll, enrollment(IMPLIED_WORKSPACE, "box")), Code::AlreadyExists, "box");
+    assert_fails(
+        call!(enroller, enroll, enrollment(IMPLIED_WORKSPACE, "box")),
+        Code::AlreadyExists,
+        "box",
+    );
 }
 
 #[tokio::test]
@@ -132,8 +178,16 @@ async fn revoking_a_token_ends_its_stream_on_another_replica() {
     let supervisor = second.client(&secret.secret);
     let mut updates = call!(supervisor, watch, Watching::default()).unwrap();
     assert_eq!(updates.message().await.unwrap(), Some(Update::default()));
-    call!(first.admin, revoke_token, by_name(&secret.token.unwrap().id)).unwrap();
-    assert_eq!(updates.message().await.unwrap_err().code(), Code::Unauthenticated);
+    call!(
+        first.admin,
+        revoke_token,
+        by_name(&secret.token.unwrap().id)
+    )
+    .unwrap();
+    assert_eq!(
+        updates.message().await.unwrap_err().code(),
+        Code::Unauthenticated
+    );
 }
 
 #[tokio::test]
@@ -141,7 +195,9 @@ async fn the_store_holds_no_secret_and_another_fleets_gateway_is_not_trusted() {
     let (directory, ours) = start(&[]).await;
     let (_their_directory, theirs) = start(&[]).await;
     let secret = ours.enroll(IMPLIED_WORKSPACE, "box").await.secret;
-    let files = std::fs::read_dir(&directory).unwrap().map(|entry| std::fs::read(entry.unwrap().path()).unwrap());
+    let files = std::fs::read_dir(&directory)
+        .unwrap()
+        .map(|entry| std::fs::read(entry.unwrap().path()).unwrap());
     let stored = String::from_utf8_lossy(&files.collect::<Vec<_>>().concat()).into_owned();
     assert!(stored.contains(&crate::text::sha256_hex(secret.as_bytes())));
     assert!(!stored.contains(secret.strip_prefix("weir_").unwrap()));
@@ -149,10 +205,17 @@ async fn the_store_holds_no_secret_and_another_fleets_gateway_is_not_trusted() {
     let mut access = ours.access.clone();
     access.address = theirs.address.to_string();
     let client = Client::new(&access, &Limits::default()).unwrap();
-    assert_fails(call!(client, who_am_i, Empty {}), Code::Unavailable, "certificate");
+    assert_fails(
+        call!(client, who_am_i, Empty {}),
+        Code::Unavailable,
+        "certificate",
+    );
 
     // A client skips the untrusted gateway if its list also has a trusted one.
     access.address += &format!(", {}", ours.address);
     let client = Client::new(&access, &Limits::default()).unwrap();
-    assert_eq!(call!(client, who_am_i, Empty {}).unwrap().role(), Role::Admin);
+    assert_eq!(
+        call!(client, who_am_i, Empty {}).unwrap().role(),
+        Role::Admin
+    );
 }

@@ -11,7 +11,10 @@ async fn a_client_resolves_a_name_and_keeps_one_connection() {
     access.address = format!("localhost:{}", gateway.address.port());
 
     // The client is created outside any runtime, as the CLI does.
-    let client = std::thread::spawn(move || Client::new(&access, &Limits::default())).join().unwrap().unwrap();
+    let client = std::thread::spawn(move || Client::new(&access, &Limits::default()))
+        .join()
+        .unwrap()
+        .unwrap();
     for client in [client.clone(), client] {
         call!(client, who_am_i, Empty {}).unwrap();
     }
@@ -27,7 +30,11 @@ async fn a_client_reconnects_to_another_replica() {
     let client = Client::new(&access, &Limits::default()).unwrap();
     call!(client, who_am_i, Empty {}).unwrap();
 
-    let in_use = if first.limits.reading(CONNECTIONS).in_use == 1 { &first } else { &second };
+    let in_use = if first.limits.reading(CONNECTIONS).in_use == 1 {
+        &first
+    } else {
+        &second
+    };
     in_use.task.abort();
     eventually(async || in_use.limits.reading(CONNECTIONS).in_use == 0).await;
     eventually(async || match call!(client, who_am_i, Empty {}) {
@@ -46,5 +53,9 @@ async fn an_address_without_a_port_is_reported() {
     gateway.access.address = "localhost".into();
     let client = Client::new(&gateway.access, &Limits::default()).unwrap();
     let message = "cannot reach the gateway at localhost: an address must be HOST:PORT";
-    assert_fails(call!(client, who_am_i, Empty {}), Code::Unavailable, message);
+    assert_fails(
+        call!(client, who_am_i, Empty {}),
+        Code::Unavailable,
+        message,
+    );
 }

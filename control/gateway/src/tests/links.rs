@@ -1,6 +1,8 @@
 //! These tests run a supervisor's side of the API against real gateways.
 //!
-//! A supervisor enrols as a `FleetMember`, and its `GatewayLink` then receives *revisions*, which are numbered versions of a policy. `workspace:2` is the second revision for the whole workspace, and `sandbox:1` is the first for the sandbox alone.
+//! A supervisor enrols as a `FleetMember`, and its `GatewayLink` then receives *revisions*, which
+//! are numbered versions of a policy. `workspace:2` is the second revision for the whole workspace,
+//! and `sandbox:1` is the first for the sandbox alone.
 
 use std::cell::RefCell;
 
@@ -13,13 +15,24 @@ use crate::{FleetMember, GatewayLink, JoinError, PolicyRevision};
 
 /// Stands in for a supervisor's policy loader, and rejects any policy that contains the word "bad".
 fn check_policy(revision: &PolicyRevision) -> Result<(), &'static str> {
-    if revision.text.contains("bad") { Err("it is bad") } else { Ok(()) }
+    if revision.text.contains("bad") {
+        Err("it is bad")
+    } else {
+        Ok(())
+    }
 }
 
 /// Joins the fleet as the sandbox `box`, and saves the enrolment under `directory`.
 async fn join(access: &GatewayAccess, directory: &TempDir) -> Result<FleetMember, JoinError> {
     let file = directory.path().join("member/saved.json");
-    FleetMember::join(access, enrollment(IMPLIED_WORKSPACE, "box"), Some(file), &Limits::default(), check_policy).await
+    FleetMember::join(
+        access,
+        enrollment(IMPLIED_WORKSPACE, "box"),
+        Some(file),
+        &Limits::default(),
+        check_policy,
+    )
+    .await
 }
 
 #[tokio::test]
@@ -27,7 +40,8 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
     let (directory, first) = start(&[]).await;
     let second = TestGateway::start_in(&directory, &[]).await;
     first.push(WHOLE_WORKSPACE, "version: 1").await.unwrap();
-    // The link gets a minute to send what is queued when it closes, so that a slow machine loses nothing.
+    // The link gets a minute to send what is queued when it closes, so that a slow machine loses
+    // nothing.
     let limits = Limits::new(&settings(&[(FINAL_FLUSH, 60_000)]));
     let link = GatewayLink::new(join(&second.access, &directory).await.unwrap(), &limits).unwrap();
 
@@ -38,17 +52,32 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
     };
     let wait_for = async |id: &str| eventually(async || *last_tried.borrow() == id).await;
     let operator = async {
-        first.push(WHOLE_WORKSPACE, "version: 1 # bad").await.unwrap();
+        first
+            .push(WHOLE_WORKSPACE, "version: 1 # bad")
+            .await
+            .unwrap();
         wait_for("workspace:2").await;
         // The default selector rolls the workspace back to the revision before its newest.
         call!(first.admin, rollback_policy, RevisionSelector::default()).unwrap();
         wait_for("workspace:3").await;
         first.push("box", "version: 1 # own").await.unwrap();
         wait_for("sandbox:1").await;
-        first.push(WHOLE_WORKSPACE, "version: 1 # overridden").await.unwrap();
+        first
+            .push(WHOLE_WORKSPACE, "version: 1 # overridden")
+            .await
+            .unwrap();
         first.push("box", "version: 1 # own again").await.unwrap();
         wait_for("sandbox:2").await;
-        call!(first.admin, push_policy, Push { sandbox: "box".into(), inherit: true, ..Push::default() }).unwrap();
+        call!(
+            first.admin,
+            push_policy,
+            Push {
+                sandbox: "box".into(),
+                inherit: true,
+                ..Push::default()
+            }
+        )
+        .unwrap();
         wait_for("workspace:4").await;
         link.log(b"last\nwords\n");
         link.close(State::Ended);
@@ -56,14 +85,35 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
     let (all_sent, ()) = tokio::join!(link.run(apply, |_| {}), operator);
     assert!(all_sent);
 
-    let outcomes = call!(first.admin, list_outcomes, by_name("box")).unwrap().outcomes;
-    let outcomes: Vec<_> =
-        outcomes.iter().map(|outcome| format!("{} {}", outcome.revision.unwrap(), outcome.error)).collect();
-    let expected =
-        ["workspace:1 ", "workspace:2 it is bad", "workspace:3 ", "sandbox:1 ", "sandbox:2 ", "workspace:4 "];
+    let outcomes = call!(first.admin, list_outcomes, by_name("box"))
+        .unwrap()
+        .outcomes;
+    let outcomes: Vec<_> = outcomes
+        .iter()
+        .map(|outcome| format!("{} {}", outcome.revision.unwrap(), outcome.error))
+        .collect();
+    let expected = [
+        "workspace:1 ",
+        "workspace:2 it is bad",
+        "workspace:3 ",
+        "sandbox:1 ",
+        "sandbox:2 ",
+        "workspace:4 ",
+    ];
     assert_eq!(outcomes, expected);
-    assert_eq!(call!(first.admin, list_sandboxes, Listing::default()).unwrap().sandboxes[0].state(), State::Ended);
-    let logs = call!(first.admin, read_logs, LogQuery::default()).unwrap().batches.remove(0).batch.unwrap();
+    assert_eq!(
+        call!(first.admin, list_sandboxes, Listing::default())
+            .unwrap()
+            .sandboxes[0]
+            .state(),
+        State::Ended
+    );
+    let logs = call!(first.admin, read_logs, LogQuery::default())
+        .unwrap()
+        .batches
+        .remove(0)
+        .batch
+        .unwrap();
     assert_eq!(logs.lines, ["last", "words"]);
 }
 
@@ -76,16 +126,39 @@ async fn a_replica_that_missed_changes_catches_up() {
     // The first update arrives at once, and has no revision.
     updates.message().await.unwrap();
 
-    // Two revisions are pushed through a change feed that keeps only the last. The gateway runs on this thread, which is blocked meanwhile, so it misses the first change.
+    // Two revisions are pushed through a change feed that keeps only the last. The gateway runs on
+    // this thread, which is blocked meanwhile, so it misses the first change.
     let push_twice = async {
-        let store = Store::open(None, directory.path(), &Limits::new(&settings(&[(CHANGES, 1)]))).await.unwrap();
+        let store = Store::open(
+            None,
+            directory.path(),
+            &Limits::new(&settings(&[(CHANGES, 1)])),
+        )
+        .await
+        .unwrap();
         for sandbox in [WHOLE_WORKSPACE, "other"] {
-            let revision = RevisionContent { sha256: "0".into(), ..RevisionContent::default() };
-            FleetStore::new(&store).push_revision("default", sandbox, &revision).await.unwrap();
+            let revision = RevisionContent {
+                sha256: "0".into(),
+                ..RevisionContent::default()
+            };
+            FleetStore::new(&store)
+                .push_revision("default", sandbox, &revision)
+                .await
+                .unwrap();
         }
     };
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    std::thread::scope(|scope| scope.spawn(|| runtime().block_on(push_twice)).join().unwrap());
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+    };
+    std::thread::scope(|scope| {
+        scope
+            .spawn(|| runtime().block_on(push_twice))
+            .join()
+            .unwrap()
+    });
 
     let revision = updates.message().await.unwrap().unwrap().revision.unwrap();
     assert_eq!(revision.id.unwrap().to_string(), "workspace:1");
@@ -94,20 +167,35 @@ async fn a_replica_that_missed_changes_catches_up() {
 #[tokio::test]
 async fn a_member_starts_again_with_its_last_good_policy() {
     let (directory, gateway) = start(&[]).await;
-    let starting_policy =
-        async || join(&gateway.access, &directory).await.map(|member| member.revision().unwrap().text.clone());
-    gateway.push(WHOLE_WORKSPACE, "version: 1 # bad").await.unwrap();
+    let starting_policy = async || {
+        join(&gateway.access, &directory)
+            .await
+            .map(|member| member.revision().unwrap().text.clone())
+    };
+    gateway
+        .push(WHOLE_WORKSPACE, "version: 1 # bad")
+        .await
+        .unwrap();
     assert!(matches!(starting_policy().await, Err(JoinError::Policy(_))));
-    gateway.push(WHOLE_WORKSPACE, "version: 1 # good").await.unwrap();
+    gateway
+        .push(WHOLE_WORKSPACE, "version: 1 # good")
+        .await
+        .unwrap();
     assert_eq!(starting_policy().await.unwrap(), "version: 1 # good");
-    gateway.push(WHOLE_WORKSPACE, "version: 1 # bad").await.unwrap();
+    gateway
+        .push(WHOLE_WORKSPACE, "version: 1 # bad")
+        .await
+        .unwrap();
     assert_eq!(starting_policy().await.unwrap(), "version: 1 # good");
 
     // While the gateway is down, a sandbox with a saved enrolment starts and a new one does not.
     gateway.task.abort();
     eventually(async || gateway.task.is_finished()).await;
     assert_eq!(starting_policy().await.unwrap(), "version: 1 # good");
-    assert!(matches!(join(&gateway.access, &TempDir::new().unwrap()).await, Err(JoinError::Call(_))));
+    assert!(matches!(
+        join(&gateway.access, &TempDir::new().unwrap()).await,
+        Err(JoinError::Call(_))
+    ));
 }
 
 #[tokio::test]
@@ -118,9 +206,18 @@ async fn an_unresponsive_gateway_does_not_delay_exit() {
     gateway.access.address = never_accepts.local_addr().unwrap().to_string();
     // The link waits only 10 ms for the gateway when it closes.
     let limits = Limits::new(&settings(&[(FINAL_FLUSH, 10)]));
-    let member = FleetMember::load(&gateway.access, directory.path().join("member/saved.json"), &limits).unwrap();
+    let member = FleetMember::load(
+        &gateway.access,
+        directory.path().join("member/saved.json"),
+        &limits,
+    )
+    .unwrap();
     let link = GatewayLink::new(member, &limits).unwrap();
     link.close(State::Ended);
-    assert!(!link.run(async |revision| check_policy(revision), |_| {}).await);
+    assert!(
+        !link
+            .run(async |revision| check_policy(revision), |_| {})
+            .await
+    );
     assert_eq!(limits.reading(FINAL_FLUSH).hits, 1);
 }

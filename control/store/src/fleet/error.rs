@@ -1,4 +1,5 @@
-//! This module defines the error that the fleet's queries return. The gateway maps each variant to a gRPC status.
+//! This module defines the error that the fleet's queries return. The gateway maps each variant to
+//! a gRPC status.
 
 use weir_limits::Exceeded;
 
@@ -26,11 +27,17 @@ pub enum FleetError {
 
 impl FleetError {
     pub(super) fn not_found(kind: &'static str, name: impl Into<String>) -> Self {
-        Self::NotFound { kind, name: name.into() }
+        Self::NotFound {
+            kind,
+            name: name.into(),
+        }
     }
 
     pub(super) fn already_exists(kind: &'static str, name: impl Into<String>) -> Self {
-        Self::AlreadyExists { kind, name: name.into() }
+        Self::AlreadyExists {
+            kind,
+            name: name.into(),
+        }
     }
 }
 

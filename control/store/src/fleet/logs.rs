@@ -1,6 +1,9 @@
-//! This module stores each sandbox's newest log lines, with one row for each batch that its supervisor sent.
+//! This module stores each sandbox's newest log lines, with one row for each batch that its
+//! supervisor sent.
 //!
-//! Batches are numbered in order of arrival within their workspace, and a reader uses that number as its cursor. Queries for a single sandbox say `seq + 0`, which stops the database from choosing the workspace's index over the sandbox's.
+//! Batches are numbered in order of arrival within their workspace, and a reader uses that number
+//! as its cursor. Queries for a single sandbox say `seq + 0`, which stops the database from
+//! choosing the workspace's index over the sandbox's.
 
 use sqlx::Row;
 use sqlx::any::AnyRow;
@@ -55,11 +58,14 @@ enum SortOrder {
 }
 
 impl FleetStore {
-    /// Returns the batches after the cursor `after`, for one sandbox or, if `sandbox` is empty, for the whole workspace.
+    /// Returns the batches after the cursor `after`, for one sandbox or, if `sandbox` is empty, for
+    /// the whole workspace.
     ///
     /// The page ends with the batch that brings it to `gateway.message_bytes`.
     pub async fn logs(&self, workspace: &str, sandbox: &str, after: u64) -> Result<LogPage> {
-        let sizes = self.batch_sizes(workspace, sandbox, after, SortOrder::OldestFirst).await?;
+        let sizes = self
+            .batch_sizes(workspace, sandbox, after, SortOrder::OldestFirst)
+            .await?;
         let mut last_seq = after;
         let mut page_bytes = 0;
         let mut page_len = 0;
@@ -82,18 +88,32 @@ impl FleetStore {
              WHERE workspace = $1 AND sandbox = $2 AND seq + 0 > $3 AND seq + 0 <= $4
              ORDER BY first_line"
         };
-        let query = sql!(statement, workspace, sandbox, sql_int(after), sql_int(last_seq));
+        let query = sql!(
+            statement,
+            workspace,
+            sandbox,
+            sql_int(after),
+            sql_int(last_seq)
+        );
         let batches = self.fetch(query, batch_from_row).await?;
 
         let more = page_len < sizes.len() || page_len == self.limits().size(PAGE);
-        Ok(LogPage { batches, next: last_seq, more })
+        Ok(LogPage {
+            batches,
+            next: last_seq,
+            more,
+        })
     }
 
-    /// Returns the cursor from which [`FleetStore::logs`] yields at least the last `lines` lines. It looks back at most one page of batches.
+    /// Returns the cursor from which [`FleetStore::logs`] yields at least the last `lines` lines.
+    /// It looks back at most one page of batches.
     pub async fn log_tail(&self, workspace: &str, sandbox: &str, lines: u32) -> Result<u64> {
         let mut cursor = 0;
         let mut lines_found = 0;
-        for size in self.batch_sizes(workspace, sandbox, 0, SortOrder::NewestFirst).await? {
+        for size in self
+            .batch_sizes(workspace, sandbox, 0, SortOrder::NewestFirst)
+            .await?
+        {
             if lines_found >= u64::from(lines) {
                 return Ok(size.seq);
             }
@@ -113,23 +133,39 @@ impl FleetStore {
     ) -> Result<Vec<BatchSize>> {
         macro_rules! select_where {
             ($condition:literal) => {
-                concat!("SELECT seq, lines, bytes FROM logs WHERE workspace = $1 AND ", $condition, " LIMIT $4")
+                concat!(
+                    "SELECT seq, lines, bytes FROM logs WHERE workspace = $1 AND ",
+                    $condition,
+                    " LIMIT $4"
+                )
             };
         }
         let statement = match (sandbox, order) {
             ("", SortOrder::OldestFirst) => select_where!("$2 = '' AND seq > $3 ORDER BY seq"),
             ("", SortOrder::NewestFirst) => select_where!("$2 = '' AND seq > $3 ORDER BY seq DESC"),
-            (_, SortOrder::OldestFirst) => select_where!("sandbox = $2 AND seq + 0 > $3 ORDER BY first_line"),
-            (_, SortOrder::NewestFirst) => select_where!("sandbox = $2 AND seq + 0 > $3 ORDER BY first_line DESC"),
+            (_, SortOrder::OldestFirst) => {
+                select_where!("sandbox = $2 AND seq + 0 > $3 ORDER BY first_line")
+            }
+            (_, SortOrder::NewestFirst) => {
+                select_where!("sandbox = $2 AND seq + 0 > $3 ORDER BY first_line DESC")
+            }
         };
-        let query = sql!(statement, workspace, sandbox, sql_int(after), self.limit_value(PAGE));
+        let query = sql!(
+            statement,
+            workspace,
+            sandbox,
+            sql_int(after),
+            self.limit_value(PAGE)
+        );
         let sizes = self.fetch(query, size_from_row).await?;
-        self.require_sandbox_if_empty(workspace, sandbox, sizes).await
+        self.require_sandbox_if_empty(workspace, sandbox, sizes)
+            .await
     }
 }
 
 impl FleetTransaction<'_> {
-    /// Stores a batch as number `seq`, and deletes the sandbox's batches that are beyond the line limit. Does nothing if the sandbox has been deleted.
+    /// Stores a batch as number `seq`, and deletes the sandbox's batches that are beyond the line
+    /// limit. Does nothing if the sandbox has been deleted.
     pub(super) async fn insert_logs(
         &mut self,
         workspace: &str,
@@ -149,27 +185,48 @@ impl FleetTransaction<'_> {
             counted_lines,
             i64::from(batch.dropped),
         );
-        let Some(row) = self.fetch_optional(update_totals).await? else { return Ok(()) };
+        let Some(row) = self.fetch_optional(update_totals).await? else {
+            return Ok(());
+        };
         let total_lines: i64 = row.try_get("log_lines")?;
 
         let first_line = total_lines - counted_lines;
         let bytes = sql_int(batch.encoded.len() as u64);
         let insert = "INSERT INTO logs VALUES ($1, $2, $3, $4, $5, $6, $7)";
-        self.execute(sql!(insert, workspace, seq, sandbox, first_line, lines, bytes, &batch.encoded)).await?;
+        self.execute(sql!(
+            insert,
+            workspace,
+            seq,
+            sandbox,
+            first_line,
+            lines,
+            bytes,
+            &batch.encoded
+        ))
+        .await?;
 
         let oldest_kept_line = total_lines - self.fleet.limit_value(LOG_LINES);
         if oldest_kept_line > 0 {
-            let delete = "DELETE FROM logs WHERE workspace = $1 AND sandbox = $2 AND first_line < $3";
-            self.execute(sql!(delete, workspace, sandbox, oldest_kept_line)).await?;
+            let delete =
+                "DELETE FROM logs WHERE workspace = $1 AND sandbox = $2 AND first_line < $3";
+            self.execute(sql!(delete, workspace, sandbox, oldest_kept_line))
+                .await?;
         }
         Ok(())
     }
 }
 
 fn batch_from_row(row: &AnyRow) -> sqlx::Result<StoredLogBatch> {
-    Ok(StoredLogBatch { sandbox: row.try_get("sandbox")?, encoded: row.try_get("batch")? })
+    Ok(StoredLogBatch {
+        sandbox: row.try_get("sandbox")?,
+        encoded: row.try_get("batch")?,
+    })
 }
 
 fn size_from_row(row: &AnyRow) -> sqlx::Result<BatchSize> {
-    Ok(BatchSize { seq: get_u64(row, "seq")?, lines: get_u64(row, "lines")?, bytes: get_u64(row, "bytes")? })
+    Ok(BatchSize {
+        seq: get_u64(row, "seq")?,
+        lines: get_u64(row, "lines")?,
+        bytes: get_u64(row, "bytes")?,
+    })
 }

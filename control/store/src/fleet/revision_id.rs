@@ -1,4 +1,5 @@
-//! This module identifies a policy revision. Sandboxes, proposals and status reports all refer to one.
+//! This module identifies a policy revision. Sandboxes, proposals and status reports all refer to
+//! one.
 
 use sqlx::any::AnyRow;
 
@@ -15,7 +16,14 @@ pub struct RevisionId {
 
 impl RevisionId {
     /// Reads an id from two columns of a row.
-    pub(super) fn from_row(row: &AnyRow, own_column: &str, version_column: &str) -> sqlx::Result<Self> {
-        Ok(Self { own: get_u64(row, own_column)? == 1, version: get_u64(row, version_column)? })
+    pub(super) fn from_row(
+        row: &AnyRow,
+        own_column: &str,
+        version_column: &str,
+    ) -> sqlx::Result<Self> {
+        Ok(Self {
+            own: get_u64(row, own_column)? == 1,
+            version: get_u64(row, version_column)?,
+        })
     }
 }

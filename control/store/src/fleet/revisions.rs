@@ -1,6 +1,8 @@
 //! This module stores policy revisions.
 //!
-//! A workspace has a numbered history of revisions, and each sandbox may have a history of its own that overrides it. In every function here, a `sandbox` of [`WHOLE_WORKSPACE`], which is empty, selects the workspace's history.
+//! A workspace has a numbered history of revisions, and each sandbox may have a history of its own
+//! that overrides it. In every function here, a `sandbox` of [`WHOLE_WORKSPACE`], which is empty,
+//! selects the workspace's history.
 
 use std::collections::HashMap;
 
@@ -20,7 +22,8 @@ use crate::sql::{get_u64, sql, sql_int};
 pub struct RevisionContent {
     /// The policy's YAML. [`FleetStore::revision_history`] leaves it empty.
     pub text: Vec<u8>,
-    /// The digest of the text. An empty digest marks a revision that returns a sandbox to its workspace's policy.
+    /// The digest of the text. An empty digest marks a revision that returns a sandbox to its
+    /// workspace's policy.
     pub sha256: String,
     /// The id of the token that pushed the revision.
     pub author: String,
@@ -49,7 +52,8 @@ pub struct Rollout {
 }
 
 impl RevisionContent {
-    /// Returns whether this revision has no policy, and makes its sandbox follow the workspace's policy again.
+    /// Returns whether this revision has no policy, and makes its sandbox follow the workspace's
+    /// policy again.
     pub fn inherits(&self) -> bool {
         self.sha256.is_empty()
     }
@@ -57,34 +61,71 @@ impl RevisionContent {
 
 impl FleetStore {
     /// Appends a revision to a history, and returns its version.
-    pub async fn push_revision(&self, workspace: &str, sandbox: &str, revision: &RevisionContent) -> Result<u64> {
+    pub async fn push_revision(
+        &self,
+        workspace: &str,
+        sandbox: &str,
+        revision: &RevisionContent,
+    ) -> Result<u64> {
         let mut transaction = self.begin_in(workspace).await?;
-        let version = transaction.push_revision(workspace, sandbox, revision).await?;
+        let version = transaction
+            .push_revision(workspace, sandbox, revision)
+            .await?;
         transaction.commit().await?;
         Ok(version)
     }
 
     /// Returns one revision, with its text.
-    pub async fn revision(&self, workspace: &str, sandbox: &str, version: u64) -> Result<StoredRevision> {
-        let statement = "SELECT * FROM revisions WHERE workspace = $1 AND sandbox = $2 AND version = $3";
-        let revisions = self.fetch(sql!(statement, workspace, sandbox, sql_int(version)), revision_from_row).await?;
-        let mut revisions = self.require_sandbox_if_empty(workspace, sandbox, revisions).await?;
-        revisions.pop().ok_or_else(|| FleetError::not_found("revision", version.to_string()))
+    pub async fn revision(
+        &self,
+        workspace: &str,
+        sandbox: &str,
+        version: u64,
+    ) -> Result<StoredRevision> {
+        let statement =
+            "SELECT * FROM revisions WHERE workspace = $1 AND sandbox = $2 AND version = $3";
+        let revisions = self
+            .fetch(
+                sql!(statement, workspace, sandbox, sql_int(version)),
+                revision_from_row,
+            )
+            .await?;
+        let mut revisions = self
+            .require_sandbox_if_empty(workspace, sandbox, revisions)
+            .await?;
+        revisions
+            .pop()
+            .ok_or_else(|| FleetError::not_found("revision", version.to_string()))
     }
 
-    /// Returns the revision that the sandbox should enforce: its own newest one, or else its workspace's.
-    pub async fn effective_revision(&self, workspace: &str, sandbox: &str) -> Result<Option<StoredRevision>> {
+    /// Returns the revision that the sandbox should enforce: its own newest one, or else its
+    /// workspace's.
+    pub async fn effective_revision(
+        &self,
+        workspace: &str,
+        sandbox: &str,
+    ) -> Result<Option<StoredRevision>> {
         let newest = "SELECT * FROM revisions WHERE workspace = $1 AND sandbox = $2
                       ORDER BY version DESC LIMIT 1";
-        let revisions = self.fetch(sql!(newest, workspace, sandbox), revision_from_row).await?;
-        match self.require_sandbox_if_empty(workspace, sandbox, revisions).await?.pop() {
+        let revisions = self
+            .fetch(sql!(newest, workspace, sandbox), revision_from_row)
+            .await?;
+        match self
+            .require_sandbox_if_empty(workspace, sandbox, revisions)
+            .await?
+            .pop()
+        {
             Some(revision) if !revision.content.inherits() => Ok(Some(revision)),
             _ if sandbox.is_empty() => Ok(None),
-            _ => Ok(self.fetch(sql!(newest, workspace, WHOLE_WORKSPACE), revision_from_row).await?.pop()),
+            _ => Ok(self
+                .fetch(sql!(newest, workspace, WHOLE_WORKSPACE), revision_from_row)
+                .await?
+                .pop()),
         }
     }
 
-    /// Returns a page of the revisions older than version `before`, newest first and without their text.
+    /// Returns a page of the revisions older than version `before`, newest first and without their
+    /// text.
     pub async fn revision_history(
         &self,
         workspace: &str,
@@ -102,11 +143,18 @@ impl FleetStore {
             i64::from(page_size),
         );
         let revisions = self.fetch(query, summary_from_row).await?;
-        self.require_sandbox_if_empty(workspace, sandbox, revisions).await
+        self.require_sandbox_if_empty(workspace, sandbox, revisions)
+            .await
     }
 
-    /// Returns the rollout of each version in a history. It counts only running sandboxes that have reported at or after `since`.
-    pub async fn rollout(&self, workspace: &str, sandbox: &str, since: u64) -> Result<HashMap<u64, Rollout>> {
+    /// Returns the rollout of each version in a history. It counts only running sandboxes that have
+    /// reported at or after `since`.
+    pub async fn rollout(
+        &self,
+        workspace: &str,
+        sandbox: &str,
+        since: u64,
+    ) -> Result<HashMap<u64, Rollout>> {
         let count_loaded = "SELECT version, COUNT(*) AS number FROM sandboxes
             WHERE workspace = $1 AND $2 IN ('', name) AND own = $3
                 AND state = $4 AND seen_at >= $5
@@ -117,8 +165,17 @@ impl FleetStore {
             GROUP BY tried_version";
         let own = i64::from(!sandbox.is_empty());
         let count_by_version = |statement: &'static str| {
-            let query = sql!(statement, workspace, sandbox, own, STATE_RUNNING, sql_int(since));
-            self.fetch(query, |row| Ok((get_u64(row, "version")?, get_u64(row, "number")?)))
+            let query = sql!(
+                statement,
+                workspace,
+                sandbox,
+                own,
+                STATE_RUNNING,
+                sql_int(since)
+            );
+            self.fetch(query, |row| {
+                Ok((get_u64(row, "version")?, get_u64(row, "number")?))
+            })
         };
 
         let mut rollouts = HashMap::<u64, Rollout>::new();
@@ -133,7 +190,8 @@ impl FleetStore {
 }
 
 impl FleetTransaction<'_> {
-    /// Appends a revision, deletes those beyond the history's limit, and records the change. Returns the new version.
+    /// Appends a revision, deletes those beyond the history's limit, and records the change.
+    /// Returns the new version.
     pub(super) async fn push_revision(
         &mut self,
         workspace: &str,
@@ -146,21 +204,47 @@ impl FleetTransaction<'_> {
 
         let newest_version = "SELECT COALESCE(MAX(version), 0) FROM revisions
                               WHERE workspace = $1 AND sandbox = $2";
-        let version = self.fetch_int(sql!(newest_version, workspace, sandbox)).await? + 1;
-        let RevisionContent { text, sha256, author, note, created } = revision;
+        let version = self
+            .fetch_int(sql!(newest_version, workspace, sandbox))
+            .await?
+            + 1;
+        let RevisionContent {
+            text,
+            sha256,
+            author,
+            note,
+            created,
+        } = revision;
         let insert = "INSERT INTO revisions VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
-        self.execute(sql!(insert, workspace, sandbox, version, sha256, author, note, sql_int(*created), text)).await?;
+        self.execute(sql!(
+            insert,
+            workspace,
+            sandbox,
+            version,
+            sha256,
+            author,
+            note,
+            sql_int(*created),
+            text
+        ))
+        .await?;
 
         let last_expired = version - self.fleet.limit_value(REVISIONS);
-        let delete = "DELETE FROM revisions WHERE workspace = $1 AND sandbox = $2 AND version <= $3";
-        self.execute(sql!(delete, workspace, sandbox, last_expired)).await?;
+        let delete =
+            "DELETE FROM revisions WHERE workspace = $1 AND sandbox = $2 AND version <= $3";
+        self.execute(sql!(delete, workspace, sandbox, last_expired))
+            .await?;
 
         self.record_change(workspace, sandbox).await?;
         Ok(version.unsigned_abs())
     }
 
     /// Returns the id of the revision that the sandbox should enforce, as this transaction sees it.
-    pub(super) async fn effective_revision_id(&mut self, workspace: &str, sandbox: &str) -> Result<Option<RevisionId>> {
+    pub(super) async fn effective_revision_id(
+        &mut self,
+        workspace: &str,
+        sandbox: &str,
+    ) -> Result<Option<RevisionId>> {
         let newest = "SELECT sandbox, version, sha256, author, note, created_at FROM revisions
                       WHERE workspace = $1 AND sandbox = $2
                       ORDER BY version DESC LIMIT 1";
@@ -179,7 +263,10 @@ impl FleetTransaction<'_> {
 /// Reads every field of a revision except its text.
 fn summary_from_row(row: &AnyRow) -> sqlx::Result<StoredRevision> {
     let sandbox: String = row.try_get("sandbox")?;
-    let id = RevisionId { own: !sandbox.is_empty(), version: get_u64(row, "version")? };
+    let id = RevisionId {
+        own: !sandbox.is_empty(),
+        version: get_u64(row, "version")?,
+    };
     let content = RevisionContent {
         text: Vec::new(),
         sha256: row.try_get("sha256")?,

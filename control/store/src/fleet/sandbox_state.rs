@@ -1,4 +1,5 @@
-//! This module names the two sandbox states that queries filter on. The numbers are those of `State` in `gateway.proto`.
+//! This module names the two sandbox states that queries filter on. The numbers are those of
+//! `State` in `gateway.proto`.
 
 /// The sandbox's supervisor last reported that it was running.
 pub(super) const STATE_RUNNING: i64 = 1;

@@ -11,7 +11,8 @@ use super::store::{FleetStore, FleetTransaction};
 use super::tokens::TokenRecord;
 use crate::sql::{get_u64, sql, sql_int};
 
-/// Each enrolment deletes up to this many expired sandboxes, so they are removed faster than they are added.
+/// Each enrolment deletes up to this many expired sandboxes, so they are removed faster than they
+/// are added.
 const EXPIRED_PER_ENROLLMENT: i64 = 4;
 
 /// The description that a sandbox gives when it enrols.
@@ -23,7 +24,8 @@ pub struct Enrollment {
     pub backend: String,
     /// The template that the sandbox was created from, or empty.
     pub template: String,
-    /// Whether the record may expire even if the sandbox never reports that it ended. It does not expire while the sandbox enforces a revision of its own.
+    /// Whether the record may expire even if the sandbox never reports that it ended. It does not
+    /// expire while the sandbox enforces a revision of its own.
     pub transient: bool,
 }
 
@@ -60,8 +62,15 @@ pub struct RevisionFailure {
 impl FleetStore {
     /// Enrols the sandbox that `token` names, and makes `token` its only token.
     ///
-    /// If the name is in use, this fails unless `replace` is set. A replaced sandbox keeps its revisions and logs.
-    pub async fn enroll(&self, token: &TokenRecord, hash: &str, enrollment: &Enrollment, replace: bool) -> Result<()> {
+    /// If the name is in use, this fails unless `replace` is set. A replaced sandbox keeps its
+    /// revisions and logs.
+    pub async fn enroll(
+        &self,
+        token: &TokenRecord,
+        hash: &str,
+        enrollment: &Enrollment,
+        replace: bool,
+    ) -> Result<()> {
         let workspace = &token.workspace;
         let name = &token.sandbox;
         let now = sql_int(token.created);
@@ -83,9 +92,28 @@ impl FleetStore {
             ON CONFLICT (workspace, name) DO UPDATE
             SET host = $3, backend = $4, template = $5, transient = $6,
                 seen_at = $7, state = 0";
-        let Enrollment { host, backend, template, transient } = enrollment;
-        transaction.execute(sql!(upsert, workspace, name, host, backend, template, i64::from(*transient), now)).await?;
-        let count = sql!("SELECT COUNT(*) FROM sandboxes WHERE workspace = $1", workspace);
+        let Enrollment {
+            host,
+            backend,
+            template,
+            transient,
+        } = enrollment;
+        transaction
+            .execute(sql!(
+                upsert,
+                workspace,
+                name,
+                host,
+                backend,
+                template,
+                i64::from(*transient),
+                now
+            ))
+            .await?;
+        let count = sql!(
+            "SELECT COUNT(*) FROM sandboxes WHERE workspace = $1",
+            workspace
+        );
         transaction.check_count(SANDBOXES, count).await?;
 
         transaction.insert_token(token, hash).await?;
@@ -93,10 +121,20 @@ impl FleetStore {
     }
 
     /// Returns a page of a workspace's sandboxes, ordered by name.
-    pub async fn sandboxes(&self, workspace: &str, after: &str, page_size: u32) -> Result<Vec<SandboxRecord>> {
+    pub async fn sandboxes(
+        &self,
+        workspace: &str,
+        after: &str,
+        page_size: u32,
+    ) -> Result<Vec<SandboxRecord>> {
         let statement = "SELECT * FROM sandboxes WHERE workspace = $1 AND name > $2
                          ORDER BY name LIMIT $3";
-        let sandboxes = self.fetch(sql!(statement, workspace, after, i64::from(page_size)), sandbox_from_row).await?;
+        let sandboxes = self
+            .fetch(
+                sql!(statement, workspace, after, i64::from(page_size)),
+                sandbox_from_row,
+            )
+            .await?;
         self.require_workspace_if_empty(workspace, sandboxes).await
     }
 
@@ -107,7 +145,8 @@ impl FleetStore {
         transaction.commit().await
     }
 
-    /// Returns `rows`, unless they are empty because the workspace or the sandbox does not exist. If `sandbox` is empty, only the workspace is checked.
+    /// Returns `rows`, unless they are empty because the workspace or the sandbox does not exist.
+    /// If `sandbox` is empty, only the workspace is checked.
     pub(super) async fn require_sandbox_if_empty<T>(
         &self,
         workspace: &str,
@@ -115,7 +154,12 @@ impl FleetStore {
         rows: Vec<T>,
     ) -> Result<Vec<T>> {
         let rows = self.require_workspace_if_empty(workspace, rows).await?;
-        if rows.is_empty() && !sandbox.is_empty() && !self.exists(sql!(SELECT_SANDBOX, workspace, sandbox)).await? {
+        if rows.is_empty()
+            && !sandbox.is_empty()
+            && !self
+                .exists(sql!(SELECT_SANDBOX, workspace, sandbox))
+                .await?
+        {
             return Err(FleetError::not_found("sandbox", sandbox));
         }
         Ok(rows)
@@ -126,12 +170,17 @@ const SELECT_SANDBOX: &str = "SELECT name FROM sandboxes WHERE workspace = $1 AN
 
 impl FleetTransaction<'_> {
     pub(super) async fn has_sandbox(&mut self, workspace: &str, name: &str) -> Result<bool> {
-        Ok(self.fetch_optional(sql!(SELECT_SANDBOX, workspace, name)).await?.is_some())
+        Ok(self
+            .fetch_optional(sql!(SELECT_SANDBOX, workspace, name))
+            .await?
+            .is_some())
     }
 
-    /// Deletes a few of the ended or transient sandboxes that have not been seen within the retention period.
+    /// Deletes a few of the ended or transient sandboxes that have not been seen within the
+    /// retention period.
     async fn delete_expired_sandboxes(&mut self, workspace: &str, now: i64) -> Result<()> {
-        // `own = 0` means that the sandbox enforces no revision of its own, which would be lost with its record.
+        // `own = 0` means that the sandbox enforces no revision of its own, which would be lost
+        // with its record.
         let expired = sql!(
             "SELECT name FROM sandboxes
              WHERE workspace = $1 AND seen_at < $2
@@ -151,16 +200,33 @@ impl FleetTransaction<'_> {
 
     async fn delete_sandbox(&mut self, workspace: &str, name: &str) -> Result<()> {
         // Foreign keys delete the sandbox's logs, outcomes and proposals with it.
-        if !self.execute(sql!("DELETE FROM sandboxes WHERE workspace = $1 AND name = $2", workspace, name)).await? {
+        if !self
+            .execute(sql!(
+                "DELETE FROM sandboxes WHERE workspace = $1 AND name = $2",
+                workspace,
+                name
+            ))
+            .await?
+        {
             return Err(FleetError::not_found("sandbox", name));
         }
         self.delete_sandbox_tokens(workspace, name).await?;
-        self.execute(sql!("DELETE FROM revisions WHERE workspace = $1 AND sandbox = $2", workspace, name)).await?;
+        self.execute(sql!(
+            "DELETE FROM revisions WHERE workspace = $1 AND sandbox = $2",
+            workspace,
+            name
+        ))
+        .await?;
         self.record_change(workspace, name).await
     }
 
     async fn delete_sandbox_tokens(&mut self, workspace: &str, name: &str) -> Result<()> {
-        self.execute(sql!("DELETE FROM tokens WHERE workspace = $1 AND sandbox = $2", workspace, name)).await?;
+        self.execute(sql!(
+            "DELETE FROM tokens WHERE workspace = $1 AND sandbox = $2",
+            workspace,
+            name
+        ))
+        .await?;
         Ok(())
     }
 }
@@ -183,8 +249,16 @@ fn sandbox_from_row(row: &AnyRow) -> sqlx::Result<SandboxRecord> {
         created: get_u64(row, "created_at")?,
         seen: get_u64(row, "seen_at")?,
         state: get_u64(row, "state")?.try_into().unwrap_or_default(),
-        in_force: if in_force.version == 0 { None } else { Some(in_force) },
-        failure: if last_tried.error.is_empty() { None } else { Some(last_tried) },
+        in_force: if in_force.version == 0 {
+            None
+        } else {
+            Some(in_force)
+        },
+        failure: if last_tried.error.is_empty() {
+            None
+        } else {
+            Some(last_tried)
+        },
         dropped_logs: get_u64(row, "dropped_logs")?,
     })
 }

@@ -17,7 +17,8 @@ use crate::store::Store;
 #[derive(Clone)]
 pub struct FleetStore {
     store: Store,
-    /// Queues this process's writers fairly, on SQLite only. SQLite allows one writer and makes the others poll, so a busy writer would starve the rest.
+    /// Queues this process's writers fairly, on SQLite only. SQLite allows one writer and makes the
+    /// others poll, so a busy writer would starve the rest.
     write_lock: Option<Arc<Mutex<()>>>,
 }
 
@@ -30,18 +31,34 @@ pub(super) struct FleetTransaction<'a> {
 }
 
 impl FleetStore {
-    /// Creates the handle. Create one for each process and clone it, so that all writers share one queue.
+    /// Creates the handle. Create one for each process and clone it, so that all writers share one
+    /// queue.
     pub fn new(store: &Store) -> Self {
         let is_sqlite = store.pool.connect_options().database_url.scheme() == "sqlite";
-        let write_lock = if is_sqlite { Some(Arc::default()) } else { None };
-        Self { store: store.clone(), write_lock }
+        let write_lock = if is_sqlite {
+            Some(Arc::default())
+        } else {
+            None
+        };
+        Self {
+            store: store.clone(),
+            write_lock,
+        }
     }
 
-    /// Returns the certificate authority that all gateways share. If none is stored yet, `candidate` is stored and returned.
+    /// Returns the certificate authority that all gateways share. If none is stored yet,
+    /// `candidate` is stored and returned.
     pub async fn get_or_init_authority(&self, candidate: &str) -> Result<String> {
         let mut transaction = self.begin().await?;
-        transaction.execute(sql!("UPDATE fleet SET authority = $1 WHERE authority = ''", candidate)).await?;
-        let row = transaction.fetch_one(sql!("SELECT authority FROM fleet")).await?;
+        transaction
+            .execute(sql!(
+                "UPDATE fleet SET authority = $1 WHERE authority = ''",
+                candidate
+            ))
+            .await?;
+        let row = transaction
+            .fetch_one(sql!("SELECT authority FROM fleet"))
+            .await?;
         let authority = row.try_get("authority")?;
         transaction.commit().await?;
         Ok(authority)
@@ -54,14 +71,23 @@ impl FleetStore {
             None => None,
         };
         let inner = run_until(deadline, self.store.pool.begin()).await?;
-        Ok(FleetTransaction { fleet: self, deadline, inner, _write_lock: write_lock })
+        Ok(FleetTransaction {
+            fleet: self,
+            deadline,
+            inner,
+            _write_lock: write_lock,
+        })
     }
 
-    /// Begins a transaction that holds the lock on `workspace`'s row. Fails if there is no such workspace.
+    /// Begins a transaction that holds the lock on `workspace`'s row. Fails if there is no such
+    /// workspace.
     pub(super) async fn begin_in(&self, workspace: &str) -> Result<FleetTransaction<'_>> {
         let mut transaction = self.begin().await?;
         // SQLite has no `SELECT ... FOR UPDATE`, so an update that changes nothing takes the lock.
-        let lock = sql!("UPDATE workspaces SET last_log = last_log WHERE name = $1", workspace);
+        let lock = sql!(
+            "UPDATE workspaces SET last_log = last_log WHERE name = $1",
+            workspace
+        );
         if !transaction.execute(lock).await? {
             return Err(FleetError::not_found("workspace", workspace));
         }
@@ -69,8 +95,15 @@ impl FleetStore {
     }
 
     /// Runs a query outside any transaction, and converts each row.
-    pub(super) async fn fetch<T>(&self, query: Query<'_>, convert: fn(&AnyRow) -> sqlx::Result<T>) -> Result<Vec<T>> {
-        let rows = self.store.with_deadline(query.fetch_all(&self.store.pool)).await?;
+    pub(super) async fn fetch<T>(
+        &self,
+        query: Query<'_>,
+        convert: fn(&AnyRow) -> sqlx::Result<T>,
+    ) -> Result<Vec<T>> {
+        let rows = self
+            .store
+            .with_deadline(query.fetch_all(&self.store.pool))
+            .await?;
         Ok(rows.iter().map(convert).collect::<sqlx::Result<_>>()?)
     }
 
@@ -107,7 +140,10 @@ impl FleetTransaction<'_> {
     }
 
     async fn fetch_one(&mut self, query: Query<'_>) -> Result<AnyRow> {
-        Ok(self.fetch_optional(query).await?.ok_or(sqlx::Error::RowNotFound)?)
+        Ok(self
+            .fetch_optional(query)
+            .await?
+            .ok_or(sqlx::Error::RowNotFound)?)
     }
 
     /// Runs a query that returns a single integer.
@@ -115,10 +151,14 @@ impl FleetTransaction<'_> {
         Ok(self.fetch_one(query).await?.try_get(0)?)
     }
 
-    /// Fails if the number that `count_query` returns exceeds `limit`. Call it after an insert, which the failure then rolls back.
+    /// Fails if the number that `count_query` returns exceeds `limit`. Call it after an insert,
+    /// which the failure then rolls back.
     pub(super) async fn check_count(&mut self, limit: Limit, count_query: Query<'_>) -> Result<()> {
         let count = usize::try_from(self.fetch_int(count_query).await?).unwrap_or(usize::MAX);
-        self.fleet.limits().check(limit, count).map_err(FleetError::LimitExceeded)
+        self.fleet
+            .limits()
+            .check(limit, count)
+            .map_err(FleetError::LimitExceeded)
     }
 
     pub(super) async fn commit(self) -> Result<()> {
@@ -126,7 +166,11 @@ impl FleetTransaction<'_> {
     }
 }
 
-/// Runs database work until `deadline`. A timeout is a store failure, and not a [`FleetError::LimitExceeded`] that the client caused.
-async fn run_until<T>(deadline: Deadline<'_>, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+/// Runs database work until `deadline`. A timeout is a store failure, and not a
+/// [`FleetError::LimitExceeded`] that the client caused.
+async fn run_until<T>(
+    deadline: Deadline<'_>,
+    work: impl Future<Output = sqlx::Result<T>>,
+) -> Result<T> {
     Ok(deadline.run(work).await.map_err(StoreError::from)??)
 }

@@ -1,4 +1,5 @@
-//! This module stores the gateway's bearer tokens. It never sees a token's secret, only the secret's hash.
+//! This module stores the gateway's bearer tokens. It never sees a token's secret, only the
+//! secret's hash.
 
 use sqlx::Row;
 use sqlx::any::AnyRow;
@@ -26,18 +27,23 @@ pub struct TokenRecord {
 }
 
 impl FleetStore {
-    /// Stores an admin's, user's or enroller's token. A supervisor's token is stored by [`FleetStore::enroll`].
+    /// Stores an admin's, user's or enroller's token. A supervisor's token is stored by
+    /// [`FleetStore::enroll`].
     pub async fn create_token(&self, token: &TokenRecord, hash: &str) -> Result<()> {
         let mut transaction = self.begin_in(&token.workspace).await?;
         transaction.insert_token(token, hash).await?;
-        let count = sql!("SELECT COUNT(*) FROM tokens WHERE workspace = $1 AND sandbox = ''", &token.workspace);
+        let count = sql!(
+            "SELECT COUNT(*) FROM tokens WHERE workspace = $1 AND sandbox = ''",
+            &token.workspace
+        );
         transaction.check_count(TOKENS, count).await?;
         transaction.commit().await
     }
 
     /// Stores the admin token that a gateway creates when it starts.
     ///
-    /// No limit may reject this token, because it is how an operator regains access. If there are too many tokens with its label, the oldest are deleted instead.
+    /// No limit may reject this token, because it is how an operator regains access. If there are
+    /// too many tokens with its label, the oldest are deleted instead.
     pub async fn create_startup_token(&self, token: &TokenRecord, hash: &str) -> Result<()> {
         let mut transaction = self.begin_in(&token.workspace).await?;
         let delete_oldest = "DELETE FROM tokens
@@ -45,32 +51,69 @@ impl FleetStore {
                 SELECT id FROM tokens WHERE workspace = $1 AND label = $2
                 ORDER BY created_at DESC, id LIMIT $3)";
         let others_kept = self.limit_value(STARTUP_TOKENS) - 1;
-        transaction.execute(sql!(delete_oldest, &token.workspace, &token.label, others_kept)).await?;
+        transaction
+            .execute(sql!(
+                delete_oldest,
+                &token.workspace,
+                &token.label,
+                others_kept
+            ))
+            .await?;
         transaction.insert_token(token, hash).await?;
         transaction.commit().await
     }
 
-    /// Returns the token whose secret has this hash, or `None` if it is unknown or has been revoked.
+    /// Returns the token whose secret has this hash, or `None` if it is unknown or has been
+    /// revoked.
     pub async fn token_by_hash(&self, hash: &str) -> Result<Option<TokenRecord>> {
-        Ok(self.fetch(sql!("SELECT * FROM tokens WHERE hash = $1", hash), token_from_row).await?.pop())
+        Ok(self
+            .fetch(
+                sql!("SELECT * FROM tokens WHERE hash = $1", hash),
+                token_from_row,
+            )
+            .await?
+            .pop())
     }
 
     /// Returns a page of a workspace's tokens, ordered by id.
-    pub async fn tokens(&self, workspace: &str, after: &str, page_size: u32) -> Result<Vec<TokenRecord>> {
-        let statement = "SELECT * FROM tokens WHERE workspace = $1 AND id > $2 ORDER BY id LIMIT $3";
-        let tokens = self.fetch(sql!(statement, workspace, after, i64::from(page_size)), token_from_row).await?;
+    pub async fn tokens(
+        &self,
+        workspace: &str,
+        after: &str,
+        page_size: u32,
+    ) -> Result<Vec<TokenRecord>> {
+        let statement =
+            "SELECT * FROM tokens WHERE workspace = $1 AND id > $2 ORDER BY id LIMIT $3";
+        let tokens = self
+            .fetch(
+                sql!(statement, workspace, after, i64::from(page_size)),
+                token_from_row,
+            )
+            .await?;
         self.require_workspace_if_empty(workspace, tokens).await
     }
 
-    /// Deletes a token. For a supervisor's token it also records a change, so that gateways close that supervisor's stream.
+    /// Deletes a token. For a supervisor's token it also records a change, so that gateways close
+    /// that supervisor's stream.
     pub async fn revoke_token(&self, id: &str) -> Result<()> {
-        let mut tokens = self.fetch(sql!("SELECT * FROM tokens WHERE id = $1", id), token_from_row).await?;
-        let token = tokens.pop().ok_or_else(|| FleetError::not_found("token", id))?;
+        let mut tokens = self
+            .fetch(
+                sql!("SELECT * FROM tokens WHERE id = $1", id),
+                token_from_row,
+            )
+            .await?;
+        let token = tokens
+            .pop()
+            .ok_or_else(|| FleetError::not_found("token", id))?;
 
         let mut transaction = self.begin_in(&token.workspace).await?;
-        transaction.execute(sql!("DELETE FROM tokens WHERE id = $1", id)).await?;
+        transaction
+            .execute(sql!("DELETE FROM tokens WHERE id = $1", id))
+            .await?;
         if !token.sandbox.is_empty() {
-            transaction.record_change(&token.workspace, &token.sandbox).await?;
+            transaction
+                .record_change(&token.workspace, &token.sandbox)
+                .await?;
         }
         transaction.commit().await
     }
@@ -78,9 +121,26 @@ impl FleetStore {
 
 impl FleetTransaction<'_> {
     pub(super) async fn insert_token(&mut self, token: &TokenRecord, hash: &str) -> Result<()> {
-        let TokenRecord { id, role, workspace, sandbox, label, created } = token;
+        let TokenRecord {
+            id,
+            role,
+            workspace,
+            sandbox,
+            label,
+            created,
+        } = token;
         let insert = "INSERT INTO tokens VALUES ($1, $2, $3, $4, $5, $6, $7)";
-        self.execute(sql!(insert, hash, workspace, id, i64::from(*role), sandbox, label, sql_int(*created))).await?;
+        self.execute(sql!(
+            insert,
+            hash,
+            workspace,
+            id,
+            i64::from(*role),
+            sandbox,
+            label,
+            sql_int(*created)
+        ))
+        .await?;
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! This module stores workspaces, which are a gateway's tenants. Every token, template, sandbox and revision belongs to one workspace.
+//! This module stores workspaces, which are a gateway's tenants. Every token, template, sandbox and
+//! revision belongs to one workspace.
 
 use sqlx::Row;
 use weir_limits::gateway::WORKSPACES;
@@ -22,19 +23,28 @@ impl FleetStore {
     pub async fn create_workspace(&self, name: &str) -> Result<()> {
         // The new workspace has no row to lock yet, so creations queue on the admins' row.
         let mut transaction = self.begin_in(ADMIN_WORKSPACE).await?;
-        let insert = sql!("INSERT INTO workspaces (name) VALUES ($1) ON CONFLICT DO NOTHING", name);
+        let insert = sql!(
+            "INSERT INTO workspaces (name) VALUES ($1) ON CONFLICT DO NOTHING",
+            name
+        );
         if !transaction.execute(insert).await? {
             return Err(FleetError::already_exists("workspace", name));
         }
-        let count = sql!("SELECT COUNT(*) FROM workspaces WHERE name <> $1", ADMIN_WORKSPACE);
+        let count = sql!(
+            "SELECT COUNT(*) FROM workspaces WHERE name <> $1",
+            ADMIN_WORKSPACE
+        );
         transaction.check_count(WORKSPACES, count).await?;
         transaction.commit().await
     }
 
-    /// Deletes a workspace and everything in it. Fails if it has any template, or any sandbox that has not ended.
+    /// Deletes a workspace and everything in it. Fails if it has any template, or any sandbox that
+    /// has not ended.
     pub async fn delete_workspace(&self, name: &str) -> Result<()> {
         if name == DEFAULT_WORKSPACE {
-            return Err(FleetError::Conflict("the workspace `default` cannot be removed"));
+            return Err(FleetError::Conflict(
+                "the workspace `default` cannot be removed",
+            ));
         }
 
         let mut transaction = self.begin_in(name).await?;
@@ -42,13 +52,20 @@ impl FleetStore {
         if transaction.fetch_int(templates).await? > 0 {
             return Err(FleetError::Conflict("the workspace still has templates"));
         }
-        let live_sandboxes =
-            sql!("SELECT COUNT(*) FROM sandboxes WHERE workspace = $1 AND state <> $2", name, STATE_ENDED);
+        let live_sandboxes = sql!(
+            "SELECT COUNT(*) FROM sandboxes WHERE workspace = $1 AND state <> $2",
+            name,
+            STATE_ENDED
+        );
         if transaction.fetch_int(live_sandboxes).await? > 0 {
-            return Err(FleetError::Conflict("the workspace still has sandboxes that have not ended"));
+            return Err(FleetError::Conflict(
+                "the workspace still has sandboxes that have not ended",
+            ));
         }
 
-        transaction.execute(sql!("DELETE FROM workspaces WHERE name = $1", name)).await?;
+        transaction
+            .execute(sql!("DELETE FROM workspaces WHERE name = $1", name))
+            .await?;
         transaction.record_change(name, WHOLE_WORKSPACE).await?;
         transaction.commit().await
     }
@@ -57,12 +74,27 @@ impl FleetStore {
     pub async fn workspaces(&self, after: &str, page_size: u32) -> Result<Vec<String>> {
         let statement = "SELECT name FROM workspaces WHERE name > $1 AND name <> $2
                          ORDER BY name LIMIT $3";
-        self.fetch(sql!(statement, after, ADMIN_WORKSPACE, i64::from(page_size)), |row| row.try_get("name")).await
+        self.fetch(
+            sql!(statement, after, ADMIN_WORKSPACE, i64::from(page_size)),
+            |row| row.try_get("name"),
+        )
+        .await
     }
 
     /// Returns `rows`, unless they are empty because the workspace does not exist.
-    pub(super) async fn require_workspace_if_empty<T>(&self, workspace: &str, rows: Vec<T>) -> Result<Vec<T>> {
-        if rows.is_empty() && !self.exists(sql!("SELECT name FROM workspaces WHERE name = $1", workspace)).await? {
+    pub(super) async fn require_workspace_if_empty<T>(
+        &self,
+        workspace: &str,
+        rows: Vec<T>,
+    ) -> Result<Vec<T>> {
+        if rows.is_empty()
+            && !self
+                .exists(sql!(
+                    "SELECT name FROM workspaces WHERE name = $1",
+                    workspace
+                ))
+                .await?
+        {
             return Err(FleetError::not_found("workspace", workspace));
         }
         Ok(rows)

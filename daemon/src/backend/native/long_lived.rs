@@ -1,4 +1,5 @@
-//! Serves the control socket of a long-lived native sandbox, and keeps its supervisor in step when it is suspended.
+//! Serves the control socket of a long-lived native sandbox, and keeps its supervisor in step when
+//! it is suspended.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,22 +23,39 @@ pub(super) struct NativeControl {
 
 impl NativeControl {
     pub(super) fn new(claim: Rc<ClaimedSandbox>, daemon: &Daemon) -> Self {
-        Self { claim, membership: daemon.loaded.inputs.membership.clone(), limits: daemon.limits.clone() }
+        Self {
+            claim,
+            membership: daemon.loaded.inputs.membership.clone(),
+            limits: daemon.limits.clone(),
+        }
     }
 
-    /// Starts the agent, which runs each call inside the sandbox, and serves the control socket until the sandbox ends.
-    pub(super) async fn serve(self, sandbox: NativeSandbox, supervisor: &Supervisor) -> Result<(), DaemonError> {
+    /// Starts the agent, which runs each call inside the sandbox, and serves the control socket
+    /// until the sandbox ends.
+    pub(super) async fn serve(
+        self,
+        sandbox: NativeSandbox,
+        supervisor: &Supervisor,
+    ) -> Result<(), DaemonError> {
         let sandbox = sandbox.start_agent().map_err(DaemonError::other)?;
-        let instance = NativeInstance { sandbox, supervisor, membership: self.membership };
+        let instance = NativeInstance {
+            sandbox,
+            supervisor,
+            membership: self.membership,
+        };
         // A native sandbox's memory never outlives its supervisor, so every start is cold.
         let started_cold = true;
         let warnings = Vec::new();
-        let served = self.claim.serve(&instance, started_cold, warnings, &self.limits).await;
+        let served = self
+            .claim
+            .serve(&instance, started_cold, warnings, &self.limits)
+            .await;
         served.map_err(DaemonError::cannot("serve the control socket"))
     }
 }
 
-/// Wraps a sandbox so that suspending it also closes its network, in case a program in it manages to keep running.
+/// Wraps a sandbox so that suspending it also closes its network, in case a program in it manages
+/// to keep running.
 struct NativeInstance<'a> {
     sandbox: LongLivedSandbox,
     supervisor: &'a Supervisor,

@@ -1,4 +1,5 @@
-//! Runs one command in a VM: boots a guest, copies the host's files in, runs the command, and copies its changes back.
+//! Runs one command in a VM: boots a guest, copies the host's files in, runs the command, and
+//! copies its changes back.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -32,12 +33,25 @@ pub(super) struct PlannedCommand {
 }
 
 impl PlannedCommand {
-    pub(super) fn new(options: PlanOptions, image_name: String, loaded: &LoadedConfig) -> Result<Self, DaemonError> {
+    pub(super) fn new(
+        options: PlanOptions,
+        image_name: String,
+        loaded: &LoadedConfig,
+    ) -> Result<Self, DaemonError> {
         let arguments = options.command.clone();
-        let (copies, git_guard) =
-            CopyPlan::new(options, &Limits::new(loaded.policy.settings())).map_err(DaemonError::other)?;
-        let command = ExecCommand { command: arguments, directory: copies.workdir().into(), ..ExecCommand::default() };
-        Ok(Self { copies, git_guard, command, image_name })
+        let (copies, git_guard) = CopyPlan::new(options, &Limits::new(loaded.policy.settings()))
+            .map_err(DaemonError::other)?;
+        let command = ExecCommand {
+            command: arguments,
+            directory: copies.workdir().into(),
+            ..ExecCommand::default()
+        };
+        Ok(Self {
+            copies,
+            git_guard,
+            command,
+            image_name,
+        })
     }
 }
 
@@ -57,7 +71,12 @@ impl PlannedSandbox for PlannedCommand {
     }
 
     fn start(self: Box<Self>, daemon: &mut Daemon) -> Result<StartedSandbox, DaemonError> {
-        let Self { copies, command, image_name, .. } = *self;
+        let Self {
+            copies,
+            command,
+            image_name,
+            ..
+        } = *self;
         let reporter = daemon.reporter().clone();
         let limits = daemon.limits.clone();
         for warning in copies.warnings() {
@@ -65,10 +84,18 @@ impl PlannedSandbox for PlannedCommand {
         }
 
         let state_dir = state_dir()?;
-        let run = Arc::new(RunStore::new(&state_dir).create().map_err(DaemonError::other)?);
+        let run = Arc::new(
+            RunStore::new(&state_dir)
+                .create()
+                .map_err(DaemonError::other)?,
+        );
         let images = ImageStore::new(&state_dir);
-        let options =
-            VmOptions { images: &images, image_name: &image_name, storage: run.storage(), account: copies.account() };
+        let options = VmOptions {
+            images: &images,
+            image_name: &image_name,
+            storage: run.storage(),
+            account: copies.account(),
+        };
         let (vm, _always_cold) = Vm::start(&options, &limits).map_err(DaemonError::other)?;
         let vm = Arc::new(vm);
 
@@ -76,18 +103,29 @@ impl PlannedSandbox for PlannedCommand {
         let discarded_parent = copies.discarded_project_parent();
         let copy_in = CopyIn::scan(copies, &limits).map_err(DaemonError::other)?;
         let ca = daemon.new_ca()?;
-        vm.finish_boot(&root_certificates_pem(&ca, daemon)).map_err(DaemonError::other)?;
+        vm.finish_boot(&root_certificates_pem(&ca, daemon))
+            .map_err(DaemonError::other)?;
         copy_in.send(&vm).map_err(DaemonError::other)?;
 
         let copy_back = CopyBackThread::spawn(&run, &vm, discarded_parent, reporter.clone())?;
         run.begin(copy_in, &limits).map_err(DaemonError::other)?;
         daemon.context.resolve_path = Some(path_resolver(&vm));
 
-        let sandbox = ReadyCommand { vm: Arc::clone(&vm), run: Arc::clone(&run), command, copy_back, limits, reporter };
+        let sandbox = ReadyCommand {
+            vm: Arc::clone(&vm),
+            run: Arc::clone(&run),
+            command,
+            copy_back,
+            limits,
+            reporter,
+        };
         Ok(StartedSandbox {
             ca,
             callers: CallerSource::in_guest(),
-            network: Box::new(GuestNetwork { vm: Arc::clone(&vm), restored_fake_ips: Vec::new() }),
+            network: Box::new(GuestNetwork {
+                vm: Arc::clone(&vm),
+                restored_fake_ips: Vec::new(),
+            }),
             sandbox: Box::new(sandbox),
             // QEMU is killed before the run's directory, with its disk, is deleted.
             after_exit: Box::new(move || {
@@ -101,7 +139,8 @@ impl PlannedSandbox for PlannedCommand {
 /// A booted guest that has its copies of the host's files.
 struct ReadyCommand {
     vm: Arc<Vm>,
-    /// The run's directory on the host, which keeps the guest's disk until its changes have been copied back.
+    /// The run's directory on the host, which keeps the guest's disk until its changes have been
+    /// copied back.
     run: Arc<VmRun>,
     command: ExecCommand,
     copy_back: CopyBackThread,
@@ -111,23 +150,43 @@ struct ReadyCommand {
 
 #[async_trait(?Send)]
 impl ReadySandbox for ReadyCommand {
-    async fn run(self: Box<Self>, supervisor: &Supervisor, published: PublishedPorts) -> Result<u8, DaemonError> {
-        let Self { vm, run, command, copy_back, limits, reporter } = *self;
+    async fn run(
+        self: Box<Self>,
+        supervisor: &Supervisor,
+        published: PublishedPorts,
+    ) -> Result<u8, DaemonError> {
+        let Self {
+            vm,
+            run,
+            command,
+            copy_back,
+            limits,
+            reporter,
+        } = *self;
         let run_and_copy_back = async {
-            let run_command = async { command.run_on_agent(vm.open_agent_stream().await?, &limits).await };
+            let run_command = async {
+                command
+                    .run_on_agent(vm.open_agent_stream().await?, &limits)
+                    .await
+            };
             let status = tokio::select! {
                 biased;
                 cause = vm.wait_for_exit() => return Err(disk_kept_error(run.id(), cause)),
                 status = run_command => status,
             };
 
-            // The changes are copied back even if the command's streams failed, because its work so far is worth having.
+            // The changes are copied back even if the command's streams failed, because its work so
+            // far is worth having.
             let conflicts = copy_back.run(run.id(), &vm).await?;
             report_conflicts(&conflicts, &reporter)?;
-            status.map_err(DaemonError::cannot("pass on the command's input and output"))
+            status.map_err(DaemonError::cannot(
+                "pass on the command's input and output",
+            ))
         };
         published
-            .serve_during(run_and_copy_back, supervisor, &reporter, |port| connect_to_guest(Arc::clone(&vm), port))
+            .serve_during(run_and_copy_back, supervisor, &reporter, |port| {
+                connect_to_guest(Arc::clone(&vm), port)
+            })
             .await
     }
 }

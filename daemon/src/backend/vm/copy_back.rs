@@ -1,4 +1,5 @@
-//! Copies the files that a command changed in a VM back to the host. That blocks, so it runs on its own thread, while the supervisor keeps running and signals can interrupt it.
+//! Copies the files that a command changed in a VM back to the host. That blocks, so it runs on its
+//! own thread, while the supervisor keeps running and signals can interrupt it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,7 +18,8 @@ use crate::runtime::catch_signal;
 
 /// A thread that waits to copy a run's changes back.
 ///
-/// It is spawned before the command starts, so that a failure to get a thread cannot strand the command's work.
+/// It is spawned before the command starts, so that a failure to get a thread cannot strand the
+/// command's work.
 pub(super) struct CopyBackThread {
     start: oneshot::Sender<()>,
     outcome: oneshot::Receiver<Result<ConflictReport, VmError>>,
@@ -25,7 +27,8 @@ pub(super) struct CopyBackThread {
 }
 
 impl CopyBackThread {
-    /// Spawns the thread. It warns of any repository that the command has created in `discarded_parent`, which is not copied back.
+    /// Spawns the thread. It warns of any repository that the command has created in
+    /// `discarded_parent`, which is not copied back.
     pub(super) fn spawn(
         run: &Arc<VmRun>,
         vm: &Arc<Vm>,
@@ -36,7 +39,8 @@ impl CopyBackThread {
         let (outcome_sender, outcome) = oneshot::channel();
         let interrupted = Arc::<AtomicBool>::default();
 
-        // The thread has strong references only while it copies, so that it is the main thread that ends QEMU and deletes the disk.
+        // The thread has strong references only while it copies, so that it is the main thread that
+        // ends QEMU and deletes the disk.
         let weak_run = Arc::downgrade(run);
         let weak_vm = Arc::downgrade(vm);
         let thread_interrupted = Arc::clone(&interrupted);
@@ -62,13 +66,22 @@ impl CopyBackThread {
             .name("weir-copy".into())
             .spawn(wait_and_copy)
             .map_err(DaemonError::cannot("start a thread"))?;
-        Ok(Self { start, outcome, interrupted })
+        Ok(Self {
+            start,
+            outcome,
+            interrupted,
+        })
     }
 
     /// Starts the copy back, and waits for its outcome.
     ///
-    /// SIGINT or SIGTERM stops the copy, unless it has begun to change the host's files. A second signal also kills the VM, in case the copy is waiting for it.
-    pub(super) async fn run(mut self, run_id: &str, vm: &Vm) -> Result<ConflictReport, DaemonError> {
+    /// SIGINT or SIGTERM stops the copy, unless it has begun to change the host's files. A second
+    /// signal also kills the VM, in case the copy is waiting for it.
+    pub(super) async fn run(
+        mut self,
+        run_id: &str,
+        vm: &Vm,
+    ) -> Result<ConflictReport, DaemonError> {
         let mut sigint = catch_signal(SignalKind::interrupt())?;
         let mut sigterm = catch_signal(SignalKind::terminate())?;
         let _ = self.start.send(());
@@ -91,7 +104,8 @@ impl CopyBackThread {
     }
 }
 
-/// Warns of each clone or worktree that the command created beside the project, where it is lost with the VM.
+/// Warns of each clone or worktree that the command created beside the project, where it is lost
+/// with the VM.
 fn warn_of_discarded_repositories(vm: &Vm, parent: &Path, reporter: &Reporter) {
     for name in vm.repositories_in(parent) {
         reporter.note(format_args!(

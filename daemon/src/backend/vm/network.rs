@@ -1,4 +1,5 @@
-//! Connects a guest's network to the supervisor, by converting between the types of `weir-vm` and those of `weir-supervisor`.
+//! Connects a guest's network to the supervisor, by converting between the types of `weir-vm` and
+//! those of `weir-supervisor`.
 
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
@@ -19,7 +20,8 @@ use crate::error::DaemonError;
 /// The connections that a guest sends to the host over its serial port.
 pub(super) struct GuestNetwork {
     pub(super) vm: Arc<Vm>,
-    /// The supervisor answers DNS queries with fake IPs that map back to names. Programs in a resumed guest may have cached these, so they must keep their meaning.
+    /// The supervisor answers DNS queries with fake IPs that map back to names. Programs in a
+    /// resumed guest may have cached these, so they must keep their meaning.
     pub(super) restored_fake_ips: Vec<String>,
 }
 
@@ -35,21 +37,31 @@ impl SandboxNetwork for GuestNetwork {
     }
 }
 
-/// Returns the function that resolves the paths of a policy's `binaries` inside the guest. It does not keep the guest alive.
+/// Returns the function that resolves the paths of a policy's `binaries` inside the guest. It does
+/// not keep the guest alive.
 pub(super) fn path_resolver(vm: &Arc<Vm>) -> PathResolver {
     let vm = Arc::downgrade(vm);
     Box::new(move |path| vm.upgrade()?.resolve(path))
 }
 
-/// Connects to a published port in the guest. The future owns its handle to the VM, so that it can be spawned.
+/// Connects to a published port in the guest. The future owns its handle to the VM, so that it can
+/// be spawned.
 pub(super) async fn connect_to_guest(vm: Arc<Vm>, port: u16) -> std::io::Result<ChannelStream> {
     vm.connect(port).await
 }
 
-fn to_supervisor_connection(connection: weir_vm::GuestConnection) -> weir_supervisor::GuestConnection {
-    let weir_vm::GuestConnection { listener, client, server, caller } = connection;
+fn to_supervisor_connection(
+    connection: weir_vm::GuestConnection,
+) -> weir_supervisor::GuestConnection {
+    let weir_vm::GuestConnection {
+        listener,
+        client,
+        server,
+        caller,
+    } = connection;
     let listener = match listener {
-        // `--allow-host-port` allows only 127.0.0.1, whichever of its loopback addresses the guest connected to.
+        // `--allow-host-port` allows only 127.0.0.1, whichever of its loopback addresses the guest
+        // connected to.
         GuestListener::Captured if server.ip().is_loopback() => {
             ListenerKind::Captured((Ipv4Addr::LOCALHOST, server.port()).into())
         }
@@ -60,12 +72,24 @@ fn to_supervisor_connection(connection: weir_vm::GuestConnection) -> weir_superv
     let programs = caller
         .programs
         .into_iter()
-        .map(|GuestProcess { pid, path, sha256 }| CallerProcess { pid, path: path.into(), sha256: sha256.into() })
+        .map(|GuestProcess { pid, path, sha256 }| CallerProcess {
+            pid,
+            path: path.into(),
+            sha256: sha256.into(),
+        })
         .collect();
-    weir_supervisor::GuestConnection { listener, client, caller: ReportedCaller { programs, changed: caller.changed } }
+    weir_supervisor::GuestConnection {
+        listener,
+        client,
+        caller: ReportedCaller {
+            programs,
+            changed: caller.changed,
+        },
+    }
 }
 
-/// Creates the function with which a guest's init finds the process behind a connection, in the same way as a native sandbox's supervisor.
+/// Creates the function with which a guest's init finds the process behind a connection, in the
+/// same way as a native sandbox's supervisor.
 ///
 /// This runs inside the guest. Pass it to [`weir_vm::guest::enter_if_guest`].
 pub fn guest_caller_lookup(sock_diag: OwnedFd, proc_dir: OwnedFd, limits: &Limits) -> CallerLookup {
@@ -84,5 +108,8 @@ fn to_guest_caller(caller: &ReportedCaller) -> GuestCaller {
         path: process.path.to_path_buf(),
         sha256: process.sha256.to_string(),
     };
-    GuestCaller { programs: caller.programs.iter().map(to_guest_process).collect(), changed: caller.changed }
+    GuestCaller {
+        programs: caller.programs.iter().map(to_guest_process).collect(),
+        changed: caller.changed,
+    }
 }

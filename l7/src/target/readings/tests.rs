@@ -1,4 +1,5 @@
-//! These tests check which readings a path has, and that their number is bounded. A reading is one of the paths that a server may take the request's path for.
+//! These tests check which readings a path has, and that their number is bounded. A reading is one
+//! of the paths that a server may take the request's path for.
 
 use bytes::Bytes;
 use weir_limits::Limits;
@@ -10,7 +11,11 @@ fn target(text: &str) -> Target {
 }
 
 fn allow_readings(text: &str) -> Result<Vec<String>, TargetError> {
-    Ok(target(text).readings()?.for_allow_rules().map(str::to_owned).collect())
+    Ok(target(text)
+        .readings()?
+        .for_allow_rules()
+        .map(str::to_owned)
+        .collect())
 }
 
 #[test]
@@ -22,7 +27,10 @@ fn a_path_has_a_reading_for_each_server_behavior() {
         ("/a%2Bb", &["/a%2Bb", "/a+b"]),
         ("/report%3Bv2", &["/report%3Bv2", "/report;v2", "/report"]),
         ("/a;x/b", &["/a;x/b", "/a/b", "/a"]),
-        ("/web/https://x.test", &["/web/https://x.test", "/web/https:/x.test"]),
+        (
+            "/web/https://x.test",
+            &["/web/https://x.test", "/web/https:/x.test"],
+        ),
         ("/a\\b", &["/a%5Cb", "/a/b"]),
         ("/a%5Cb", &["/a%5Cb", "/a/b"]),
         ("/a/%2e%2e/b", &["/a/%2E%2E/b", "/a/../b", "/b"]),
@@ -41,20 +49,45 @@ fn rewrites_combine_in_any_order() {
         ("/public/x//%2e%2e/admin", "/public/x/admin"),
         ("/%61dmin%3Bx//y", "/admin/y"),
     ] {
-        assert!(allow_readings(text).unwrap().contains(&hidden.to_owned()), "{text}");
+        assert!(
+            allow_readings(text).unwrap().contains(&hidden.to_owned()),
+            "{text}"
+        );
     }
     assert_eq!(allow_readings("/a\\..\\..\\b"), Err(TargetError::AboveRoot));
-    for text in ["/a/b/x;%2F..%2F..%2Fc", "/a/b/x%3B%2F..;%2Fc", "/a/b/x%2F..%5Cc", "/a/b/x;%2F%2e%2e"] {
-        assert_eq!(allow_readings(text), Err(TargetError::DotBesideEncodedSlash), "{text}");
+    for text in [
+        "/a/b/x;%2F..%2F..%2Fc",
+        "/a/b/x%3B%2F..;%2Fc",
+        "/a/b/x%2F..%5Cc",
+        "/a/b/x;%2F%2e%2e",
+    ] {
+        assert_eq!(
+            allow_readings(text),
+            Err(TargetError::DotBesideEncodedSlash),
+            "{text}"
+        );
     }
     let encoded = target("/s/%2fkey");
-    assert!(encoded.readings().unwrap().all().eq(["/s/%2Fkey", "/s//key", "/s/key"]));
+    assert!(
+        encoded
+            .readings()
+            .unwrap()
+            .all()
+            .eq(["/s/%2Fkey", "/s//key", "/s/key"])
+    );
 }
 
 #[test]
 fn only_literal_dot_segments_are_resolved_for_sending() {
-    let sent = |text| Ok(target(text).without_dot_segments()?.map(|target| target.as_str().to_owned()));
-    assert_eq!(sent("/a//./b%3b;c/../%7e/.?x=/../"), Ok(Some("/a//%7e/?x=/../".to_owned())));
+    let sent = |text| {
+        Ok(target(text)
+            .without_dot_segments()?
+            .map(|target| target.as_str().to_owned()))
+    };
+    assert_eq!(
+        sent("/a//./b%3b;c/../%7e/.?x=/../"),
+        Ok(Some("/a//%7e/?x=/../".to_owned()))
+    );
     assert_eq!(sent("/a/.."), Ok(Some("/".to_owned())));
     assert_eq!(sent("/a/%2e%2e/..;/.b"), Ok(None));
     assert_eq!(sent("/a/../.."), Err(TargetError::AboveRoot));
@@ -66,13 +99,24 @@ fn the_readings_of_a_path_are_bounded() {
 
     // The path has several readings, and each `[` makes every one of them three bytes longer.
     let padded = |padding| target(&format!("/{}/%61//b;c/d;e", "[".repeat(padding)));
-    let derived_lengths = |padding| Ok(Vec::from_iter(padded(padding).readings()?.all().skip(1).map(str::len)));
+    let derived_lengths = |padding| {
+        Ok(Vec::from_iter(
+            padded(padding).readings()?.all().skip(1).map(str::len),
+        ))
+    };
     // A binary search finds the longest padding that is accepted.
-    let max_padding = Vec::from_iter(0..4000).partition_point(|&padding| derived_lengths(padding).is_ok()) - 1;
+    let max_padding =
+        Vec::from_iter(0..4000).partition_point(|&padding| derived_lengths(padding).is_ok()) - 1;
 
     let lengths = derived_lengths(max_padding).unwrap();
     let total: usize = lengths.iter().sum();
     assert!(total <= MAX_TOTAL_BYTES, "{total}");
-    assert!(total + "%5B".len() * lengths.len() > MAX_TOTAL_BYTES, "{total}");
-    assert_eq!(derived_lengths(max_padding + 1), Err(TargetError::TooManyReadings));
+    assert!(
+        total + "%5B".len() * lengths.len() > MAX_TOTAL_BYTES,
+        "{total}"
+    );
+    assert_eq!(
+        derived_lengths(max_padding + 1),
+        Err(TargetError::TooManyReadings)
+    );
 }

@@ -1,4 +1,5 @@
-//! These tests check which upgrade requests and responses are accepted, and how their extensions are changed.
+//! These tests check which upgrade requests and responses are accepted, and how their extensions
+//! are changed.
 
 use super::*;
 
@@ -6,7 +7,9 @@ use super::*;
 fn fields(pairs: &[(&str, &str)]) -> Fields {
     let mut fields = Fields::default();
     for (name, value) in pairs {
-        fields.append(&format!("Sec-WebSocket-{name}"), value.as_bytes()).unwrap();
+        fields
+            .append(&format!("Sec-WebSocket-{name}"), value.as_bytes())
+            .unwrap();
     }
     fields
 }
@@ -31,12 +34,30 @@ fn only_inspectable_extension_offers_are_forwarded() {
             Some(&format!("{DEFAULT_OFFER}, {NO_TAKEOVER_OFFER}")),
         ),
     ] {
-        let mut request = fields(&[NONCE, VERSION, ("Extensions", "x-first"), ("Extensions", offered)]);
+        let mut request = fields(&[
+            NONCE,
+            VERSION,
+            ("Extensions", "x-first"),
+            ("Extensions", offered),
+        ]);
         UpgradeOffer::from_request(&mut request).unwrap();
-        assert!(request.get_all("sec-websocket-extensions").eq(sent.map(str::as_bytes)), "{offered}");
+        assert!(
+            request
+                .get_all("sec-websocket-extensions")
+                .eq(sent.map(str::as_bytes)),
+            "{offered}"
+        );
     }
-    for bad in [&[VERSION][..], &[NONCE, ("Version", "8")], &[NONCE, NONCE, VERSION], &[("Key", "short=="), VERSION]] {
-        assert_eq!(UpgradeOffer::from_request(&mut fields(bad)).err(), Some(HandshakeError::Request));
+    for bad in [
+        &[VERSION][..],
+        &[NONCE, ("Version", "8")],
+        &[NONCE, NONCE, VERSION],
+        &[("Key", "short=="), VERSION],
+    ] {
+        assert_eq!(
+            UpgradeOffer::from_request(&mut fields(bad)).err(),
+            Some(HandshakeError::Request)
+        );
     }
 }
 
@@ -44,35 +65,76 @@ fn only_inspectable_extension_offers_are_forwarded() {
 fn the_101_must_answer_what_was_offered() {
     use HandshakeError::*;
     let check = |offered, response: &[(&str, &str)]| {
-        let mut request = fields(&[NONCE, VERSION, ("Protocol", "a, b"), ("Extensions", offered)]);
-        UpgradeOffer::from_request(&mut request).unwrap().check_response(&request, &mut fields(response))
+        let mut request = fields(&[
+            NONCE,
+            VERSION,
+            ("Protocol", "a, b"),
+            ("Extensions", offered),
+        ]);
+        UpgradeOffer::from_request(&mut request)
+            .unwrap()
+            .check_response(&request, &mut fields(response))
     };
     // An accepted response yields whether permessage-deflate was negotiated.
     for (response, expected) in [
         (&[ACCEPT, ("Protocol", "b")][..], Ok(false)),
         (&[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)], Ok(true)),
-        (&[ACCEPT, ("Extensions", &format!("{NO_TAKEOVER_OFFER}; server_max_window_bits=12"))], Ok(true)),
+        (
+            &[
+                ACCEPT,
+                (
+                    "Extensions",
+                    &format!("{NO_TAKEOVER_OFFER}; server_max_window_bits=12"),
+                ),
+            ],
+            Ok(true),
+        ),
         (&[], Err(AcceptKey)),
         (&[("Accept", "dGhlIHNhbXBsZSBub25jZQ==")], Err(AcceptKey)),
         (&[ACCEPT, ("Protocol", "c")], Err(Subprotocol)),
         (&[ACCEPT, ("Protocol", "a, b")], Err(Subprotocol)),
-        (&[ACCEPT, ("Extensions", "permessage-deflate; x-unknown")], Err(Extension)),
-        (&[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER), ("Extensions", "x-other")], Err(Extension)),
+        (
+            &[ACCEPT, ("Extensions", "permessage-deflate; x-unknown")],
+            Err(Extension),
+        ),
+        (
+            &[
+                ACCEPT,
+                ("Extensions", NO_TAKEOVER_OFFER),
+                ("Extensions", "x-other"),
+            ],
+            Err(Extension),
+        ),
     ] {
         assert_eq!(check(NO_TAKEOVER_OFFER, response), expected, "{response:?}");
     }
-    assert_eq!(check("x-other", &[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)]), Err(Extension));
+    assert_eq!(
+        check("x-other", &[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)]),
+        Err(Extension)
+    );
 }
 
 #[test]
 fn a_client_is_always_asked_to_compress_each_message_alone() {
     let small_window = "permessage-deflate; client_max_window_bits=12";
-    for (agreed, forwarded) in
-        [(NO_TAKEOVER_OFFER, NO_TAKEOVER_OFFER), (small_window, &format!("{small_window}; client_no_context_takeover"))]
-    {
+    for (agreed, forwarded) in [
+        (NO_TAKEOVER_OFFER, NO_TAKEOVER_OFFER),
+        (
+            small_window,
+            &format!("{small_window}; client_no_context_takeover"),
+        ),
+    ] {
         let mut request = fields(&[NONCE, VERSION, ("Extensions", DEFAULT_OFFER)]);
         let mut response = fields(&[ACCEPT, ("Extensions", agreed)]);
-        assert_eq!(UpgradeOffer::from_request(&mut request).unwrap().check_response(&request, &mut response), Ok(true));
-        assert_eq!(response.get("sec-websocket-extensions"), Some(forwarded.as_bytes()));
+        assert_eq!(
+            UpgradeOffer::from_request(&mut request)
+                .unwrap()
+                .check_response(&request, &mut response),
+            Ok(true)
+        );
+        assert_eq!(
+            response.get("sec-websocket-extensions"),
+            Some(forwarded.as_bytes())
+        );
     }
 }

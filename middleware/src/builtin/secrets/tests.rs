@@ -8,14 +8,21 @@ fn scanner(config: &Value) -> Result<SecretScanner, BuiltinConfigError> {
     SecretScanner::new(config.as_object().unwrap(), &Settings::default())
 }
 
-/// Scans `text` as a WebSocket message. Returns the text that is forwarded, and the kinds of the findings.
+/// Scans `text` as a WebSocket message. Returns the text that is forwarded, and the kinds of the
+/// findings.
 fn scan(config: &Value, text: &str) -> (String, Vec<String>) {
     let limits = Limits::default();
     let scanner = scanner(config).unwrap();
-    let plan = scanner.plan(PayloadOrigin::WebSocketMessage, text.len(), &limits).unwrap();
+    let plan = scanner
+        .plan(PayloadOrigin::WebSocketMessage, text.len(), &limits)
+        .unwrap();
     let result = scanner.inspect(plan, text.as_bytes(), &limits).unwrap();
 
-    let kinds = result.findings.iter().map(|finding| finding.kind.to_string()).collect();
+    let kinds = result
+        .findings
+        .iter()
+        .map(|finding| finding.kind.to_string())
+        .collect();
     let forwarded = result.replacement.unwrap_or_else(|| text.into());
     (String::from_utf8(forwarded).unwrap(), kinds)
 }
@@ -46,9 +53,27 @@ fn each_format_is_found_wherever_a_word_can_start() {
         ("sendgrid", &format!("SG.{}.", filler(22)), 43),
         ("jwt", &format!("eyJ{0}.eyJ{0}.", filler(600)), 43),
     ] {
-        for before in ["", "key: ", r"line\n", "token%3D", "é", r"\u0000", r"\u001b[1;32m", "\x1b[m"] {
-            let (text, kinds) = scan(&json!({}), &format!("{before}{prefix}{}\" end", filler(length)));
-            assert_eq!((text, kinds), (format!("{before}[REDACTED]\" end"), vec![format!("secrets.{name}")]));
+        for before in [
+            "",
+            "key: ",
+            r"line\n",
+            "token%3D",
+            "é",
+            r"\u0000",
+            r"\u001b[1;32m",
+            "\x1b[m",
+        ] {
+            let (text, kinds) = scan(
+                &json!({}),
+                &format!("{before}{prefix}{}\" end", filler(length)),
+            );
+            assert_eq!(
+                (text, kinds),
+                (
+                    format!("{before}[REDACTED]\" end"),
+                    vec![format!("secrets.{name}")]
+                )
+            );
         }
     }
 }
@@ -62,7 +87,10 @@ fn an_aws_secret_is_recognized_by_its_name_which_is_kept() {
         r#"\"secretAccessKey\":\""#,
     ] {
         let (text, kinds) = scan(&json!({}), &format!("{name}{}'", filler(40)));
-        assert_eq!((text, kinds), (format!("{name}[REDACTED]'"), vec!["secrets.aws".into()]));
+        assert_eq!(
+            (text, kinds),
+            (format!("{name}[REDACTED]'"), vec!["secrets.aws".into()])
+        );
     }
 }
 
@@ -76,22 +104,39 @@ fn a_binary_body_keeps_its_length() {
 #[test]
 fn ordinary_text_and_base64_are_left_alone() {
     let image = format!("xAIza{0}AKIA{0}/AIza{0}", filler(60));
-    for text in ["task-management-system-overview-page", "sk-short", "-----BEGIN PUBLIC KEY-----\nMIIB", &image] {
+    for text in [
+        "task-management-system-overview-page",
+        "sk-short",
+        "-----BEGIN PUBLIC KEY-----\nMIIB",
+        &image,
+    ] {
         assert_eq!(scan(&json!({}), text), (text.into(), vec![]));
     }
 }
 
 #[test]
 fn a_private_key_is_redacted_whole_and_json_stays_valid() {
-    let lines = format!("-----BEGIN RSA PRIVATE KEY-----\n{}", format!("{}\n", filler(64)).repeat(25));
+    let lines = format!(
+        "-----BEGIN RSA PRIVATE KEY-----\n{}",
+        format!("{}\n", filler(64)).repeat(25)
+    );
     let numbered = lines.replace('\n', "\n  7\t");
     for (key, redacted) in [
-        (format!("{lines}QQ==\n-----END RSA PRIVATE KEY-----"), "-----[REDACTED]-----"),
-        (format!("{numbered}-----END RSA PRIVATE KEY-----"), "-----[REDACTED]-----"),
+        (
+            format!("{lines}QQ==\n-----END RSA PRIVATE KEY-----"),
+            "-----[REDACTED]-----",
+        ),
+        (
+            format!("{numbered}-----END RSA PRIVATE KEY-----"),
+            "-----[REDACTED]-----",
+        ),
         (lines, "-----[REDACTED]\n"),
     ] {
         let (text, kinds) = scan(&json!({}), &json!({"file": key, "next": 1}).to_string());
-        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), json!({"file": redacted, "next": 1}));
+        assert_eq!(
+            serde_json::from_str::<Value>(&text).unwrap(),
+            json!({"file": redacted, "next": 1})
+        );
         assert_eq!(kinds, ["secrets.private_key"]);
     }
 }
@@ -102,16 +147,25 @@ fn custom_patterns_apply_beside_the_known_formats() {
     let text = format!("acme_1, << ghp_{} {} >>, xé.", filler(36), filler(5000));
     let (text, kinds) = scan(&config, &text);
     assert_eq!(text, "[REDACTED], [REDACTED], [REDACTED].");
-    assert_eq!(kinds, ["secrets.github", "secrets.pattern_1", "secrets.pattern_2", "secrets.pattern_3"]);
+    assert_eq!(
+        kinds,
+        [
+            "secrets.github",
+            "secrets.pattern_1",
+            "secrets.pattern_2",
+            "secrets.pattern_3"
+        ]
+    );
 }
 
-/// An ordinary search reads to the end of the text for each match of this pattern. The test asserts how far one search
-/// reads, and not how long it takes.
+/// An ordinary search reads to the end of the text for each match of this pattern. The test asserts
+/// how far one search reads, and not how long it takes.
 #[test]
 fn a_search_does_not_read_far_past_its_match() {
     let pattern = SecretPattern::custom(String::new(), ".*[^A-Z]|[A-Z]", 1 << 20).unwrap();
     let ending_at = |length: usize| format!("{}!", "A".repeat(length - 1));
-    // The longer match is found if it ends within the lookahead of 256 bytes, and is given up if it ends far beyond.
+    // The longer match is found if it ends within the lookahead of 256 bytes, and is given up if it
+    // ends far beyond.
     assert_eq!(pattern.find(ending_at(257).as_bytes(), 0), Some(0..257));
     assert_eq!(pattern.find(ending_at(1000).as_bytes(), 0), Some(0..1));
 }
@@ -120,9 +174,18 @@ fn a_search_does_not_read_far_past_its_match() {
 fn custom_patterns_are_validated_and_limited() {
     assert!(scanner(&json!({"mode": "deny", "patterns": vec!["[a-z0-9]{32,128}"; 32]})).is_ok());
     for (config, expected) in [
-        (json!({"patterns": vec!["a"; 33]}), "middleware.secret_patterns (32)"),
-        (json!({"patterns": ["a", "[a-z]{5000}"]}), "pattern 2 compiles to more than middleware.secret_pattern_bytes"),
-        (json!({"patterns": ["("]}), "pattern 1 cannot be used: unclosed group"),
+        (
+            json!({"patterns": vec!["a"; 33]}),
+            "middleware.secret_patterns (32)",
+        ),
+        (
+            json!({"patterns": ["a", "[a-z]{5000}"]}),
+            "pattern 2 compiles to more than middleware.secret_pattern_bytes",
+        ),
+        (
+            json!({"patterns": ["("]}),
+            "pattern 1 cannot be used: unclosed group",
+        ),
         (json!({"patterns": ["a*"]}), "no text at all"),
         (json!({"patterns": [r"\b"]}), "no text at all"),
         (json!({"patterns": [7]}), "not a string"),

@@ -16,30 +16,47 @@ fn field(number: u8, value: &[u8]) -> Vec<u8> {
 }
 
 fn decode(parts: &[&[u8]]) -> Result<StageVerdict, StageError> {
-    let decoder = ResultDecoder { service_name: "guard", limits: &Limits::default() };
-    Ok(decoder.decode_request_result(parts.concat().into())?.verdict)
+    let decoder = ResultDecoder {
+        service_name: "guard",
+        limits: &Limits::default(),
+    };
+    Ok(decoder
+        .decode_request_result(parts.concat().into())?
+        .verdict)
 }
 
 fn exceeded_limit(parts: &[&[u8]]) -> Option<Limit> {
-    decode(parts).err().map(|error| error.exceeded().unwrap().limit())
+    decode(parts)
+        .err()
+        .map(|error| error.exceeded().unwrap().limit())
 }
 
 #[test]
 fn padding_counts_towards_the_encoded_limits() {
     // The unknown field's key and length take four bytes.
-    let padded_mutation = |length: usize| field(MUTATION_FIELD, &field(UNKNOWN_FIELD, &vec![0; length - 4]));
+    let padded_mutation =
+        |length: usize| field(MUTATION_FIELD, &field(UNKNOWN_FIELD, &vec![0; length - 4]));
     assert_eq!(exceeded_limit(&[ALLOW, &padded_mutation(65_536)]), None);
-    assert_eq!(exceeded_limit(&[ALLOW, &padded_mutation(65_537)]), Some(MUTATION_ENCODED_BYTES));
+    assert_eq!(
+        exceeded_limit(&[ALLOW, &padded_mutation(65_537)]),
+        Some(MUTATION_ENCODED_BYTES)
+    );
 
     // The default limit is 64 entries, and a repeated key counts each time.
     let repeated_key = field(METADATA_FIELD, &field(MAP_KEY_FIELD, b"k")).repeat(65);
-    assert_eq!(exceeded_limit(&[ALLOW, &repeated_key]), Some(METADATA_ENTRIES));
+    assert_eq!(
+        exceeded_limit(&[ALLOW, &repeated_key]),
+        Some(METADATA_ENTRIES)
+    );
 }
 
 #[test]
 fn a_denial_applies_even_with_too_many_mutations() {
     let mutations = field(MUTATION_FIELD, b"").repeat(100_000);
-    assert_eq!(decode(&[&mutations, DENY]), Ok(StageVerdict::Deny { reason_code: None }));
+    assert_eq!(
+        decode(&[&mutations, DENY]),
+        Ok(StageVerdict::Deny { reason_code: None })
+    );
 }
 
 #[test]
@@ -53,8 +70,16 @@ fn malformed_protobuf_is_an_error() {
     ] {
         assert_eq!(decode(&[ALLOW, malformed]), Err(MALFORMED), "{malformed:?}");
     }
-    assert_eq!(decode(&[b"\x08\x07"]), Err(StageError::MissingDecision), "an unknown decision");
+    assert_eq!(
+        decode(&[b"\x08\x07"]),
+        Err(StageError::MissingDecision),
+        "an unknown decision"
+    );
     // These are field 15 as a 64-bit value, as a 32-bit value and as a varint.
     let unknown_fields = b"\x79abcdefgh\x7dabcd\x78\x01";
-    assert_eq!(decode(&[ALLOW, unknown_fields]), Ok(StageVerdict::Allow), "unknown fields are skipped");
+    assert_eq!(
+        decode(&[ALLOW, unknown_fields]),
+        Ok(StageVerdict::Allow),
+        "unknown fields are skipped"
+    );
 }

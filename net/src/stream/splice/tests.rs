@@ -1,5 +1,5 @@
-//! These tests splice between real TCP connections on loopback: from a sender, through `source` and `sink`, to a
-//! receiver.
+//! These tests splice between real TCP connections on loopback: from a sender, through `source` and
+//! `sink`, to a receiver.
 
 use std::cell::Cell;
 use std::io::{Read, Write};
@@ -17,7 +17,10 @@ fn connection(buffers: &BufferPool) -> (BufferedStream, net::TcpStream) {
     let peer = net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let (local, _) = listener.accept().unwrap();
     local.set_nonblocking(true).unwrap();
-    (BufferedStream::new(TcpStream::from_std(local).unwrap(), buffers), peer)
+    (
+        BufferedStream::new(TcpStream::from_std(local).unwrap(), buffers),
+        peer,
+    )
 }
 
 #[tokio::test]
@@ -39,7 +42,10 @@ async fn a_transfer_larger_than_its_pipe_arrives_whole() {
         sink.writer.write(source.reader.bytes(), &[]).await.unwrap();
         sink.writer.flush().await.unwrap();
         source.reader.consume(source.reader.bytes().len());
-        sink.writer.splice(&mut source.reader, || splices.set(splices.get() + 1)).await.unwrap();
+        sink.writer
+            .splice(&mut source.reader, || splices.set(splices.get() + 1))
+            .await
+            .unwrap();
     }
     drop(sink);
 
@@ -79,10 +85,14 @@ async fn an_idle_splice_releases_its_pipe_and_nothing_is_spliced_without_one() {
     let mut permits: Vec<_> = std::iter::from_fn(|| buffers.pipe()).collect();
     assert_eq!(permits.len(), 8, "the default limit on pipes");
 
-    // The first splice gets no pipe, and returns at once. The second gets one, and waits for the idle timeout of 250 ms.
+    // The first splice gets no pipe, and returns at once. The second gets one, and waits for the
+    // idle timeout of 250 ms.
     for milliseconds in [0, 250] {
         let started = tokio::time::Instant::now();
-        sink.writer.splice(&mut source.reader, || panic!("nothing was sent")).await.unwrap();
+        sink.writer
+            .splice(&mut source.reader, || panic!("nothing was sent"))
+            .await
+            .unwrap();
         assert_eq!(started.elapsed().as_millis(), milliseconds);
         assert_eq!(limits.reading(PIPES).in_use, permits.len() as u64);
         permits.pop();
@@ -99,5 +109,8 @@ async fn a_reset_of_the_source_is_left_for_its_reader() {
     drop(sender);
 
     assert_eq!(sink.writer.splice(&mut source.reader, || ()).await, Ok(()));
-    assert_eq!(source.reader.fill().await, Err(TransportError::Io(ErrorKind::ConnectionReset)));
+    assert_eq!(
+        source.reader.fill().await,
+        Err(TransportError::Io(ErrorKind::ConnectionReset))
+    );
 }

@@ -4,14 +4,18 @@ use weir_limits::policy::PATTERN_BYTES;
 
 use super::nfa::{ByteClass, State, clear_bit, set_bit};
 
-/// Selects how the wildcards of a pattern treat the separator, which is `/` in paths and `.` in names.
+/// Selects how the wildcards of a pattern treat the separator, which is `/` in paths and `.` in
+/// names.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Dialect {
-    /// Allow rules use this dialect. `*` and `?` stop at the given separator, and `/a/**` does not match `/a`.
+    /// Allow rules use this dialect. `*` and `?` stop at the given separator, and `/a/**` does not
+    /// match `/a`.
     Narrow(u8),
-    /// Deny rules use this dialect. `*` and `?` cross the given separator, and `/a/**` matches `/a`.
+    /// Deny rules use this dialect. `*` and `?` cross the given separator, and `/a/**` matches
+    /// `/a`.
     Wide(u8),
-    /// An endpoint's `path` selects requests in this dialect. `*` and `?` cross `/`, and braces are literal text.
+    /// An endpoint's `path` selects requests in this dialect. `*` and `?` cross `/`, and braces are
+    /// literal text.
     Selector,
 }
 
@@ -98,20 +102,32 @@ pub(super) fn compile(pattern: &[u8], dialect: Dialect) -> Result<Compiled, Glob
     if !compiler.open_braces.is_empty() {
         return Err(GlobError::UnbalancedBraces);
     }
-    Ok(Compiled { states: compiler.states, classes: compiler.classes })
+    Ok(Compiled {
+        states: compiler.states,
+        classes: compiler.classes,
+    })
 }
 
 /// Returns the states that match nothing, or a separator followed by anything.
 pub(super) fn optional_subtree(separator: u8) -> [State; 3] {
-    [State::Fork(3), State::Byte(separator), State::AnyRun { except: None }]
+    [
+        State::Fork(3),
+        State::Byte(separator),
+        State::AnyRun { except: None },
+    ]
 }
 
 /// Returns the states that match nothing, or anything followed by a separator.
 fn optional_segments(separator: u8) -> [State; 3] {
-    [State::Fork(3), State::AnyRun { except: None }, State::Byte(separator)]
+    [
+        State::Fork(3),
+        State::AnyRun { except: None },
+        State::Byte(separator),
+    ]
 }
 
-/// Converts a count of states or classes. It always fits, because the length of a pattern is bounded.
+/// Converts a count of states or classes. It always fits, because the length of a pattern is
+/// bounded.
 fn to_u16(count: usize) -> u16 {
     u16::try_from(count).unwrap_or(u16::MAX)
 }
@@ -127,23 +143,30 @@ impl Compiler<'_> {
         Some(byte)
     }
 
-    /// Compiles `**`, whose first star has been read. It differs from `*` only when it is a whole segment.
+    /// Compiles `**`, whose first star has been read. It differs from `*` only when it is a whole
+    /// segment.
     fn double_star(&mut self) {
-        let previous = self.position.checked_sub(2).map(|offset| self.pattern[offset]);
+        let previous = self
+            .position
+            .checked_sub(2)
+            .map(|offset| self.pattern[offset]);
         self.position += 1;
         let next = self.peek();
 
         let in_braces = !self.open_braces.is_empty();
         let follows_separator = previous == Some(self.separator);
-        let starts_segment = follows_separator || previous.is_none_or(|byte| in_braces && matches!(byte, b'{' | b','));
-        let ends_pattern = next.is_none_or(|byte| in_braces && follows_separator && matches!(byte, b'}' | b','));
+        let starts_segment = follows_separator
+            || previous.is_none_or(|byte| in_braces && matches!(byte, b'{' | b','));
+        let ends_pattern =
+            next.is_none_or(|byte| in_braces && follows_separator && matches!(byte, b'}' | b','));
 
         if starts_segment && next == Some(self.separator) {
             self.position += 1;
             self.states.extend(optional_segments(self.separator));
         } else if follows_separator && ends_pattern && matches!(self.dialect, Dialect::Wide(_)) {
             if self.states.ends_with(&optional_segments(self.separator)) {
-                // In `/**/**`, the separator belongs to the preceding `**/`, and is optional already.
+                // In `/**/**`, the separator belongs to the preceding `**/`, and is optional
+                // already.
                 self.states.push(State::AnyRun { except: None });
             } else {
                 // The separator becomes optional, so that `/a/**` matches `/a`.
@@ -153,7 +176,9 @@ impl Compiler<'_> {
         } else if starts_segment && ends_pattern {
             self.states.push(State::AnyRun { except: None });
         } else {
-            self.states.push(State::AnyRun { except: self.except });
+            self.states.push(State::AnyRun {
+                except: self.except,
+            });
         }
     }
 
@@ -162,12 +187,17 @@ impl Compiler<'_> {
         let is_negated = matches!(self.peek(), Some(b'!' | b'^'));
         let rest = &self.pattern[self.position + usize::from(is_negated)..];
         // A `]` in the first position is a member, and does not close the class.
-        let length = 1 + rest.iter().skip(1).position(|&byte| byte == b']').ok_or(GlobError::InvalidClass)?;
+        let length = 1 + rest
+            .iter()
+            .skip(1)
+            .position(|&byte| byte == b']')
+            .ok_or(GlobError::InvalidClass)?;
         self.position += usize::from(is_negated) + length + 1;
 
         let mut class = ByteClass::default();
         let mut members = &rest[..length];
-        // Each member is a range such as `a-z`, or else a single byte, which is both `low` and `high`.
+        // Each member is a range such as `a-z`, or else a single byte, which is both `low` and
+        // `high`.
         while let [low, b'-', high, tail @ ..] | [low @ high, tail @ ..] = members {
             if low > high || !high.is_ascii() {
                 return Err(GlobError::InvalidClass);
@@ -191,7 +221,10 @@ impl Compiler<'_> {
 
     /// Starts the first alternative. Its fork has no second target until a comma follows.
     fn open_brace(&mut self) {
-        self.open_braces.push(OpenBrace { fork: self.states.len(), jumps: Vec::new() });
+        self.open_braces.push(OpenBrace {
+            fork: self.states.len(),
+            jumps: Vec::new(),
+        });
         self.states.push(State::Fork(1));
     }
 

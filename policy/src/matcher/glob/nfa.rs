@@ -1,13 +1,18 @@
 //! This module runs the NFA of a glob pattern.
 //!
-//! All active states are advanced together, as a bit set on the stack, so a match takes time linear in the text and never allocates.
+//! All active states are advanced together, as a bit set on the stack, so a match takes time linear
+//! in the text and never allocates.
 
 use weir_limits::policy::PATTERN_BYTES;
 
 const WORD_BITS: usize = u64::BITS as usize;
 
-/// A bit set of this many words has a bit for every state of the longest pattern, since no byte of a pattern compiles to more than two states.
-#[expect(clippy::cast_possible_truncation, reason = "the limit is fixed at 1 KiB")]
+/// A bit set of this many words has a bit for every state of the longest pattern, since no byte of
+/// a pattern compiles to more than two states.
+#[expect(
+    clippy::cast_possible_truncation,
+    reason = "the limit is fixed at 1 KiB"
+)]
 const MAX_WORDS: usize = (2 * PATTERN_BYTES.row().ceiling as usize + 8).div_ceil(WORD_BITS);
 
 /// A set of bytes, with one bit for each.
@@ -15,7 +20,8 @@ pub(super) type ByteClass = [u64; 4];
 
 /// One state of the NFA. Unless a variant says otherwise, it leads to the next state in the list.
 ///
-/// Every transition that consumes no input goes forward, so one pass in order finds all reachable states.
+/// Every transition that consumes no input goes forward, so one pass in order finds all reachable
+/// states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     /// Consumes this byte.
@@ -53,8 +59,14 @@ pub(super) struct Nfa {
 
 impl Nfa {
     pub(super) fn new(states: Vec<State>, classes: Vec<ByteClass>) -> Self {
-        let mut nfa = Self { states, classes, suffix_len: 0 };
-        nfa.suffix_len = nfa.required_bytes().fold(0, |run, byte| if byte.is_some() { run + 1 } else { 0 });
+        let mut nfa = Self {
+            states,
+            classes,
+            suffix_len: 0,
+        };
+        nfa.suffix_len = nfa
+            .required_bytes()
+            .fold(0, |run, byte| if byte.is_some() { run + 1 } else { 0 });
         nfa
     }
 
@@ -62,14 +74,19 @@ impl Nfa {
         &self.states
     }
 
-    /// Returns an item for each state: its byte if it is a literal that no match can skip, and otherwise `None`.
+    /// Returns an item for each state: its byte if it is a literal that no match can skip, and
+    /// otherwise `None`.
     pub(super) fn required_bytes(&self) -> impl Iterator<Item = Option<u8>> {
         let mut skippable_until = 0;
         self.states.iter().enumerate().map(move |(index, state)| {
             if let State::Fork(distance) | State::Jump(distance) = state {
                 skippable_until = skippable_until.max(index + usize::from(*distance));
             }
-            if index < skippable_until { None } else { state.literal() }
+            if index < skippable_until {
+                None
+            } else {
+                state.literal()
+            }
         })
     }
 
@@ -78,13 +95,19 @@ impl Nfa {
         if !self.may_end_like(text) {
             return false;
         }
-        if self.states.len() < WORD_BITS { self.run::<1>(text) } else { self.run::<MAX_WORDS>(text) }
+        if self.states.len() < WORD_BITS {
+            self.run::<1>(text)
+        } else {
+            self.run::<MAX_WORDS>(text)
+        }
     }
 
     /// Compares the literal suffix, which rules out most texts without reading them from the start.
     fn may_end_like(&self, text: &[u8]) -> bool {
         let suffix = self.states.iter().rev().take(self.suffix_len);
-        suffix.zip(text.iter().rev()).all(|(state, byte)| *state == State::Byte(*byte))
+        suffix
+            .zip(text.iter().rev())
+            .all(|(state, byte)| *state == State::Byte(*byte))
     }
 
     fn run<const WORDS: usize>(&self, text: &[u8]) -> bool {
@@ -100,10 +123,18 @@ impl Nfa {
                     // This clears the lowest set bit.
                     bits &= bits - 1;
                     match self.states.get(index) {
-                        Some(&State::Byte(expected)) if expected == byte => set_bit(&mut next, index + 1),
-                        Some(&State::AnyByte { except }) if except != Some(byte) => set_bit(&mut next, index + 1),
-                        Some(&State::AnyRun { except }) if except != Some(byte) => set_bit(&mut next, index),
-                        Some(&State::Class(class)) if has_bit(&self.classes[usize::from(class)], byte.into()) => {
+                        Some(&State::Byte(expected)) if expected == byte => {
+                            set_bit(&mut next, index + 1)
+                        }
+                        Some(&State::AnyByte { except }) if except != Some(byte) => {
+                            set_bit(&mut next, index + 1)
+                        }
+                        Some(&State::AnyRun { except }) if except != Some(byte) => {
+                            set_bit(&mut next, index)
+                        }
+                        Some(&State::Class(class))
+                            if has_bit(&self.classes[usize::from(class)], byte.into()) =>
+                        {
                             set_bit(&mut next, index + 1);
                         }
                         _ => {}

@@ -14,7 +14,8 @@ pub struct YamlError {
     pub line: usize,
 }
 
-/// Lists the ways in which reading YAML can fail. The options named here are fields of [`YamlOptions`](super::YamlOptions).
+/// Lists the ways in which reading YAML can fail. The options named here are fields of
+/// [`YamlOptions`](super::YamlOptions).
 #[derive(Debug, thiserror::Error)]
 pub enum YamlErrorKind {
     /// The text is not valid YAML.

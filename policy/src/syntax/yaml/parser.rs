@@ -1,4 +1,5 @@
-//! This module builds a [`YamlDocument`] from the events of `granit_parser`, and enforces the limits as it goes.
+//! This module builds a [`YamlDocument`] from the events of `granit_parser`, and enforces the
+//! limits as it goes.
 
 use std::collections::HashMap;
 
@@ -28,7 +29,8 @@ pub struct YamlOptions {
 }
 
 impl YamlOptions {
-    /// Accepts any valid YAML. The caller must bound the size of the text, and its own walk of the tree.
+    /// Accepts any valid YAML. The caller must bound the size of the text, and its own walk of the
+    /// tree.
     pub const UNRESTRICTED: Self = Self {
         max_depth: u64::MAX,
         max_aliases: u64::MAX,
@@ -42,15 +44,24 @@ impl YamlOptions {
 impl<'a> YamlDocument<'a> {
     /// Parses `text`, and stops at the first syntax error or exceeded limit.
     pub fn parse(text: &'a str, options: &YamlOptions) -> Result<Self, YamlError> {
-        // A YAML parser may take a NUL for the end of the file, and so drop the deny rules that follow it.
+        // A YAML parser may take a NUL for the end of the file, and so drop the deny rules that
+        // follow it.
         if let Some(offset) = text.find('\0') {
             let line = 1 + text[..offset].matches('\n').count();
-            return Err(YamlError { kind: YamlErrorKind::Nul, offset, line });
+            return Err(YamlError {
+                kind: YamlErrorKind::Nul,
+                offset,
+                line,
+            });
         }
 
         let mut builder = TreeBuilder {
             options,
-            document: Self { text, records: Vec::new(), scalars: String::new() },
+            document: Self {
+                text,
+                records: Vec::new(),
+                scalars: String::new(),
+            },
             open_collections: Vec::new(),
             anchors: HashMap::new(),
             total: ExpandedSize::default(),
@@ -58,8 +69,15 @@ impl<'a> YamlDocument<'a> {
         };
         for event in Parser::new_from_str(text) {
             match event {
-                Ok((event, span)) => builder.push(&event, &span).map_err(|kind| error_at(span.start, kind))?,
-                Err(error) => return Err(error_at(*error.marker(), YamlErrorKind::Syntax(Box::new(error)))),
+                Ok((event, span)) => builder
+                    .push(&event, &span)
+                    .map_err(|kind| error_at(span.start, kind))?,
+                Err(error) => {
+                    return Err(error_at(
+                        *error.marker(),
+                        YamlErrorKind::Syntax(Box::new(error)),
+                    ));
+                }
             }
         }
         Ok(builder.document)
@@ -67,7 +85,11 @@ impl<'a> YamlDocument<'a> {
 }
 
 fn error_at(marker: Marker, kind: YamlErrorKind) -> YamlError {
-    YamlError { kind, offset: marker.byte_offset().unwrap_or(0), line: marker.line() }
+    YamlError {
+        kind,
+        offset: marker.byte_offset().unwrap_or(0),
+        line: marker.line(),
+    }
 }
 
 fn offset_of(marker: Marker) -> u32 {
@@ -110,20 +132,36 @@ struct TreeBuilder<'a, 'o> {
 impl TreeBuilder<'_, '_> {
     /// Adds one parser event to the tree.
     fn push(&mut self, event: &Event<'_>, span: &Span) -> Result<(), YamlErrorKind> {
-        if !self.options.allow_custom_tags && event.tag().is_some_and(|tag| !tag.is_yaml_core_schema()) {
+        if !self.options.allow_custom_tags
+            && event.tag().is_some_and(|tag| !tag.is_yaml_core_schema())
+        {
             return Err(YamlErrorKind::CustomTag);
         }
         let index = self.document.records.len();
-        let starts_another_document = index > 0 && self.open_collections.is_empty() && event.is_node();
+        let starts_another_document =
+            index > 0 && self.open_collections.is_empty() && event.is_node();
         if starts_another_document && !self.options.allow_multiple_documents {
             let is_empty = matches!(event.scalar(), Some(("" | "~", ScalarStyle::Plain { .. })));
-            return if is_empty { Ok(()) } else { Err(YamlErrorKind::SecondDocument) };
+            return if is_empty {
+                Ok(())
+            } else {
+                Err(YamlErrorKind::SecondDocument)
+            };
         }
 
         let mut alias_depth = 0;
         let content = match event {
-            Event::Scalar { value, style, anchor_id, .. } => {
-                let size = ExpandedSize { nodes: 1, bytes: value.len() as u64, depth: 0 };
+            Event::Scalar {
+                value,
+                style,
+                anchor_id,
+                ..
+            } => {
+                let size = ExpandedSize {
+                    nodes: 1,
+                    bytes: value.len() as u64,
+                    depth: 0,
+                };
                 self.add_to_total(size);
                 self.finish_node(index, *anchor_id, size);
 
@@ -138,18 +176,36 @@ impl TreeBuilder<'_, '_> {
             }
             Event::Alias { anchor_id, .. } => {
                 // An anchor is registered only once its node is complete.
-                let anchor = *self.anchors.get(anchor_id).ok_or(YamlErrorKind::RecursiveAlias)?;
+                let anchor = *self
+                    .anchors
+                    .get(anchor_id)
+                    .ok_or(YamlErrorKind::RecursiveAlias)?;
                 self.alias_count += 1;
                 self.add_to_total(anchor.size);
                 self.finish_node(index, NO_ANCHOR, anchor.size);
                 alias_depth = anchor.size.depth;
-                NodeContent::Alias { target_index: to_u32(anchor.index) }
+                NodeContent::Alias {
+                    target_index: to_u32(anchor.index),
+                }
             }
-            Event::SequenceStart { style, anchor_id, .. } | Event::MappingStart { style, anchor_id, .. } => {
-                let open =
-                    OpenCollection { index, anchor_id: *anchor_id, total_before: self.total, max_child_depth: 0 };
+            Event::SequenceStart {
+                style, anchor_id, ..
+            }
+            | Event::MappingStart {
+                style, anchor_id, ..
+            } => {
+                let open = OpenCollection {
+                    index,
+                    anchor_id: *anchor_id,
+                    total_before: self.total,
+                    max_child_depth: 0,
+                };
                 self.open_collections.push(open);
-                self.add_to_total(ExpandedSize { nodes: 1, bytes: 0, depth: 0 });
+                self.add_to_total(ExpandedSize {
+                    nodes: 1,
+                    bytes: 0,
+                    depth: 0,
+                });
                 NodeContent::Collection {
                     end_index: to_u32(index + 1),
                     closing_offset: 0,
@@ -175,10 +231,17 @@ impl TreeBuilder<'_, '_> {
 
     /// Completes the innermost open collection, whose closing event is at `span`.
     fn close_collection(&mut self, span: &Span) {
-        let Some(open) = self.open_collections.pop() else { return };
+        let Some(open) = self.open_collections.pop() else {
+            return;
+        };
         let record_count = to_u32(self.document.records.len());
         let content = &mut self.document.records[open.index].content;
-        if let NodeContent::Collection { end_index, closing_offset, .. } = content {
+        if let NodeContent::Collection {
+            end_index,
+            closing_offset,
+            ..
+        } = content
+        {
             *end_index = record_count;
             *closing_offset = offset_of(span.start);
         }
@@ -191,7 +254,8 @@ impl TreeBuilder<'_, '_> {
         self.finish_node(open.index, open.anchor_id, size);
     }
 
-    /// Adds to the document's total size. Nested aliases grow it exponentially, so the sums saturate.
+    /// Adds to the document's total size. Nested aliases grow it exponentially, so the sums
+    /// saturate.
     fn add_to_total(&mut self, size: ExpandedSize) {
         self.total.nodes = self.total.nodes.saturating_add(size.nodes);
         self.total.bytes = self.total.bytes.saturating_add(size.bytes);

@@ -1,4 +1,5 @@
-//! These tests cover the parts of the YAML reader that other crates use and that loading a policy does not reach.
+//! These tests cover the parts of the YAML reader that other crates use and that loading a policy
+//! does not reach.
 
 use super::tree::NodeRecord;
 use super::{YamlDocument, YamlErrorKind, YamlOptions};
@@ -11,7 +12,12 @@ fn parse(text: &str) -> YamlDocument<'_> {
 fn an_extent_ends_at_the_last_word_or_bracket() {
     let text = "a: &x [1, 2 ] # one\nb: *x\nc:\nd:\n  e: é  # two\n  f:\n# three\n";
     let document = parse(text);
-    let values: Vec<_> = document.root().unwrap().pairs().map(|(_, value)| value).collect();
+    let values: Vec<_> = document
+        .root()
+        .unwrap()
+        .pairs()
+        .map(|(_, value)| value)
+        .collect();
 
     let written: Vec<_> = values.iter().map(|value| &text[value.extent()]).collect();
     assert_eq!(written, ["[1, 2 ]", "*x", "", "e: é  # two\n  f"]);
@@ -23,12 +29,19 @@ fn an_extent_ends_at_the_last_word_or_bracket() {
 fn unrestricted_options_accept_tags_and_several_documents() {
     let document = parse("a: !env b\n---\n[c]\n");
     let children = document.roots().flat_map(|root| root.children());
-    assert_eq!(children.filter_map(|node| node.scalar()).collect::<Vec<_>>(), ["a", "b", "c"]);
+    assert_eq!(
+        children
+            .filter_map(|node| node.scalar())
+            .collect::<Vec<_>>(),
+        ["a", "b", "c"]
+    );
 }
 
 #[test]
 fn a_nul_is_rejected_even_in_a_comment() {
-    let error = YamlDocument::parse("a: b\n# \0\nc: d", &YamlOptions::UNRESTRICTED).err().unwrap();
+    let error = YamlDocument::parse("a: b\n# \0\nc: d", &YamlOptions::UNRESTRICTED)
+        .err()
+        .unwrap();
     assert!(matches!(error.kind, YamlErrorKind::Nul));
     assert_eq!((error.line, error.offset), (2, 7));
 }

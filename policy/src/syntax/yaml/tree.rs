@@ -1,6 +1,7 @@
 //! This module defines the parsed YAML tree and the handles for walking it.
 //!
-//! The tree is one flat vector in which each node is followed by its descendants, because a policy may have millions of nodes.
+//! The tree is one flat vector in which each node is followed by its descendants, because a policy
+//! may have millions of nodes.
 
 use std::ops::Range;
 
@@ -16,7 +17,8 @@ pub struct YamlDocument<'a> {
 /// The stored form of one node.
 pub(super) struct NodeRecord {
     pub(super) content: NodeContent,
-    /// Gives the bytes of the text at which the parser reported the node. For a collection, this is only its opening.
+    /// Gives the bytes of the text at which the parser reported the node. For a collection, this is
+    /// only its opening.
     pub(super) span: Range<u32>,
     pub(super) line: u32,
 }
@@ -51,7 +53,8 @@ pub(super) enum NodeContent {
 pub enum NodeKind {
     /// The node is a scalar without quotes, so it may stand for a number, a boolean or null.
     Plain,
-    /// The node is a scalar that can only be a string: it is quoted, is a block scalar, or has the tag `!!str`.
+    /// The node is a scalar that can only be a string: it is quoted, is a block scalar, or has the
+    /// tag `!!str`.
     Quoted,
     /// The node is a sequence.
     List,
@@ -65,11 +68,13 @@ pub struct YamlNode<'a> {
     document: &'a YamlDocument<'a>,
     /// Locates the node's record, which is never an alias.
     index: u32,
-    /// Locates the record that was written at this position. It differs from `index` only for an alias.
+    /// Locates the record that was written at this position. It differs from `index` only for an
+    /// alias.
     written_index: u32,
 }
 
-/// Converts an offset or an index for storage. Every caller limits its input to far less than 4 GiB.
+/// Converts an offset or an index for storage. Every caller limits its input to far less than 4
+/// GiB.
 pub(super) fn to_u32(number: usize) -> u32 {
     u32::try_from(number).unwrap_or(u32::MAX)
 }
@@ -99,7 +104,11 @@ impl YamlDocument<'_> {
                 NodeContent::Alias { target_index } => index = target_index,
                 NodeContent::Scalar { .. } => {}
             }
-            Some(YamlNode { document: self, index, written_index })
+            Some(YamlNode {
+                document: self,
+                index,
+                written_index,
+            })
         })
     }
 }
@@ -114,7 +123,11 @@ impl<'a> YamlNode<'a> {
         match self.record().content {
             NodeContent::Collection { is_map: true, .. } => NodeKind::Map,
             NodeContent::Collection { is_map: false, .. } => NodeKind::List,
-            NodeContent::Scalar { is_unquoted: true, has_string_tag: false, .. } => NodeKind::Plain,
+            NodeContent::Scalar {
+                is_unquoted: true,
+                has_string_tag: false,
+                ..
+            } => NodeKind::Plain,
             _ => NodeKind::Quoted,
         }
     }
@@ -122,14 +135,17 @@ impl<'a> YamlNode<'a> {
     /// Returns the value of a scalar, or `None` for a list or a map.
     pub fn scalar(self) -> Option<&'a str> {
         match &self.record().content {
-            NodeContent::Scalar { value, .. } => Some(&self.document.scalars[to_usize_range(value)]),
+            NodeContent::Scalar { value, .. } => {
+                Some(&self.document.scalars[to_usize_range(value)])
+            }
             _ => None,
         }
     }
 
     /// Returns whether the node is one of YAML's spellings of null, which include an omitted value.
     pub fn is_null(self) -> bool {
-        self.kind() == NodeKind::Plain && matches!(self.scalar(), Some("" | "~" | "null" | "Null" | "NULL"))
+        self.kind() == NodeKind::Plain
+            && matches!(self.scalar(), Some("" | "~" | "null" | "Null" | "NULL"))
     }
 
     /// Returns the items of a list, or the keys and values of a map in alternation.
@@ -157,32 +173,47 @@ impl<'a> YamlNode<'a> {
         self.children().take(max_children)
     }
 
-    /// Returns the line on which the node starts, counted from 1. For an alias, this is the line of its anchor.
+    /// Returns the line on which the node starts, counted from 1. For an alias, this is the line of
+    /// its anchor.
     pub fn line(self) -> u32 {
         self.record().line
     }
 
-    /// Returns the bytes that a diagnostic should point at: a whole scalar, or the opening of a collection. For an alias, they are those of its anchor.
+    /// Returns the bytes that a diagnostic should point at: a whole scalar, or the opening of a
+    /// collection. For an alias, they are those of its anchor.
     pub fn span(self) -> Range<usize> {
         to_usize_range(&self.record().span)
     }
 
     /// Returns whether the node is a list or a map in flow style, such as `[a, b]`.
     pub fn is_flow(self) -> bool {
-        matches!(self.record().content, NodeContent::Collection { is_flow: true, .. })
-    }
-
-    /// Returns whether the node is an alias or has an anchor, so that an edit to it could show elsewhere too.
-    pub fn is_shared(self) -> bool {
         matches!(
             self.record().content,
-            NodeContent::Scalar { has_anchor: true, .. } | NodeContent::Collection { has_anchor: true, .. }
+            NodeContent::Collection { is_flow: true, .. }
         )
     }
 
-    /// Returns the bytes that the node occupies in the text, up to the end of its last word or bracket.
+    /// Returns whether the node is an alias or has an anchor, so that an edit to it could show
+    /// elsewhere too.
+    pub fn is_shared(self) -> bool {
+        matches!(
+            self.record().content,
+            NodeContent::Scalar {
+                has_anchor: true,
+                ..
+            } | NodeContent::Collection {
+                has_anchor: true,
+                ..
+            }
+        )
+    }
+
+    /// Returns the bytes that the node occupies in the text, up to the end of its last word or
+    /// bracket.
     ///
-    /// The range is empty for an omitted value, and covers only `*name` for an alias. This method recurses into block collections, so call it only on a document that was parsed with a `max_depth`.
+    /// The range is empty for an omitted value, and covers only `*name` for an alias. This method
+    /// recurses into block collections, so call it only on a document that was parsed with a
+    /// `max_depth`.
     pub fn extent(self) -> Range<usize> {
         let record = &self.document.records[self.written_index as usize];
         let Range { start, end } = to_usize_range(&record.span);
@@ -193,17 +224,34 @@ impl<'a> YamlNode<'a> {
             NodeContent::Scalar { is_unquoted, .. } => {
                 let written = text.get(start..end).unwrap_or_default();
                 let value = self.scalar().unwrap_or_default();
-                // The parser may report an omitted value as `~`, with the span of a neighboring token.
-                let is_omitted = is_unquoted && (value.is_empty() || (value == "~" && written != "~"));
-                if is_omitted { start..start } else { start..start + written.trim_end().len() }
+                // The parser may report an omitted value as `~`, with the span of a neighboring
+                // token.
+                let is_omitted =
+                    is_unquoted && (value.is_empty() || (value == "~" && written != "~"));
+                if is_omitted {
+                    start..start
+                } else {
+                    start..start + written.trim_end().len()
+                }
             }
-            NodeContent::Collection { is_flow, closing_offset, .. } => {
+            NodeContent::Collection {
+                is_flow,
+                closing_offset,
+                ..
+            } => {
                 // A pair in a flow list, as in `[a: b]`, is a flow map without braces.
-                let has_brackets = is_flow && text.get(start..).is_some_and(|rest| rest.starts_with(['[', '{']));
+                let has_brackets = is_flow
+                    && text
+                        .get(start..)
+                        .is_some_and(|rest| rest.starts_with(['[', '{']));
                 if has_brackets {
                     return start..closing_offset as usize + 1;
                 }
-                let last_written = self.children().map(Self::extent).filter(|extent| !extent.is_empty()).last();
+                let last_written = self
+                    .children()
+                    .map(Self::extent)
+                    .filter(|extent| !extent.is_empty())
+                    .last();
                 start..last_written.map_or(start, |extent| extent.end)
             }
         }

@@ -1,4 +1,5 @@
-//! The state that coordinates calls with suspension: the sandbox's phase, and the calls that are in progress.
+//! The state that coordinates calls with suspension: the sandbox's phase, and the calls that are in
+//! progress.
 
 use std::cell::Cell;
 
@@ -16,17 +17,23 @@ pub(super) enum Phase {
     Suspended(Suspension),
 }
 
-/// Tracks a sandbox's phase and its calls. The server changes the phase, and the relay registers the calls.
+/// Tracks a sandbox's phase and its calls. The server changes the phase, and the relay registers
+/// the calls.
 pub(super) struct Activity {
     phase: watch::Sender<Phase>,
-    /// Each call holds a read lock, so taking the write lock waits for the last agent stream to close.
+    /// Each call holds a read lock, so taking the write lock waits for the last agent stream to
+    /// close.
     calls: RwLock<()>,
     last_used: Cell<Instant>,
 }
 
 impl Activity {
     pub(super) fn new() -> Self {
-        Self { phase: watch::Sender::new(Phase::Running), calls: RwLock::new(()), last_used: Cell::new(Instant::now()) }
+        Self {
+            phase: watch::Sender::new(Phase::Running),
+            calls: RwLock::new(()),
+            last_used: Cell::new(Instant::now()),
+        }
     }
 
     pub(super) fn phase(&self) -> Phase {

@@ -1,4 +1,5 @@
-//! Builds and sends a supervisor's answers, which are its responses to the commands on its control socket.
+//! Builds and sends a supervisor's answers, which are its responses to the commands on its control
+//! socket.
 
 use std::fmt::Display;
 
@@ -22,7 +23,10 @@ pub(super) async fn send_answer(client: &mut ClientStream, answer: answer::Kind)
 
 /// Returns the answer for a command that exceeded a limit.
 pub(super) fn exceeded(exceeded: Exceeded) -> answer::Kind {
-    answer::Kind::Exceeded(control::Exceeded { limit: exceeded.limit().id().into(), figure: exceeded.value() })
+    answer::Kind::Exceeded(control::Exceeded {
+        limit: exceeded.limit().id().into(),
+        figure: exceeded.value(),
+    })
 }
 
 /// Returns the answer for a command that failed. `cause` must not contain text from the sandbox.

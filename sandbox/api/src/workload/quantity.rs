@@ -2,18 +2,23 @@
 
 const MILLICORES_PER_CPU: u64 = 1000;
 
-/// Parses a CPU quantity such as `2` or `2000m`. Returns `None` unless it is a whole number of processors.
+/// Parses a CPU quantity such as `2` or `2000m`. Returns `None` unless it is a whole number of
+/// processors.
 pub(super) fn parse_whole_cpus(text: &str) -> Option<u64> {
     let millicores = match text.strip_suffix('m') {
         Some(number) => parse_scaled(number, 1)?,
         None => parse_scaled(text, MILLICORES_PER_CPU)?,
     };
-    millicores.is_multiple_of(MILLICORES_PER_CPU).then_some(millicores / MILLICORES_PER_CPU)
+    millicores
+        .is_multiple_of(MILLICORES_PER_CPU)
+        .then_some(millicores / MILLICORES_PER_CPU)
 }
 
 /// Parses a memory quantity such as `512Mi`, `2G` or `1GiB` into bytes.
 pub(super) fn parse_bytes(text: &str) -> Option<u64> {
-    let unit_start = text.find(|character: char| character.is_ascii_alphabetic()).unwrap_or(text.len());
+    let unit_start = text
+        .find(|character: char| character.is_ascii_alphabetic())
+        .unwrap_or(text.len());
     let (number, unit) = text.split_at(unit_start);
     let unit = unit.strip_suffix('B').unwrap_or(unit);
     let (prefix, base) = match unit.strip_suffix('i') {

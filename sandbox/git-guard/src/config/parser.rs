@@ -1,4 +1,5 @@
-//! This module parses the text of git's configuration file into sections, keeping the position of every line.
+//! This module parses the text of git's configuration file into sections, keeping the position of
+//! every line.
 
 use std::ops::Range;
 
@@ -26,12 +27,21 @@ pub(super) struct Line {
 
 /// Parses a whole file. Returns `None` if it is not valid.
 pub(super) fn parse(text: &[u8]) -> Option<Vec<Section>> {
-    let is_forbidden = |(at, byte): (usize, &u8)| *byte == 0 || (*byte == b'\r' && text.get(at + 1) != Some(&b'\n'));
+    let is_forbidden = |(at, byte): (usize, &u8)| {
+        *byte == 0 || (*byte == b'\r' && text.get(at + 1) != Some(&b'\n'))
+    };
     if text.iter().enumerate().any(is_forbidden) {
         return None;
     }
 
-    let mut cursor = Cursor { text, at: if text.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 } };
+    let mut cursor = Cursor {
+        text,
+        at: if text.starts_with(BYTE_ORDER_MARK) {
+            BYTE_ORDER_MARK.len()
+        } else {
+            0
+        },
+    };
     let mut sections: Vec<Section> = Vec::new();
     while cursor.at < text.len() {
         let start = cursor.at;
@@ -39,13 +49,21 @@ pub(super) fn parse(text: &[u8]) -> Option<Vec<Section>> {
         match cursor.peek() {
             b'[' => {
                 let key = cursor.header()?;
-                sections.push(Section { key, header: start..cursor.at, lines: Vec::new() });
+                sections.push(Section {
+                    key,
+                    header: start..cursor.at,
+                    lines: Vec::new(),
+                });
             }
             b'\n' | b'#' | b';' => while cursor.take() != b'\n' {},
             first if first.is_ascii_alphabetic() => {
                 let name = cursor.word(b"-");
                 let value = cursor.value()?;
-                sections.last_mut()?.lines.push(Line { name, value, span: start..cursor.at });
+                sections.last_mut()?.lines.push(Line {
+                    name,
+                    value,
+                    span: start..cursor.at,
+                });
             }
             _ => return None,
         }
@@ -62,13 +80,20 @@ struct Cursor<'a> {
 impl Cursor<'_> {
     /// Returns the next byte without consuming it. CRLF and the end of the text both read as LF.
     fn peek(&self) -> u8 {
-        self.text.get(self.at).copied().filter(|byte| *byte != b'\r').unwrap_or(b'\n')
+        self.text
+            .get(self.at)
+            .copied()
+            .filter(|byte| *byte != b'\r')
+            .unwrap_or(b'\n')
     }
 
     /// Consumes and returns what [`Cursor::peek`] returns.
     fn take(&mut self) -> u8 {
         let byte = self.peek();
-        self.at += self.text.get(self.at).map_or(0, |first| 1 + usize::from(*first == b'\r'));
+        self.at += self
+            .text
+            .get(self.at)
+            .map_or(0, |first| 1 + usize::from(*first == b'\r'));
         byte
     }
 
@@ -98,7 +123,11 @@ impl Cursor<'_> {
             self.skip(is_blank);
             subsection = Some(self.quoted_subsection()?);
         }
-        let key = Key { section: section.into(), subsection, name: String::new() };
+        let key = Key {
+            section: section.into(),
+            subsection,
+            name: String::new(),
+        };
         (self.take() == b']' && !section.is_empty()).then_some(key)
     }
 
@@ -120,7 +149,8 @@ impl Cursor<'_> {
         }
     }
 
-    /// Reads what follows a setting's name, to the end of its line. Returns `None` if that is not valid.
+    /// Reads what follows a setting's name, to the end of its line. Returns `None` if that is not
+    /// valid.
     fn value(&mut self) -> Option<Value> {
         self.skip(is_blank);
         match self.take() {
@@ -147,7 +177,8 @@ impl Cursor<'_> {
                     match byte {
                         b'"' => quoted = !quoted,
                         b'\\' => match self.take() {
-                            // At the end of the text, a continuation would swallow whatever line is added later.
+                            // At the end of the text, a continuation would swallow whatever line is
+                            // added later.
                             b'\n' if self.at == self.text.len() => return None,
                             b'\n' => {}
                             b'n' => value.push(b'\n'),

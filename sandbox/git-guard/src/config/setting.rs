@@ -17,7 +17,13 @@ pub struct Key {
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.subsection {
-            Some(middle) => write!(f, "{}.{}.{}", self.section, String::from_utf8_lossy(middle), self.name),
+            Some(middle) => write!(
+                f,
+                "{}.{}.{}",
+                self.section,
+                String::from_utf8_lossy(middle),
+                self.name
+            ),
             None => write!(f, "{}.{}", self.section, self.name),
         }
     }

@@ -8,7 +8,10 @@ use super::*;
 /// Returns one line for each value, sorted, as git itself reads the text.
 fn by_git(text: &[u8]) -> Option<Vec<String>> {
     let mut command = Command::new("git");
-    command.args(["config", "-z", "--list", "--file", "-"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+        .args(["config", "-z", "--list", "--file", "-"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     let mut git = command.stderr(Stdio::null()).spawn().unwrap();
     git.stdin.take().unwrap().write_all(text).unwrap();
     let output = git.wait_with_output().unwrap();
@@ -16,7 +19,10 @@ fn by_git(text: &[u8]) -> Option<Vec<String>> {
         return None;
     }
     let listed = output.stdout;
-    let mut lines: Vec<_> = String::from_utf8_lossy(&listed).split_terminator('\0').map(String::from).collect();
+    let mut lines: Vec<_> = String::from_utf8_lossy(&listed)
+        .split_terminator('\0')
+        .map(String::from)
+        .collect();
     lines.sort();
     Some(lines)
 }
@@ -26,7 +32,11 @@ fn by_us(text: &[u8]) -> Option<Vec<String>> {
     let mut lines = Vec::new();
     for (key, values) in Config::parse(text)?.settings() {
         let shown = |value: Vec<u8>| format!("{key}\n{}", String::from_utf8_lossy(&value));
-        lines.extend(values.into_iter().map(|value| value.map_or_else(|| key.to_string(), shown)));
+        lines.extend(
+            values
+                .into_iter()
+                .map(|value| value.map_or_else(|| key.to_string(), shown)),
+        );
     }
     lines.sort();
     Some(lines)
@@ -39,7 +49,8 @@ fn a_file_is_read_as_git_reads_it() {
         "[Core]\r\n\tBare\r\n a = \" b \" c ; d\r\n",
         "[a] b = 1 # [c]\n[a \"x\\\"]\\y\"] [d.E]f=\\\n g\\n\\\\\n",
         "[a]\n# b = 1 \\\nc = 2\nc =\nd = x ; \\\ne = \"#\"",
-        // git rejects these: an open quote, an unknown escape, a missing `=`, a blank before `]`, and a digit as a name.
+        // git rejects these: an open quote, an unknown escape, a missing `=`, a blank before `]`,
+        // and a digit as a name.
         "[a]\nb = \"c\n[d]\ne\"",
         "[a]\nb = \\x",
         "[a]\nb c",
@@ -48,7 +59,11 @@ fn a_file_is_read_as_git_reads_it() {
     ] {
         assert_eq!(by_us(text.as_bytes()), by_git(text.as_bytes()), "{text}");
         if let Some(config) = Config::parse(text.as_bytes()) {
-            assert_eq!(by_git(&write(&config.entries())), by_git(text.as_bytes()), "{text}");
+            assert_eq!(
+                by_git(&write(&config.entries())),
+                by_git(text.as_bytes()),
+                "{text}"
+            );
         }
     }
 }
@@ -56,11 +71,21 @@ fn a_file_is_read_as_git_reads_it() {
 #[test]
 fn a_change_leaves_the_rest_of_the_text_alone() {
     let settings = |text: &str| Config::parse(text.as_bytes()).unwrap().settings();
-    let mut changes = settings("[core]\nb = \"x\\n[evil] #\"\n[remote \"o\\\"\"]\nurl = u\nurl = v\n");
-    changes.extend(settings("[branch \"old\"]\nremote").into_keys().map(|key| (key, Vec::new())));
+    let mut changes =
+        settings("[core]\nb = \"x\\n[evil] #\"\n[remote \"o\\\"\"]\nurl = u\nurl = v\n");
+    changes.extend(
+        settings("[branch \"old\"]\nremote")
+            .into_keys()
+            .map(|key| (key, Vec::new())),
+    );
     let before = "# mine\n[core]\n  a = 1 ; why\n  b = 2\n[branch \"old\"]\n\tremote = o\n[z]\ny";
 
-    let after = String::from_utf8(Config::parse(before.as_bytes()).unwrap().with_changes(&changes)).unwrap();
+    let after = String::from_utf8(
+        Config::parse(before.as_bytes())
+            .unwrap()
+            .with_changes(&changes),
+    )
+    .unwrap();
     let expected = "# mine\n[core]\n  a = 1 ; why\n\tb = \"x\\n[evil] #\"\n[z]\ny\n\
                     [remote \"o\\\"\"]\n\turl = u\n\turl = v\n";
     assert_eq!(after, expected);

@@ -1,6 +1,9 @@
-//! This module is the part of the monitor process that decides whether each of git's files may stay as it is while a sandbox runs.
+//! This module is the part of the monitor process that decides whether each of git's files may stay
+//! as it is while a sandbox runs.
 //!
-//! A file may stay if the user wrote it, or if it cannot make the host run a program. A version that the user wrote is remembered as trusted. Any other file is quarantined: it is renamed so that git ignores it, and the trusted version is put back.
+//! A file may stay if the user wrote it, or if it cannot make the host run a program. A version
+//! that the user wrote is remembered as trusted. Any other file is quarantined: it is renamed so
+//! that git ignores it, and the trusted version is put back.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -27,7 +30,8 @@ use crate::report::REVIEW_ADVICE;
 use crate::sensitive::{GitRole, SensitivePath};
 use crate::stamp::Timestamp;
 
-/// The depth to which a hooks directory is checked. git runs only what is directly in it, but a hook may run files in a subdirectory.
+/// The depth to which a hooks directory is checked. git runs only what is directly in it, but a
+/// hook may run files in a subdirectory.
 const HOOK_DEPTH: usize = 3;
 /// The wait before another attempt to quarantine a file that git is writing.
 const RETRY_DELAY: Duration = Duration::from_millis(2);
@@ -75,11 +79,17 @@ impl Enforcer {
         }
     }
 
-    /// Checks the `.git` in `path`, and the files of `path` itself if git would treat it as a git directory.
+    /// Checks the `.git` in `path`, and the files of `path` itself if git would treat it as a git
+    /// directory.
     pub(crate) fn check_directory(&mut self, path: &Path, author: Author) {
-        let Some(directory) = self.open(path) else { return };
+        let Some(directory) = self.open(path) else {
+            return;
+        };
         let has = |name: &str| directory.entry_metadata(name).is_some();
-        if directory.entry_metadata(".git").is_some_and(|metadata| !metadata.is_dir()) {
+        if directory
+            .entry_metadata(".git")
+            .is_some_and(|metadata| !metadata.is_dir())
+        {
             self.watcher.watch(&directory, WatchKind::GitFiles);
             self.check_file(&path.join(".git"), GitRole::Pointer, author);
         }
@@ -99,7 +109,8 @@ impl Enforcer {
                 self.check_file(&path.join(name), GitRole::Hook, author);
             }
         } else if is_in_modules_or_worktrees(path) {
-            // `git submodule update` would follow a link here to a git directory outside the project.
+            // `git submodule update` would follow a link here to a git directory outside the
+            // project.
             for entry in directory.list().into_iter().flatten().flatten() {
                 if entry.file_type().is_ok_and(|kind| kind.is_symlink())
                     && !is_quarantined(&entry.file_name())
@@ -112,7 +123,11 @@ impl Enforcer {
     }
 
     /// Checks a sensitive path outside the git directories.
-    pub(crate) fn check_sensitive_path(&mut self, SensitivePath { path, role }: &SensitivePath, author: Author) {
+    pub(crate) fn check_sensitive_path(
+        &mut self,
+        SensitivePath { path, role }: &SensitivePath,
+        author: Author,
+    ) {
         if let Some(parent) = path.parent().and_then(|parent| self.open(parent)) {
             self.watcher.watch(&parent, WatchKind::GitFiles);
         }
@@ -122,18 +137,31 @@ impl Enforcer {
         }
     }
 
-    /// Quarantines a new symbolic link among git's own files. The host's git would write through it, to any file of the user's.
+    /// Quarantines a new symbolic link among git's own files. The host's git would write through
+    /// it, to any file of the user's.
     pub(crate) fn check_symlink(&mut self, path: &Path) {
-        let Some(file) = self.open_git_file(path, GitRole::Hook) else { return };
+        let Some(file) = self.open_git_file(path, GitRole::Hook) else {
+            return;
+        };
         if self.is_exempt(path) {
             return;
         }
-        let Some(current) = file.read(self.max_file_bytes).filter(|current| !current.is_file()) else { return };
+        let Some(current) = file
+            .read(self.max_file_bytes)
+            .filter(|current| !current.is_file())
+        else {
+            return;
+        };
 
         // With `core.preferSymlinkRefs`, git creates this link itself.
-        let is_ref = |target: &Vec<u8>| target.starts_with(b"refs/") && !target.windows(2).any(|pair| pair == b"..");
+        let is_ref = |target: &Vec<u8>| {
+            target.starts_with(b"refs/") && !target.windows(2).any(|pair| pair == b"..")
+        };
         let is_head = file.name == "HEAD" && current.text.as_ref().is_some_and(is_ref);
-        let is_trusted = self.trusted.get(&file.key).is_some_and(|known| known.latest.matches(&current));
+        let is_trusted = self
+            .trusted
+            .get(&file.key)
+            .is_some_and(|known| known.latest.matches(&current));
         if is_head || is_trusted || is_symlink_probe(&file.directory.entry_path(&file.name)) {
             return;
         }
@@ -142,23 +170,35 @@ impl Enforcer {
         }
 
         let moved = file.directory.quarantine(&file.name);
-        self.quarantines.add(path, "is a new link, which your git would write through", moved, Vec::new());
+        self.quarantines.add(
+            path,
+            "is a new link, which your git would write through",
+            moved,
+            Vec::new(),
+        );
     }
 
     /// Updates the paths after the project has moved.
     pub(crate) fn follow_move(&mut self, moved: &ProjectMove) {
         self.project.follow_move(moved);
-        self.protected = self.protected.drain().map(|path| moved.applied(path)).collect();
+        self.protected = self
+            .protected
+            .drain()
+            .map(|path| moved.applied(path))
+            .collect();
         self.watcher.follow_move(moved);
     }
 
-    /// Trusts a protected file's current version, provided that `is_still_protected` holds after the file has been read.
+    /// Trusts a protected file's current version, provided that `is_still_protected` holds after
+    /// the file has been read.
     pub(crate) fn trust_protected_file(
         &mut self,
         sensitive: &SensitivePath,
         is_still_protected: impl FnOnce() -> bool,
     ) {
-        let Some(file) = self.open_git_file(&sensitive.path, sensitive.role) else { return };
+        let Some(file) = self.open_git_file(&sensitive.path, sensitive.role) else {
+            return;
+        };
         if let Some(version) = file.read(self.max_file_bytes)
             && is_still_protected()
         {
@@ -172,7 +212,12 @@ impl Enforcer {
         if let Ok(new_path) = &moved {
             self.watcher.search(new_path.clone());
         }
-        self.quarantines.add(path, "is too deep to be searched for repositories", moved, Vec::new());
+        self.quarantines.add(
+            path,
+            "is too deep to be searched for repositories",
+            moved,
+            Vec::new(),
+        );
     }
 
     /// Completes the report, saves it in the run's record, and returns the monitor's outcome.
@@ -195,7 +240,9 @@ impl Enforcer {
     fn open(&mut self, path: &Path) -> Option<Directory> {
         let opened = Directory::open(path);
         let is_closed = match &opened {
-            Ok(directory) => directory.metadata().is_ok_and(|metadata| metadata.mode() & libc::S_IXUSR == 0),
+            Ok(directory) => directory
+                .metadata()
+                .is_ok_and(|metadata| metadata.mode() & libc::S_IXUSR == 0),
             Err(error) => error.kind() == ErrorKind::PermissionDenied,
         };
         if is_closed {
@@ -212,8 +259,11 @@ impl Enforcer {
         if self.is_exempt(path) {
             return;
         }
-        let Some(directory) = self.open(path) else { return self.check_file(path, GitRole::Hook, author) };
-        self.watcher.watch(&directory, WatchKind::PartOf(repository.into()));
+        let Some(directory) = self.open(path) else {
+            return self.check_file(path, GitRole::Hook, author);
+        };
+        self.watcher
+            .watch(&directory, WatchKind::PartOf(repository.into()));
         for entry in directory.list().into_iter().flatten().flatten() {
             let name = entry.file_name();
             if is_quarantined(&name) || name.as_bytes().ends_with(b".sample") {
@@ -233,14 +283,20 @@ impl Enforcer {
             return;
         }
         for attempt in 1..=MAX_ATTEMPTS {
-            let Some(file) = self.open_git_file(path, role) else { return };
-            let Some(current) = file.read(self.max_file_bytes) else { return };
+            let Some(file) = self.open_git_file(path, role) else {
+                return;
+            };
+            let Some(current) = file.read(self.max_file_bytes) else {
+                return;
+            };
             if author == Author::User || self.predates_run(&file, &current) {
                 return self.trust(&file, current, TrustedAs::Baseline);
             }
 
             let known = self.trusted.get(&file.key);
-            let Some(violation) = find_violation(&file, &current, known, &self.project, &mut self.accepted) else {
+            let Some(violation) =
+                find_violation(&file, &current, known, &self.project, &mut self.accepted)
+            else {
                 return;
             };
             // If the sandbox has not run since the file changed, the change is the user's.
@@ -252,23 +308,38 @@ impl Enforcer {
                     "was replaced from outside, which let the command reach it \
                      for a moment; {REVIEW_ADVICE}"
                 );
-                self.quarantines.report.add(path, message, violation.details);
+                self.quarantines
+                    .report
+                    .add(path, message, violation.details);
                 return self.trust(&file, current, TrustedAs::Update);
             }
 
-            let change = if self.trusted.get(&file.key).is_some() { "changed" } else { "is new" };
-            let if_busy = if attempt == MAX_ATTEMPTS { IfBusy::Proceed } else { IfBusy::Fail };
+            let change = if self.trusted.get(&file.key).is_some() {
+                "changed"
+            } else {
+                "is new"
+            };
+            let if_busy = if attempt == MAX_ATTEMPTS {
+                IfBusy::Proceed
+            } else {
+                IfBusy::Fail
+            };
             match file.quarantine(&current, violation.replacement.as_ref(), if_busy) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => std::thread::sleep(RETRY_DELAY),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    std::thread::sleep(RETRY_DELAY)
+                }
                 moved => {
                     let message = format!("{change}, and could run a program");
-                    return self.quarantines.add(path, &message, moved, violation.details);
+                    return self
+                        .quarantines
+                        .add(path, &message, moved, violation.details);
                 }
             }
         }
     }
 
-    /// Opens the directory of the file at `path`. For a `config` that weir has moved into its own subdirectory, it opens that. Returns `None` if the file does not exist.
+    /// Opens the directory of the file at `path`. For a `config` that weir has moved into its own
+    /// subdirectory, it opens that. Returns `None` if the file does not exist.
     fn open_git_file(&mut self, path: &Path, role: GitRole) -> Option<GitFile> {
         let mut directory = self.open(path.parent()?)?;
         let name = path.file_name()?.to_owned();
@@ -279,21 +350,36 @@ impl Enforcer {
             && relocation::is_relocated(&directory)
             && let Ok(inner) = directory.child(relocation::DIRECTORY_NAME)
         {
-            self.watcher.watch(&inner, WatchKind::PartOf(directory.path.clone()));
+            self.watcher
+                .watch(&inner, WatchKind::PartOf(directory.path.clone()));
             directory = inner;
         }
-        Some(GitFile { directory, name, role, path: path.into(), key })
+        Some(GitFile {
+            directory,
+            name,
+            role,
+            path: path.into(),
+            key,
+        })
     }
 
-    /// Returns whether a file is older than the run, which happens in a repository that the first scan did not reach.
+    /// Returns whether a file is older than the run, which happens in a repository that the first
+    /// scan did not reach.
     ///
-    /// Its directory must be unchanged too, or the sandbox could move a file that an earlier run prepared into place.
+    /// Its directory must be unchanged too, or the sandbox could move a file that an earlier run
+    /// prepared into place.
     fn predates_run(&self, file: &GitFile, current: &FileVersion) -> bool {
-        let is_old_directory =
-            || file.directory.metadata().is_ok_and(|metadata| Timestamp::ctime(&metadata) < self.started);
+        let is_old_directory = || {
+            file.directory
+                .metadata()
+                .is_ok_and(|metadata| Timestamp::ctime(&metadata) < self.started)
+        };
         let is_old_repository = || {
-            let ancestor =
-                file.path.ancestors().skip(1).find(|ancestor| ancestor.join("HEAD").symlink_metadata().is_ok());
+            let ancestor = file
+                .path
+                .ancestors()
+                .skip(1)
+                .find(|ancestor| ancestor.join("HEAD").symlink_metadata().is_ok());
             ancestor
                 .and_then(|git| git.metadata().ok())
                 .is_some_and(|metadata| Timestamp::ctime(&metadata) < self.started)
@@ -312,7 +398,10 @@ impl Enforcer {
 
 /// Moves the directory at `path` into `root`, under a quarantine name, and returns its new path.
 fn move_to_root(path: &Path, root: &Path) -> io::Result<PathBuf> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+    let (parent, name) = path
+        .parent()
+        .zip(path.file_name())
+        .ok_or(ErrorKind::InvalidInput)?;
     let parent = Directory::open(parent)?;
     let root = Directory::open(root)?;
     for directory in [&parent, &root, &parent.child(name)?] {

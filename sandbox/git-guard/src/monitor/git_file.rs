@@ -1,6 +1,8 @@
-//! This module reads one of git's files while the sandbox may be changing it, and quarantines it by renaming it so that git ignores it.
+//! This module reads one of git's files while the sandbox may be changing it, and quarantines it by
+//! renaming it so that git ignores it.
 //!
-//! It runs in the monitor, the host process that undoes a sandbox's changes to git's hooks and settings. A pointer is a `.git` file or a `commondir`, which leads git to a git directory.
+//! It runs in the monitor, the host process that undoes a sandbox's changes to git's hooks and
+//! settings. A pointer is a `.git` file or a `commondir`, which leads git to a git directory.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -16,10 +18,12 @@ use crate::directory::{Directory, FileId};
 use crate::sensitive::GitRole;
 use crate::stamp::ChangeStamp;
 
-/// The number of times that a file which keeps changing is read or replaced, before the monitor goes ahead regardless.
+/// The number of times that a file which keeps changing is read or replaced, before the monitor
+/// goes ahead regardless.
 pub(crate) const MAX_ATTEMPTS: usize = 8;
 
-/// Identifies a file by its directory and its name, so that it is still found after the directory has moved.
+/// Identifies a file by its directory and its name, so that it is still found after the directory
+/// has moved.
 pub(crate) type FileKey = (FileId, OsString);
 
 /// What [`GitFile::quarantine`] does while a git is writing the file.
@@ -36,7 +40,8 @@ pub(crate) struct GitFile {
     pub(crate) directory: Directory,
     pub(crate) name: OsString,
     pub(crate) role: GitRole,
-    /// The path by which git knows the file. For a `config` that weir has moved aside, this is the path of the symlink to it.
+    /// The path by which git knows the file. For a `config` that weir has moved aside, this is the
+    /// path of the symlink to it.
     pub(crate) path: PathBuf,
     pub(crate) key: FileKey,
 }
@@ -53,21 +58,35 @@ pub(crate) struct FileVersion {
 }
 
 impl GitFile {
-    /// Reads the current version, keeping at most `max_bytes` of text. Returns `None` if there is nothing that git would read.
+    /// Reads the current version, keeping at most `max_bytes` of text. Returns `None` if there is
+    /// nothing that git would read.
     pub(crate) fn read(&self, max_bytes: usize) -> Option<FileVersion> {
-        let GitFile { directory, name, .. } = self;
+        let GitFile {
+            directory, name, ..
+        } = self;
         let mut version = None;
         for _ in 0..MAX_ATTEMPTS {
-            let before = directory.entry_metadata(name).filter(|metadata| !metadata.is_dir())?;
+            let before = directory
+                .entry_metadata(name)
+                .filter(|metadata| !metadata.is_dir())?;
             let text = if before.is_symlink() {
-                fs::read_link(directory.entry_path(name)).ok().map(|target| target.into_os_string().into_vec())
+                fs::read_link(directory.entry_path(name))
+                    .ok()
+                    .map(|target| target.into_os_string().into_vec())
             } else {
                 directory.read(name, max_bytes)
             };
             // The stamp is taken afterwards, so that it is never older than the text.
             let stamp = ChangeStamp::of(&directory.entry_metadata(name)?);
-            let target = text.as_deref().and_then(|text| self.pointer_target(text, before.is_file()));
-            version = Some(FileVersion { text, mode: before.mode(), stamp, target });
+            let target = text
+                .as_deref()
+                .and_then(|text| self.pointer_target(text, before.is_file()));
+            version = Some(FileVersion {
+                text,
+                mode: before.mode(),
+                stamp,
+                target,
+            });
             if stamp == ChangeStamp::of(&before) {
                 break;
             }
@@ -75,7 +94,8 @@ impl GitFile {
         version
     }
 
-    /// Returns where a pointer with this text leads. Returns `None` for other files, and if git might resolve it differently.
+    /// Returns where a pointer with this text leads. Returns `None` for other files, and if git
+    /// might resolve it differently.
     fn pointer_target(&self, text: &[u8], is_file: bool) -> Option<PathBuf> {
         if self.role != GitRole::Pointer {
             return None;
@@ -89,21 +109,32 @@ impl GitFile {
         }
 
         let resolved = ResolvedPath::new(&self.path.parent()?.join(OsStr::from_bytes(line)));
-        // git drops a CR or whatever follows a NUL, and a link such as /proc/self/cwd differs from process to process.
-        let is_certain =
-            !line.iter().any(u8::is_ascii_control) && resolved.link_paths().all(|link| !link.starts_with("/proc"));
+        // git drops a CR or whatever follows a NUL, and a link such as /proc/self/cwd differs from
+        // process to process.
+        let is_certain = !line.iter().any(u8::is_ascii_control)
+            && resolved.link_paths().all(|link| !link.starts_with("/proc"));
         is_certain.then_some(resolved.path)
     }
 
-    /// Quarantines the file, whose version `checked` is not allowed, and puts `replacement` in its place. Returns the quarantined file's path.
+    /// Quarantines the file, whose version `checked` is not allowed, and puts `replacement` in its
+    /// place. Returns the quarantined file's path.
     pub(crate) fn quarantine(
         &self,
         checked: &FileVersion,
         replacement: Option<&FileVersion>,
         if_busy: IfBusy,
     ) -> io::Result<PathBuf> {
-        let GitFile { directory, name, .. } = self;
-        let Some(FileVersion { text: Some(text), mode, .. }) = replacement else { return directory.quarantine(name) };
+        let GitFile {
+            directory, name, ..
+        } = self;
+        let Some(FileVersion {
+            text: Some(text),
+            mode,
+            ..
+        }) = replacement
+        else {
+            return directory.quarantine(name);
+        };
         directory.add_permissions(0o700)?;
         let staged = directory.quarantine_name(name);
         if directory.create(&staged, *mode, text).is_err() {
@@ -113,8 +144,9 @@ impl GitFile {
 
         let mut lock = name.clone();
         lock.push(".lock");
-        let is_unchanged =
-            directory.entry_metadata(name).is_some_and(|metadata| ChangeStamp::of(&metadata) == checked.stamp);
+        let is_unchanged = directory
+            .entry_metadata(name)
+            .is_some_and(|metadata| ChangeStamp::of(&metadata) == checked.stamp);
         if if_busy == IfBusy::Fail && (!is_unchanged || directory.entry_metadata(lock).is_some()) {
             fs::remove_file(directory.entry_path(&staged))?;
             return Err(ErrorKind::WouldBlock.into());
@@ -135,7 +167,8 @@ impl FileVersion {
         self.mode & libc::S_IFMT == libc::S_IFREG
     }
 
-    /// Returns whether the two versions are the same to git. It compares stamps if either text is missing.
+    /// Returns whether the two versions are the same to git. It compares stamps if either text is
+    /// missing.
     pub(crate) fn matches(&self, other: &FileVersion) -> bool {
         let same_content = match (&self.text, &other.text) {
             (Some(ours), Some(theirs)) => ours == theirs,
@@ -144,7 +177,8 @@ impl FileVersion {
         same_content && self.mode == other.mode && self.target == other.target
     }
 
-    /// Parses the version as a configuration. Returns `None` if it is a link, is too large, or is not valid.
+    /// Parses the version as a configuration. Returns `None` if it is a link, is too large, or is
+    /// not valid.
     pub(crate) fn config(&self) -> Option<Config<'_>> {
         if !self.is_file() {
             return None;
@@ -154,6 +188,8 @@ impl FileVersion {
 
     /// Returns the version's settings, which are empty if it is not a valid configuration.
     pub(crate) fn settings(&self) -> Settings {
-        self.config().map(|config| config.settings()).unwrap_or_default()
+        self.config()
+            .map(|config| config.settings())
+            .unwrap_or_default()
     }
 }

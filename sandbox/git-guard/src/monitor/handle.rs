@@ -1,6 +1,7 @@
 //! This module starts the monitor and talks to it, from weir's main process (the supervisor).
 //!
-//! The monitor is a separate process that quarantines a sandbox's writes to git's hooks and settings as they happen.
+//! The monitor is a separate process that quarantines a sandbox's writes to git's hooks and
+//! settings as they happen.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -22,7 +23,8 @@ pub struct SandboxHandles<'a> {
     pub root: BorrowedFd<'a>,
 }
 
-/// A connection to a running monitor. The monitor exits by itself once this is dropped and the sandbox has ended.
+/// A connection to a running monitor. The monitor exits by itself once this is dropped and the
+/// sandbox has ended.
 #[derive(Debug)]
 pub(crate) struct MonitorHandle(UnixStream);
 
@@ -31,8 +33,14 @@ impl MonitorHandle {
     pub(crate) fn spawn(config: &MonitorConfig) -> io::Result<MonitorHandle> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
-        command.arg0(PROCESS_NAME).env_clear().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        // Nobody waits for the monitor to exit, since the kernel takes several milliseconds to close an inotify descriptor.
+        command
+            .arg0(PROCESS_NAME)
+            .env_clear()
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        // Nobody waits for the monitor to exit, since the kernel takes several milliseconds to
+        // close an inotify descriptor.
         drop(command.spawn()?);
         // The command still owns the monitor's end of the socket.
         drop(command);
@@ -40,7 +48,8 @@ impl MonitorHandle {
         Ok(MonitorHandle(ours))
     }
 
-    /// Sends the sandbox's descriptors, and waits until the monitor is ready for the command to start.
+    /// Sends the sandbox's descriptors, and waits until the monitor is ready for the command to
+    /// start.
     pub(crate) fn attach(&self, sandbox: SandboxHandles<'_>, timeout: Duration) -> io::Result<()> {
         message::send(&self.0, &(), &[sandbox.init, sandbox.root])?;
         self.0.set_read_timeout(Some(timeout))?;
@@ -52,9 +61,14 @@ impl MonitorHandle {
         }
     }
 
-    /// Completes if the monitor dies. The monitor sends nothing between [`MonitorHandle::attach`] and [`MonitorHandle::finish`], so a readable socket means that it has closed.
+    /// Completes if the monitor dies. The monitor sends nothing between [`MonitorHandle::attach`]
+    /// and [`MonitorHandle::finish`], so a readable socket means that it has closed.
     pub(crate) async fn died(&self) {
-        if let Ok(socket) = self.0.try_clone().and_then(|socket| async_fd::register_readable(socket.into())) {
+        if let Ok(socket) = self
+            .0
+            .try_clone()
+            .and_then(|socket| async_fd::register_readable(socket.into()))
+        {
             let _ = socket.readable().await;
         }
     }

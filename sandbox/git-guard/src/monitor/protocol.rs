@@ -1,13 +1,19 @@
-//! This module defines the messages between weir's main process (the supervisor) and the monitor, the process that quarantines a sandbox's writes to git's files. They travel over the monitor's standard input.
+//! This module defines the messages between weir's main process (the supervisor) and the monitor,
+//! the process that quarantines a sandbox's writes to git's files. They travel over the monitor's
+//! standard input.
 //!
-//! The supervisor sends a [`MonitorConfig`], and later the sandbox's descriptors. The monitor answers with an [`AttachResult`]. When the sandbox has ended, the supervisor shuts down its side, and the monitor sends a [`MonitorOutcome`].
+//! The supervisor sends a [`MonitorConfig`], and later the sandbox's descriptors. The monitor
+//! answers with an [`AttachResult`]. When the sandbox has ended, the supervisor shuts down its
+//! side, and the monitor sends a [`MonitorOutcome`].
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use weir_limits::Limits;
-use weir_limits::sandbox::{GIT_LOCK_TIMEOUT, GIT_REPEATS, GIT_REVERSALS, GIT_WATCHES, REVIEW_BYTES, REVIEW_ENTRIES};
+use weir_limits::sandbox::{
+    GIT_LOCK_TIMEOUT, GIT_REPEATS, GIT_REVERSALS, GIT_WATCHES, REVIEW_BYTES, REVIEW_ENTRIES,
+};
 
 use crate::project::{Project, ProjectMove};
 use crate::sensitive::{ProtectedPath, SensitivePath};
@@ -20,7 +26,8 @@ pub(crate) const PROCESS_NAME: &str = "weir-git-guard";
 #[derive(Serialize, Deserialize)]
 pub(crate) struct MonitorConfig {
     pub(crate) project: Project,
-    /// The git directories, and the directories with a `.git` file, that the project had at the start.
+    /// The git directories, and the directories with a `.git` file, that the project had at the
+    /// start.
     #[serde(with = "weir_sys::serde_path")]
     pub(crate) repositories: Vec<PathBuf>,
     /// The paths outside those directories that git runs or reads, and that no mount protects.
@@ -31,7 +38,8 @@ pub(crate) struct MonitorConfig {
     pub(crate) uses_lfs: bool,
     /// The time at which the run began.
     pub(crate) started: Timestamp,
-    /// The directory of the run's record, where findings are saved in case the supervisor is killed.
+    /// The directory of the run's record, where findings are saved in case the supervisor is
+    /// killed.
     #[serde(with = "weir_sys::serde_path")]
     pub(crate) record_dir: PathBuf,
     pub(crate) limits: MonitorLimits,
@@ -46,7 +54,8 @@ pub(crate) struct MonitorLimits {
     pub(crate) repeats: usize,
     /// The number of inotify watches.
     pub(crate) watches: usize,
-    /// The number of unchanged directories that one search enters, and of trusted files that are remembered.
+    /// The number of unchanged directories that one search enters, and of trusted files that are
+    /// remembered.
     pub(crate) entries: usize,
     /// The memory for file contents.
     pub(crate) bytes: usize,

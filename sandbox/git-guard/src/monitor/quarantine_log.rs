@@ -1,6 +1,8 @@
-//! This module reports each quarantine, and decides when there have been so many that the sandbox must be stopped.
+//! This module reports each quarantine, and decides when there have been so many that the sandbox
+//! must be stopped.
 //!
-//! A quarantine is the renaming of a hook or a configuration that the sandbox wrote, so that git ignores it. The monitor process performs them, and keeps this log.
+//! A quarantine is the renaming of a hook or a configuration that the sandbox wrote, so that git
+//! ignores it. The monitor process performs them, and keeps this log.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -32,12 +34,23 @@ impl QuarantineLog {
         }
     }
 
-    /// Records an attempt to quarantine `path`. `moved` is the file's new path, or the reason why it could not be moved.
-    pub(crate) fn add(&mut self, path: &Path, message: &str, moved: io::Result<PathBuf>, details: Vec<String>) {
-        if moved.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+    /// Records an attempt to quarantine `path`. `moved` is the file's new path, or the reason why
+    /// it could not be moved.
+    pub(crate) fn add(
+        &mut self,
+        path: &Path,
+        message: &str,
+        moved: io::Result<PathBuf>,
+        details: Vec<String>,
+    ) {
+        if moved
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+        {
             return;
         }
-        // Past the limit, the sandbox has been stopped, and the remaining files are quarantined silently.
+        // Past the limit, the sandbox has been stopped, and the remaining files are quarantined
+        // silently.
         let total: usize = self.counts.values().sum();
         if total > self.limits.reversals && moved.is_ok() {
             return;
@@ -54,7 +67,10 @@ impl QuarantineLog {
         self.stop_reason = self.stop_reason.or(stop);
 
         let message = match moved {
-            Ok(new_path) => format!("{message}. That version is now {}", self.report.display_path(&new_path)),
+            Ok(new_path) => format!(
+                "{message}. That version is now {}",
+                self.report.display_path(&new_path)
+            ),
             Err(error) => format!("{message}. It could not be moved ({error}); {REVIEW_ADVICE}"),
         };
         self.report.add(path, message, details);

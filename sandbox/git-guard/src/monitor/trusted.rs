@@ -1,4 +1,5 @@
-//! This module remembers the user's own versions of git's files. The monitor process, which undoes a sandbox's changes to those files, uses them to recognise and restore the user's work.
+//! This module remembers the user's own versions of git's files. The monitor process, which undoes
+//! a sandbox's changes to those files, uses them to recognise and restore the user's work.
 
 use std::collections::HashMap;
 
@@ -23,7 +24,10 @@ pub(crate) struct TrustedVersions {
 impl TrustedVersions {
     /// Returns whether `version` is one of these.
     pub(crate) fn contains(&self, version: &FileVersion) -> bool {
-        self.first.iter().chain([&self.latest]).any(|trusted| trusted.matches(version))
+        self.first
+            .iter()
+            .chain([&self.latest])
+            .any(|trusted| trusted.matches(version))
     }
 }
 
@@ -39,7 +43,12 @@ pub(crate) struct TrustedFiles {
 impl TrustedFiles {
     /// Creates an empty map that holds at most `max_files`, and `max_bytes` of their latest texts.
     pub(crate) fn new(max_files: usize, max_bytes: usize) -> TrustedFiles {
-        TrustedFiles { files: HashMap::new(), bytes: 0, max_files, max_bytes }
+        TrustedFiles {
+            files: HashMap::new(),
+            bytes: 0,
+            max_files,
+            max_bytes,
+        }
     }
 
     /// Returns the trusted versions of a file, if it has any.
@@ -50,7 +59,12 @@ impl TrustedFiles {
     /// Makes `version` the file's latest trusted version. Returns `false` if the map is full.
     ///
     /// A version whose text does not fit is remembered by its stamp alone.
-    pub(crate) fn insert(&mut self, key: &FileKey, mut version: FileVersion, trusted_as: TrustedAs) -> bool {
+    pub(crate) fn insert(
+        &mut self,
+        key: &FileKey,
+        mut version: FileVersion,
+        trusted_as: TrustedAs,
+    ) -> bool {
         let known = self.files.remove(key);
         if known.is_none() && self.files.len() >= self.max_files {
             return false;
@@ -67,7 +81,13 @@ impl TrustedFiles {
             TrustedAs::Baseline => Some(version.clone()),
             TrustedAs::Update => known.and_then(|known| known.first),
         };
-        self.files.insert(key.clone(), TrustedVersions { first, latest: version });
+        self.files.insert(
+            key.clone(),
+            TrustedVersions {
+                first,
+                latest: version,
+            },
+        );
         true
     }
 }

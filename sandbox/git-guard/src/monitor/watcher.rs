@@ -1,7 +1,8 @@
-//! This module finds the places in a project where a sandbox may have changed git's files, by inotify and by searching. It runs in the monitor process, which then checks those places.
+//! This module finds the places in a project where a sandbox may have changed git's files, by
+//! inotify and by searching. It runs in the monitor process, which then checks those places.
 //!
-//! The search goes depth first and a few entries at a time. So its memory does not grow with the project, and an event
-//! never waits for it to end.
+//! The search goes depth first and a few entries at a time. So its memory does not grow with the
+//! project, and an event never waits for it to end.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -26,13 +27,23 @@ use crate::stamp::Timestamp;
 /// An entry with one of these names may make its directory a repository, or lead git to one.
 const REPOSITORY_MARKERS: [&str; 3] = [".git", "head", "worktrees"];
 /// A change to an entry with one of these names may also matter to git.
-const GIT_NAMES: [&str; 9] =
-    ["lfs", "modules", "objects", "refs", "commondir", "config", "config.worktree", "hooks", "weir"];
+const GIT_NAMES: [&str; 9] = [
+    "lfs",
+    "modules",
+    "objects",
+    "refs",
+    "commondir",
+    "config",
+    "config.worktree",
+    "hooks",
+    "weir",
+];
 /// The number of entries that are searched before the monitor acts on the results.
 const BATCH_SIZE: usize = 256;
 /// The number of inotify events that are read before the monitor acts on them.
 const EVENT_BATCH_SIZE: usize = 16 * BATCH_SIZE;
-/// The number of new directories that may wait to be searched. Past this, the whole project is searched instead.
+/// The number of new directories that may wait to be searched. Past this, the whole project is
+/// searched instead.
 const MAX_QUEUED_DIRECTORIES: usize = 4096;
 
 /// Turns inotify events and an incremental search into [`PendingChecks`].
@@ -97,7 +108,8 @@ struct SearchFrame {
     entries: ReadDir,
     /// Whether this directory, or one above it, has changed during the run.
     is_changed: bool,
-    /// Whether this directory was created or moved here during the run, so that even an old link in it is new in this place.
+    /// Whether this directory was created or moved here during the run, so that even an old link in
+    /// it is new in this place.
     has_arrived: bool,
     /// The permissions to restore, if the directory had to be made searchable.
     permissions: Option<Permissions>,
@@ -107,9 +119,16 @@ impl Watcher {
     /// Creates a watcher that has no watches yet.
     pub(crate) fn new(config: &MonitorConfig) -> Watcher {
         let mounted = config.mounted.iter().map(|mounted| &mounted.sensitive);
-        let mut names: HashSet<OsString> = REPOSITORY_MARKERS.iter().chain(&GIT_NAMES).map(OsString::from).collect();
+        let mut names: HashSet<OsString> = REPOSITORY_MARKERS
+            .iter()
+            .chain(&GIT_NAMES)
+            .map(OsString::from)
+            .collect();
         for sensitive in mounted.clone().chain(&config.watched) {
-            let relative = sensitive.path.strip_prefix(&config.project.root).unwrap_or(&sensitive.path);
+            let relative = sensitive
+                .path
+                .strip_prefix(&config.project.root)
+                .unwrap_or(&sensitive.path);
             names.extend(relative.iter().map(OsStr::to_ascii_lowercase));
         }
 
@@ -118,7 +137,9 @@ impl Watcher {
             started: config.started,
             watches: WatchTable::new(config.limits.watches),
             names,
-            writes: mounted.map(|sensitive| (sensitive.path.clone(), WriteCount::default())).collect(),
+            writes: mounted
+                .map(|sensitive| (sensitive.path.clone(), WriteCount::default()))
+                .collect(),
             pending: PendingChecks::default(),
             stack: Vec::new(),
             search_queue: Vec::new(),
@@ -136,7 +157,8 @@ impl Watcher {
         self.watches.inotify.as_ref()
     }
 
-    /// Watches `directory`. Call this before reading the directory, so that no change falls between the two.
+    /// Watches `directory`. Call this before reading the directory, so that no change falls between
+    /// the two.
     pub(crate) fn watch(&mut self, directory: &Directory, kind: WatchKind) {
         if !self.has_ended && !self.watches.add(directory, kind) {
             self.has_blind_spots = true;
@@ -147,7 +169,12 @@ impl Watcher {
     pub(crate) fn search_everything(&mut self) {
         self.directories_left = self.max_directories;
         self.search_queue = vec![self.project.root.clone()];
-        self.search_queue.extend(self.project.git_dir.clone().filter(|git| !git.starts_with(&self.project.root)));
+        self.search_queue.extend(
+            self.project
+                .git_dir
+                .clone()
+                .filter(|git| !git.starts_with(&self.project.root)),
+        );
         self.pending.concerns_git = true;
     }
 
@@ -160,17 +187,23 @@ impl Watcher {
         }
     }
 
-    /// Schedules git's files to be read again, since a write through a hard link or a memory map raises no event for them.
+    /// Schedules git's files to be read again, since a write through a hard link or a memory map
+    /// raises no event for them.
     pub(crate) fn recheck(&mut self) {
         if std::mem::take(&mut self.has_blind_spots) {
             self.search_everything();
         }
-        let with_files = self.watches.by_id.values().filter(|watch| watch.kind == WatchKind::GitFiles);
+        let with_files = self
+            .watches
+            .by_id
+            .values()
+            .filter(|watch| watch.kind == WatchKind::GitFiles);
         self.to_recheck = with_files.map(|watch| watch.path.clone()).collect();
         self.pending.concerns_git = true;
     }
 
-    /// Records that a directory could not be entered, so that the next recheck searches everything again.
+    /// Records that a directory could not be entered, so that the next recheck searches everything
+    /// again.
     pub(crate) fn mark_blind_spot(&mut self) {
         self.has_blind_spots = true;
     }
@@ -179,7 +212,11 @@ impl Watcher {
     pub(crate) fn follow_move(&mut self, moved: &ProjectMove) {
         self.project.follow_move(moved);
         self.watches.follow_move(moved);
-        self.writes = self.writes.drain().map(|(path, writes)| (moved.applied(path), writes)).collect();
+        self.writes = self
+            .writes
+            .drain()
+            .map(|(path, writes)| (moved.applied(path), writes))
+            .collect();
         self.stack.clear();
         self.search_everything();
     }
@@ -192,20 +229,28 @@ impl Watcher {
     /// Returns whether any search or check is still outstanding.
     pub(crate) fn is_searching(&self) -> bool {
         let has_checks = self.pending.concerns_git || !self.pending.directories.is_empty();
-        has_checks || !self.stack.is_empty() || !self.search_queue.is_empty() || !self.to_recheck.is_empty()
+        has_checks
+            || !self.stack.is_empty()
+            || !self.search_queue.is_empty()
+            || !self.to_recheck.is_empty()
     }
 
     /// Returns how often the protected `path` has been replaced or written since the last call.
     pub(crate) fn take_writes(&mut self, path: &Path) -> usize {
         self.read_events();
-        self.writes.get_mut(path).map_or(0, |writes| std::mem::take(writes).count)
+        self.writes
+            .get_mut(path)
+            .map_or(0, |writes| std::mem::take(writes).count)
     }
 
     /// Reads new events, advances the search by one batch, and returns what must be checked.
     pub(crate) fn poll(&mut self) -> PendingChecks {
         self.read_events();
         for _ in 0..BATCH_SIZE {
-            if !self.pending.directories.is_empty() || !self.pending.too_deep.is_empty() || !self.advance() {
+            if !self.pending.directories.is_empty()
+                || !self.pending.too_deep.is_empty()
+                || !self.advance()
+            {
                 break;
             }
         }
@@ -213,13 +258,17 @@ impl Watcher {
     }
 
     fn read_events(&mut self) {
-        let Some(inotify) = self.watches.inotify.take() else { return };
+        let Some(inotify) = self.watches.inotify.take() else {
+            return;
+        };
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut reader = inotify::Reader::new(&inotify, &mut buffer);
         let mut count = 0;
         while count < EVENT_BATCH_SIZE || !reader.is_buffer_empty() {
             let Ok(event) = reader.next() else { break };
-            let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
+            let name = event
+                .file_name()
+                .map(|name| OsStr::from_bytes(name.to_bytes()));
             self.handle_event(event.wd(), event.events(), name.unwrap_or_default());
             count += 1;
         }
@@ -230,8 +279,11 @@ impl Watcher {
 
     fn handle_event(&mut self, watch_id: i32, events: ReadFlags, name: &OsStr) {
         if events.contains(ReadFlags::QUEUE_OVERFLOW) {
-            // Events were lost. Two writes are enough for a protected file not to be taken for the user's.
-            self.writes.values_mut().for_each(|writes| writes.count += 2);
+            // Events were lost. Two writes are enough for a protected file not to be taken for the
+            // user's.
+            self.writes
+                .values_mut()
+                .for_each(|writes| writes.count += 2);
             self.recheck();
             return self.search_everything();
         }
@@ -239,7 +291,9 @@ impl Watcher {
             self.watches.by_id.remove(&watch_id);
         }
 
-        let Some(watch) = self.watches.by_id.get(&watch_id) else { return };
+        let Some(watch) = self.watches.by_id.get(&watch_id) else {
+            return;
+        };
         let has_arrived = events.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO);
         let path = watch.path.join(name);
         if let WatchKind::PartOf(repository) = &watch.kind {
@@ -255,7 +309,9 @@ impl Watcher {
         }
 
         if let Some(writes) = self.writes.get_mut(&path) {
-            writes.count += usize::from(has_arrived || (events.contains(ReadFlags::MODIFY) && !writes.was_created));
+            writes.count += usize::from(
+                has_arrived || (events.contains(ReadFlags::MODIFY) && !writes.was_created),
+            );
             writes.was_created |= events.contains(ReadFlags::CREATE);
         }
         if has_arrived && events.contains(ReadFlags::ISDIR) {
@@ -272,7 +328,13 @@ impl Watcher {
         {
             let is_new = path != self.project.root && Some(&path) != self.project.git_dir.as_ref();
             match Directory::open(&path) {
-                Ok(directory) => self.enter(directory, Ancestry { is_below_change: is_new, has_arrived: is_new }),
+                Ok(directory) => self.enter(
+                    directory,
+                    Ancestry {
+                        is_below_change: is_new,
+                        has_arrived: is_new,
+                    },
+                ),
                 Err(error) => self.has_blind_spots |= error.kind() != ErrorKind::NotFound,
             }
             return true;
@@ -282,9 +344,16 @@ impl Watcher {
             return true;
         }
 
-        let Some(frame) = self.stack.last_mut() else { return false };
+        let Some(frame) = self.stack.last_mut() else {
+            return false;
+        };
         let Some(Ok(entry)) = frame.entries.next() else {
-            if let Some(SearchFrame { directory, permissions: Some(permissions), .. }) = self.stack.pop() {
+            if let Some(SearchFrame {
+                directory,
+                permissions: Some(permissions),
+                ..
+            }) = self.stack.pop()
+            {
                 let _ = fs::set_permissions(directory.fd_path(), permissions);
             }
             return true;
@@ -292,33 +361,63 @@ impl Watcher {
 
         let name = entry.file_name();
         let is_link = entry.file_type().is_ok_and(|kind| kind.is_symlink());
-        if REPOSITORY_MARKERS.iter().any(|marker| name.eq_ignore_ascii_case(marker))
+        if REPOSITORY_MARKERS
+            .iter()
+            .any(|marker| name.eq_ignore_ascii_case(marker))
             || (is_link && is_in_modules_or_worktrees(&frame.directory.path))
         {
-            self.pending.directories.insert(frame.directory.path.clone());
+            self.pending
+                .directories
+                .insert(frame.directory.path.clone());
         }
-        let SearchFrame { is_changed, has_arrived, .. } = *frame;
+        let SearchFrame {
+            is_changed,
+            has_arrived,
+            ..
+        } = *frame;
         if is_link {
             let path = frame.directory.path.join(&name);
-            let is_new =
-                || has_arrived || entry.metadata().is_ok_and(|metadata| Timestamp::ctime(&metadata) >= self.started);
+            let is_new = || {
+                has_arrived
+                    || entry
+                        .metadata()
+                        .is_ok_and(|metadata| Timestamp::ctime(&metadata) >= self.started)
+            };
             if is_written_by_git(&path, &self.project) && is_new() {
                 self.pending.links.push(path);
             }
         } else if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             match frame.directory.child(&name) {
-                Ok(directory) => self.enter(directory, Ancestry { is_below_change: is_changed, has_arrived }),
-                Err(error) => self.has_blind_spots |= is_changed && error.kind() != ErrorKind::NotFound,
+                Ok(directory) => self.enter(
+                    directory,
+                    Ancestry {
+                        is_below_change: is_changed,
+                        has_arrived,
+                    },
+                ),
+                Err(error) => {
+                    self.has_blind_spots |= is_changed && error.kind() != ErrorKind::NotFound
+                }
             }
         }
         true
     }
 
     /// Starts to list `directory`, unless it is too deep or the search has reached its limit.
-    fn enter(&mut self, directory: Directory, Ancestry { is_below_change, has_arrived }: Ancestry) {
-        let Ok(metadata) = directory.metadata() else { return };
+    fn enter(
+        &mut self,
+        directory: Directory,
+        Ancestry {
+            is_below_change,
+            has_arrived,
+        }: Ancestry,
+    ) {
+        let Ok(metadata) = directory.metadata() else {
+            return;
+        };
         let is_top = directory.path == self.project.root;
-        let is_changed = is_below_change || (!is_top && Timestamp::ctime(&metadata) >= self.started);
+        let is_changed =
+            is_below_change || (!is_top && Timestamp::ctime(&metadata) >= self.started);
         if is_too_deep(&directory.path, &self.project) {
             if is_changed {
                 self.pending.too_deep.push(directory.path);
@@ -327,14 +426,23 @@ impl Watcher {
         }
         if !is_changed {
             self.is_truncated |= self.directories_left == 0;
-            let Some(left) = self.directories_left.checked_sub(1) else { return };
+            let Some(left) = self.directories_left.checked_sub(1) else {
+                return;
+            };
             self.directories_left = left;
         }
 
-        // git cannot enter a directory without the search permission, but the sandbox may restore that in this run or a later one.
-        let is_closed = metadata.mode() & libc::S_IXUSR == 0 && metadata.uid() == rustix::process::geteuid().as_raw();
+        // git cannot enter a directory without the search permission, but the sandbox may restore
+        // that in this run or a later one.
+        let is_closed = metadata.mode() & libc::S_IXUSR == 0
+            && metadata.uid() == rustix::process::geteuid().as_raw();
         let mut permissions = None;
-        if is_closed && self.has_ended && is_changed && directory.add_permissions(libc::S_IRUSR | libc::S_IXUSR).is_ok()
+        if is_closed
+            && self.has_ended
+            && is_changed
+            && directory
+                .add_permissions(libc::S_IRUSR | libc::S_IXUSR)
+                .is_ok()
         {
             permissions = Some(metadata.permissions());
         }
@@ -345,7 +453,13 @@ impl Watcher {
         }
         if let Ok(entries) = directory.list() {
             self.watch(&directory, WatchKind::NewEntries);
-            self.stack.push(SearchFrame { directory, entries, is_changed, has_arrived, permissions });
+            self.stack.push(SearchFrame {
+                directory,
+                entries,
+                is_changed,
+                has_arrived,
+                permissions,
+            });
         }
     }
 }

@@ -9,11 +9,13 @@ pub(crate) enum FileKind {
     GitConfig,
     /// A hook, or a link among git's own files.
     Hook,
-    /// A `.git` file or link, or a `commondir`, that leads to a repository which has been scanned too.
+    /// A `.git` file or link, or a `commondir`, that leads to a repository which has been scanned
+    /// too.
     Pointer,
     /// A `.git` file or link, or a `commondir`, that leads anywhere else.
     StrayPointer,
-    /// A file that a tool other than git runs or reads. It may be tracked, so its changes are only shown.
+    /// A file that a tool other than git runs or reads. It may be tracked, so its changes are only
+    /// shown.
     ToolConfig,
     /// A directory that cannot be listed.
     Unlistable,
@@ -35,7 +37,8 @@ impl ScannedFile {
         self.mode & libc::S_IFMT == libc::S_IFLNK
     }
 
-    /// Returns whether the two are the same version of a file. It compares stamps if either text is missing.
+    /// Returns whether the two are the same version of a file. It compares stamps if either text is
+    /// missing.
     pub(crate) fn matches(&self, other: &ScannedFile) -> bool {
         let same_content = match (&self.text, &other.text) {
             (Some(ours), Some(theirs)) => ours == theirs,

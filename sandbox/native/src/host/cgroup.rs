@@ -1,4 +1,5 @@
-//! This module gives a sandbox its own cgroup, where cgroup v2 is delegated to the user. The cgroup enforces resource limits, and freezes a suspended sandbox.
+//! This module gives a sandbox its own cgroup, where cgroup v2 is delegated to the user. The cgroup
+//! enforces resource limits, and freezes a suspended sandbox.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -15,7 +16,8 @@ const CGROUP2_MAGIC: rustix::fs::FsWord = 0x6367_7270;
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-/// A cgroup directory. Dropping the value removes the directory, which works once its processes have gone.
+/// A cgroup directory. Dropping the value removes the directory, which works once its processes
+/// have gone.
 pub(super) struct Cgroup {
     path: PathBuf,
     /// The open directory, for `CLONE_INTO_CGROUP`.
@@ -25,11 +27,15 @@ pub(super) struct Cgroup {
 impl Cgroup {
     /// Creates a cgroup, or returns `None` if there is nowhere to create one.
     ///
-    /// The symbolic link `link` is pointed at the cgroup before that is created, so that a crash never leaves a cgroup that nothing refers to. The cgroup that `link` referred to before is removed.
+    /// The symbolic link `link` is pointed at the cgroup before that is created, so that a crash
+    /// never leaves a cgroup that nothing refers to. The cgroup that `link` referred to before is
+    /// removed.
     pub(super) fn create(link: Option<&Path>, limits: &Limits) -> Option<Cgroup> {
         if let Some(old) = link.and_then(|link| fs::read_link(link).ok()) {
             // The processes of a supervisor that was killed outlive it by a moment.
-            let is_busy = || fs::remove_dir(&old).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
+            let is_busy = || {
+                fs::remove_dir(&old).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+            };
             let started = tokio::time::Instant::now();
             while is_busy() {
                 if started.elapsed() > limits.time(STOP_WAIT) {
@@ -47,7 +53,10 @@ impl Cgroup {
                 os::unix::fs::symlink(&path, link).ok()?;
             }
             fs::create_dir(&path).ok()?;
-            Some(Cgroup { directory: File::open(&path).ok()?, path })
+            Some(Cgroup {
+                directory: File::open(&path).ok()?,
+                path,
+            })
         })
     }
 
@@ -83,7 +92,10 @@ impl Cgroup {
     }
 
     fn write(&self, file: &str, text: &str) -> io::Result<()> {
-        File::options().write(true).open(self.path.join(file))?.write_all(text.as_bytes())
+        File::options()
+            .write(true)
+            .open(self.path.join(file))?
+            .write_all(text.as_bytes())
     }
 }
 
@@ -95,20 +107,28 @@ impl Drop for Cgroup {
 
 /// Returns the cgroups under which a new one might be created, best first.
 fn candidate_parents() -> Vec<PathBuf> {
-    let is_cgroup = |path: &PathBuf| rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type == CGROUP2_MAGIC);
+    let is_cgroup =
+        |path: &PathBuf| rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type == CGROUP2_MAGIC);
     if let Some(named) = env::var_os("WEIR_CGROUP") {
         return [named.into()].into_iter().filter(is_cgroup).collect();
     }
 
     let listed = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let mount = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(PathBuf::from).into_iter().find(is_cgroup);
+    let mount = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
+        .map(PathBuf::from)
+        .into_iter()
+        .find(is_cgroup);
     // The line for cgroup v2 has the form `0::/PATH`.
-    let Some((mount, relative)) = mount.zip(listed.lines().find_map(|line| line.strip_prefix("0::/"))) else {
+    let Some((mount, relative)) =
+        mount.zip(listed.lines().find_map(|line| line.strip_prefix("0::/")))
+    else {
         return Vec::new();
     };
     let current = mount.join(relative);
 
-    // A cgroup that contains processes has no controllers to give its children, but its parent may. If a user can write to the parent, it is delegated. Root can write anywhere, and so stays inside its own cgroup.
+    // A cgroup that contains processes has no controllers to give its children, but its parent may.
+    // If a user can write to the parent, it is delegated. Root can write anywhere, and so stays
+    // inside its own cgroup.
     let mut candidates = Vec::new();
     if !rustix::process::geteuid().is_root() {
         candidates.extend(current.parent().map(Path::to_owned));
@@ -125,8 +145,13 @@ mod tests {
     #[test]
     fn limits_without_a_controller_are_returned_unapplied() {
         let scratch = tempfile::tempdir().unwrap();
-        ["memory.max", "cpu.max"].iter().for_each(|file| fs::write(scratch.path().join(file), "").unwrap());
-        let cgroup = Cgroup { path: scratch.path().into(), directory: File::open(&scratch).unwrap() };
+        ["memory.max", "cpu.max"]
+            .iter()
+            .for_each(|file| fs::write(scratch.path().join(file), "").unwrap());
+        let cgroup = Cgroup {
+            path: scratch.path().into(),
+            directory: File::open(&scratch).unwrap(),
+        };
 
         let unapplied = cgroup.apply_limits(ResourceLimits {
             memory: Some(4096),
@@ -134,8 +159,16 @@ mod tests {
             processes: Some(9),
             disk: Some(7),
         });
-        assert_eq!(unapplied, ResourceLimits { processes: Some(9), disk: Some(7), ..ResourceLimits::default() });
-        let written = ["memory.max", "cpu.max"].map(|file| fs::read_to_string(scratch.path().join(file)).unwrap());
+        assert_eq!(
+            unapplied,
+            ResourceLimits {
+                processes: Some(9),
+                disk: Some(7),
+                ..ResourceLimits::default()
+            }
+        );
+        let written = ["memory.max", "cpu.max"]
+            .map(|file| fs::read_to_string(scratch.path().join(file)).unwrap());
         // Two CPUs are a quota of two periods in each period.
         assert_eq!(written, ["4096", "200000 100000"]);
     }

@@ -1,8 +1,12 @@
-//! This module uses seccomp to redirect a sandbox's outgoing connections to weir's one listener, on the capture port. It is for a kernel that lacks the nftables modules to do so.
+//! This module uses seccomp to redirect a sandbox's outgoing connections to weir's one listener, on
+//! the capture port. It is for a kernel that lacks the nftables modules to do so.
 //!
-//! Every address is local inside the sandbox, but a listener has only one port. So seccomp reports each `connect`. A thread here connects the caller's socket to the same address on the capture port, and records the original port.
+//! Every address is local inside the sandbox, but a listener has only one port. So seccomp reports
+//! each `connect`. A thread here connects the caller's socket to the same address on the capture
+//! port, and records the original port.
 //!
-//! This is not a security boundary: the network namespace is. A program that changes its arguments after we have read them only misdirects its own connection.
+//! This is not a security boundary: the network namespace is. A program that changes its arguments
+//! after we have read them only misdirects its own connection.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -24,7 +28,8 @@ use crate::well_known::{CAPTURE_PORT, is_sandbox_address};
 /// Identifies a connection by its source address and its destination IP address.
 type ConnectionKey = (SocketAddr, IpAddr);
 
-/// The original ports of the connections that have not been accepted yet. When it is full, the oldest entry is evicted.
+/// The original ports of the connections that have not been accepted yet. When it is full, the
+/// oldest entry is evicted.
 pub(super) struct RedirectTable {
     /// Each connection's age and original port.
     ports: HashMap<ConnectionKey, (u64, u16)>,
@@ -35,7 +40,12 @@ pub(super) struct RedirectTable {
 
 impl RedirectTable {
     fn new(limits: &Limits) -> RedirectTable {
-        RedirectTable { ports: HashMap::new(), by_age: BTreeMap::new(), next_age: 0, limits: limits.clone() }
+        RedirectTable {
+            ports: HashMap::new(),
+            by_age: BTreeMap::new(),
+            next_age: 0,
+            limits: limits.clone(),
+        }
     }
 
     fn insert(&mut self, source: SocketAddr, destination: SocketAddr) {
@@ -62,29 +72,44 @@ impl RedirectTable {
     }
 }
 
-/// Builds a key from canonical addresses, because a connection from an IPv6 socket to a mapped address arrives as IPv4.
+/// Builds a key from canonical addresses, because a connection from an IPv6 socket to a mapped
+/// address arrives as IPv4.
 fn connection_key(source: SocketAddr, address: IpAddr) -> ConnectionKey {
-    ((source.ip().to_canonical(), source.port()).into(), address.to_canonical())
+    (
+        (source.ip().to_canonical(), source.port()).into(),
+        address.to_canonical(),
+    )
 }
 
 /// Starts the thread that answers the `notifier`, and returns the table that it fills.
 ///
 /// It has a thread of its own so that connections within the sandbox never wait for the proxy.
-pub(super) fn spawn_redirector(notifier: OwnedFd, limits: &Limits) -> io::Result<Arc<Mutex<RedirectTable>>> {
+pub(super) fn spawn_redirector(
+    notifier: OwnedFd,
+    limits: &Limits,
+) -> io::Result<Arc<Mutex<RedirectTable>>> {
     let redirects = Arc::new(Mutex::new(RedirectTable::new(limits)));
     let shared = Arc::clone(&redirects);
     let listener = Listener::new(notifier);
-    thread::Builder::new().name("weir-connect".into()).spawn(move || {
-        while let Some(call) = listener.receive() {
-            let response = redirect(&listener, &call, &shared).map_or(Response::Continue, Response::Return);
-            listener.respond(&call, response);
-        }
-    })?;
+    thread::Builder::new()
+        .name("weir-connect".into())
+        .spawn(move || {
+            while let Some(call) = listener.receive() {
+                let response = redirect(&listener, &call, &shared)
+                    .map_or(Response::Continue, Response::Return);
+                listener.respond(&call, response);
+            }
+        })?;
     Ok(redirects)
 }
 
-/// Handles one `connect`. Returns the result for the caller, or `None` to let the kernel run the call.
-fn redirect(listener: &Listener, call: &Notification, redirects: &Mutex<RedirectTable>) -> Option<Result<(), Errno>> {
+/// Handles one `connect`. Returns the result for the caller, or `None` to let the kernel run the
+/// call.
+fn redirect(
+    listener: &Listener,
+    call: &Notification,
+    redirects: &Mutex<RedirectTable>,
+) -> Option<Result<(), Errno>> {
     // The descriptor and the length are 32-bit arguments, whose upper halves may hold anything.
     const LOW_HALF: u64 = u32::MAX as u64;
     let [fd, address, length, ..] = call.data.args;
@@ -98,12 +123,15 @@ fn redirect(listener: &Listener, call: &Notification, redirects: &Mutex<Redirect
         Ok(socket) => socket,
         Err(errno) => return Some(Err(errno)),
     };
-    // If the caller has died, its pid may belong to a host process by now, and this may be that process's socket.
+    // If the caller has died, its pid may belong to a host process by now, and this may be that
+    // process's socket.
     if !listener.is_pending(call) {
         return None;
     }
-    // We would connect a Unix socket with our own rights, so the socket's own family must be IP too.
-    let is_ip_socket = rustix::net::getsockname(&socket).is_ok_and(|local| SocketAddr::try_from(local).is_ok());
+    // We would connect a Unix socket with our own rights, so the socket's own family must be IP
+    // too.
+    let is_ip_socket =
+        rustix::net::getsockname(&socket).is_ok_and(|local| SocketAddr::try_from(local).is_ok());
     if !is_ip_socket || sockopt::socket_type(&socket) != Ok(SocketType::STREAM) {
         return None;
     }
@@ -120,10 +148,14 @@ fn redirect(listener: &Listener, call: &Notification, redirects: &Mutex<Redirect
         rustix::fs::fcntl_setfl(&socket, flags).ok()?;
     }
     if matches!(result, Ok(()) | Err(Errno::INPROGRESS)) {
-        redirects.insert(rustix::net::getsockname(&socket).ok()?.try_into().ok()?, destination);
+        redirects.insert(
+            rustix::net::getsockname(&socket).ok()?.try_into().ok()?,
+            destination,
+        );
     }
     match result {
-        // On a socket that is already connecting, the kernel ignores the address and waits for the outcome.
+        // On a socket that is already connecting, the kernel ignores the address and waits for the
+        // outcome.
         Err(Errno::INPROGRESS | Errno::ALREADY) if blocking => None,
         result => Some(result),
     }
@@ -136,12 +168,16 @@ fn read_address(thread: Pid, address: u64, length: u64) -> Option<SocketAddr> {
 
     let mut bytes = [0u8; size_of::<libc::sockaddr_in6>()];
     let length = usize::try_from(length).ok()?.min(bytes.len());
-    let count = weir_sys::process::read_memory(thread, address.try_into().ok()?, &mut bytes[..length]).ok()?;
+    let count =
+        weir_sys::process::read_memory(thread, address.try_into().ok()?, &mut bytes[..length])
+            .ok()?;
 
     // Both structures begin with the 16-bit family and the 16-bit port.
     let (&[a, b, c, d], rest) = bytes[..count].split_first_chunk::<HEADER_BYTES>()?;
     let ip: IpAddr = match i32::from(u16::from_ne_bytes([a, b])) {
-        libc::AF_INET if count >= size_of::<libc::sockaddr_in>() => Ipv4Addr::from(*rest.first_chunk::<4>()?).into(),
+        libc::AF_INET if count >= size_of::<libc::sockaddr_in>() => {
+            Ipv4Addr::from(*rest.first_chunk::<4>()?).into()
+        }
         libc::AF_INET6 => Ipv6Addr::from(*rest.get(FLOW_INFO_BYTES..)?.first_chunk::<16>()?).into(),
         _ => return None,
     };
@@ -150,13 +186,20 @@ fn read_address(thread: Pid, address: u64, length: u64) -> Option<SocketAddr> {
 
 /// Returns a duplicate of one of `thread`'s descriptors.
 fn duplicate_fd(thread: Pid, fd: RawFd) -> Result<OwnedFd, Errno> {
-    let of_thread = rustix::process::pidfd_open(thread, PidfdFlags::from_bits_retain(libc::PIDFD_THREAD));
+    let of_thread =
+        rustix::process::pidfd_open(thread, PidfdFlags::from_bits_retain(libc::PIDFD_THREAD));
     // Before Linux 6.9 only a process has a pidfd.
     let pidfd = of_thread.or_else(|errno| {
-        let status = fs::read(format!("/proc/{}/status", thread.as_raw_nonzero())).map_err(|_| errno)?;
+        let status =
+            fs::read(format!("/proc/{}/status", thread.as_raw_nonzero())).map_err(|_| errno)?;
         let status = String::from_utf8_lossy(&status);
-        let process = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
-        rustix::process::pidfd_open(process.and_then(Pid::from_raw).ok_or(errno)?, PidfdFlags::empty())
+        let process = status
+            .lines()
+            .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
+        rustix::process::pidfd_open(
+            process.and_then(Pid::from_raw).ok_or(errno)?,
+            PidfdFlags::empty(),
+        )
     })?;
     rustix::process::pidfd_getfd(pidfd, fd, PidfdGetfdFlags::empty())
 }
@@ -173,7 +216,8 @@ mod tests {
         let limits = Limits::new(&weir_limits::Settings::default());
         let full = u16::try_from(limits.get(PENDING_CONNECTIONS)).unwrap();
         let mut redirects = RedirectTable::new(&limits);
-        // Each source port connects to a destination port of its own. Source port 2 connects twice, which replaces its entry.
+        // Each source port connects to a destination port of its own. Source port 2 connects twice,
+        // which replaces its entry.
         let destination_port = |source_port: u16| source_port + 440;
         for port in (1..=full).chain([2]) {
             redirects.insert(source(port), (address, destination_port(port)).into());

@@ -1,6 +1,8 @@
-//! This module borrows the host's terminal from the sandbox for a moment, so that weir can ask the user a question that the sandbox can neither see nor answer.
+//! This module borrows the host's terminal from the sandbox for a moment, so that weir can ask the
+//! user a question that the sandbox can neither see nor answer.
 //!
-//! The terminal relay's threads share the state here, which is global because a process has only one terminal.
+//! The terminal relay's threads share the state here, which is global because a process has only
+//! one terminal.
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
@@ -11,14 +13,20 @@ use weir_limits::lock;
 use weir_sys::file::write_all;
 
 const CTRL_C: u8 = 3;
-/// The number of keyboard reads that may wait for the [`Console`]. A person never types so far ahead, and further reads are dropped.
+/// The number of keyboard reads that may wait for the [`Console`]. A person never types so far
+/// ahead, and further reads are dropped.
 const KEY_BACKLOG: usize = 16;
 /// How long the [`Console`]'s owner gets to restore the screen, when the sandbox ends or stops.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// This lock is held during each write of the sandbox's output, and for as long as a [`Console`] exists.
+/// This lock is held during each write of the sandbox's output, and for as long as a [`Console`]
+/// exists.
 static SCREEN: Mutex<()> = Mutex::new(());
-static KEYBOARD: Mutex<Keyboard> = Mutex::new(Keyboard { available: false, taken: false, sender: None });
+static KEYBOARD: Mutex<Keyboard> = Mutex::new(Keyboard {
+    available: false,
+    taken: false,
+    sender: None,
+});
 static RELEASED: Condvar = Condvar::new();
 
 struct Keyboard {
@@ -30,7 +38,8 @@ struct Keyboard {
     sender: Option<SyncSender<Vec<u8>>>,
 }
 
-/// Exclusive use of the host's terminal, in raw mode. While this exists, the sandbox gets no key except Ctrl-C, and its output waits.
+/// Exclusive use of the host's terminal, in raw mode. While this exists, the sandbox gets no key
+/// except Ctrl-C, and its output waits.
 pub struct Console {
     keys: Receiver<Vec<u8>>,
     _screen: MutexGuard<'static, ()>,
@@ -39,7 +48,8 @@ pub struct Console {
 impl Console {
     /// Takes the terminal, after waiting for the sandbox's current write to finish.
     ///
-    /// Returns `None` unless weir is in the foreground and all three standard streams are terminals. Through a pipe, the sandbox could still reach the screen.
+    /// Returns `None` unless weir is in the foreground and all three standard streams are
+    /// terminals. Through a pipe, the sandbox could still reach the screen.
     pub fn acquire() -> Option<Self> {
         if !lock(&KEYBOARD).available {
             return None;
@@ -54,10 +64,14 @@ impl Console {
         let (sender, keys) = mpsc::sync_channel(KEY_BACKLOG);
         keyboard.taken = true;
         keyboard.sender = Some(sender);
-        Some(Self { keys, _screen: screen })
+        Some(Self {
+            keys,
+            _screen: screen,
+        })
     }
 
-    /// Returns the next keys that are typed, or no keys after `timeout`. After an error, the caller must drop the console.
+    /// Returns the next keys that are typed, or no keys after `timeout`. After an error, the caller
+    /// must drop the console.
     pub fn read(&self, timeout: Duration) -> io::Result<Vec<u8>> {
         match self.keys.recv_timeout(timeout) {
             Ok(keys) if keys.contains(&CTRL_C) => Err(io::ErrorKind::Interrupted.into()),
@@ -100,7 +114,8 @@ pub(super) fn lock_screen() -> MutexGuard<'static, ()> {
     lock(&SCREEN)
 }
 
-/// Passes typed keys to the [`Console`] if there is one, and returns the keys that the sandbox is to get.
+/// Passes typed keys to the [`Console`] if there is one, and returns the keys that the sandbox is
+/// to get.
 pub(super) fn route_keys(keys: &[u8]) -> &[u8] {
     let keyboard = lock(&KEYBOARD);
     if let Some(sender) = &keyboard.sender {

@@ -1,4 +1,6 @@
-//! This module is the client side of `exec`. It connects this process's streams, terminal and signals to a command in a long-lived sandbox. The agent, a process in that sandbox which serves calls from the host, runs the command.
+//! This module is the client side of `exec`. It connects this process's streams, terminal and
+//! signals to a command in a long-lived sandbox. The agent, a process in that sandbox which serves
+//! calls from the host, runs the command.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
@@ -24,10 +26,18 @@ use super::exit_status::{report_start_failure, signal_status};
 use super::signals::SignalStream;
 use super::stdio::standard_streams;
 
-const FORWARDED_SIGNALS: [i32; 7] =
-    [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGHUP, libc::SIGWINCH];
+const FORWARDED_SIGNALS: [i32; 7] = [
+    libc::SIGINT,
+    libc::SIGTERM,
+    libc::SIGQUIT,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGHUP,
+    libc::SIGWINCH,
+];
 
-/// A command for an agent to run. It gets a terminal if all three of this process's standard streams are terminals.
+/// A command for an agent to run. It gets a terminal if all three of this process's standard
+/// streams are terminals.
 #[derive(Debug, Default)]
 pub struct ExecCommand {
     /// The program and its arguments.
@@ -48,12 +58,19 @@ impl ExecCommand {
     /// Returns the request that starts the command.
     pub fn request(&self) -> control::Exec {
         let bytes = |text: &OsStr| Bytes::copy_from_slice(text.as_bytes());
-        let window = if has_terminal() { Some(window_size()) } else { None };
+        let window = if has_terminal() {
+            Some(window_size())
+        } else {
+            None
+        };
         let mut term = None;
         if window.is_some() {
             term = std::env::var_os("TERM").map(|value| ("TERM".into(), value));
         }
-        let variables = term.iter().chain(&self.variables).map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
+        let variables = term
+            .iter()
+            .chain(&self.variables)
+            .map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
         control::Exec {
             command: self.command.iter().map(|word| bytes(word)).collect(),
             window,
@@ -69,7 +86,13 @@ impl ExecCommand {
         limits: &Limits,
     ) -> io::Result<u8> {
         wire::send(&mut stream, &wire::default_call_limits(limits)).await?;
-        wire::send(&mut stream, &Request { kind: Some(request::Kind::Exec(self.request())) }).await?;
+        wire::send(
+            &mut stream,
+            &Request {
+                kind: Some(request::Kind::Exec(self.request())),
+            },
+        )
+        .await?;
         self.relay(stream).await
     }
 
@@ -77,7 +100,11 @@ impl ExecCommand {
     pub async fn relay(&self, stream: impl AsyncRead + AsyncWrite) -> io::Result<u8> {
         let (mut reader, mut writer) = tokio::io::split(stream);
         let mut signals = SignalStream::new(&FORWARDED_SIGNALS)?;
-        let raw_mode = if has_terminal() { Some(RawMode::enter()?) } else { None };
+        let raw_mode = if has_terminal() {
+            Some(RawMode::enter()?)
+        } else {
+            None
+        };
         let input_chunks = spawn_input_reader()?;
         let acknowledged = Notify::new();
 
@@ -98,7 +125,8 @@ impl ExecCommand {
     }
 }
 
-/// Sends standard input, window sizes and signals to the agent. Each chunk of input waits until the last one is `acknowledged`.
+/// Sends standard input, window sizes and signals to the agent. Each chunk of input waits until the
+/// last one is `acknowledged`.
 async fn send_input(
     writer: &mut (impl AsyncWrite + Unpin),
     mut input_chunks: mpsc::Receiver<Bytes>,
@@ -121,25 +149,41 @@ async fn send_input(
                 number => input::Kind::Signal(number),
             },
         };
-        // If the command has ended, its last output is still to be read, so a failure here is not the end.
-        if wire::send(writer, &Input { kind: Some(kind) }).await.is_err() {
+        // If the command has ended, its last output is still to be read, so a failure here is not
+        // the end.
+        if wire::send(writer, &Input { kind: Some(kind) })
+            .await
+            .is_err()
+        {
             return std::future::pending().await;
         }
     }
 }
 
 /// Writes the command's output to this process's streams, until the command ends.
-async fn receive_output(reader: &mut (impl AsyncRead + Unpin), acknowledged: &Notify) -> io::Result<Ending> {
+async fn receive_output(
+    reader: &mut (impl AsyncRead + Unpin),
+    acknowledged: &Notify,
+) -> io::Result<Ending> {
     let mut escapes = EscapeFilter::default();
     loop {
-        let written = match wire::receive::<Output>(reader, MAX_SMALL_FRAME_BYTES).await?.kind {
-            Some(output::Kind::Stdout(chunk)) => write_output(stdout(), chunk, &mut escapes).await?,
-            Some(output::Kind::Stderr(chunk)) => write_output(stderr(), chunk, &mut escapes).await?,
+        let written = match wire::receive::<Output>(reader, MAX_SMALL_FRAME_BYTES)
+            .await?
+            .kind
+        {
+            Some(output::Kind::Stdout(chunk)) => {
+                write_output(stdout(), chunk, &mut escapes).await?
+            }
+            Some(output::Kind::Stderr(chunk)) => {
+                write_output(stderr(), chunk, &mut escapes).await?
+            }
             Some(output::Kind::Taken(_)) => {
                 acknowledged.notify_one();
                 continue;
             }
-            Some(output::Kind::Exited(status)) => return Ok(Ending::Exited(status.try_into().unwrap_or(u8::MAX))),
+            Some(output::Kind::Exited(status)) => {
+                return Ok(Ending::Exited(status.try_into().unwrap_or(u8::MAX)));
+            }
             Some(output::Kind::NotStarted(errno)) => {
                 return Ok(Ending::NotStarted(io::Error::from_raw_os_error(errno)));
             }
@@ -159,29 +203,43 @@ fn has_terminal() -> bool {
 
 fn window_size() -> Window {
     let size = termios::tcgetwinsize(stdout());
-    size.map_or_else(|_| Window::default(), |size| Window { rows: size.ws_row.into(), columns: size.ws_col.into() })
+    size.map_or_else(
+        |_| Window::default(),
+        |size| Window {
+            rows: size.ws_row.into(),
+            columns: size.ws_col.into(),
+        },
+    )
 }
 
-/// Reads standard input on a thread, because the host's streams are shared with other programs and must stay blocking.
+/// Reads standard input on a thread, because the host's streams are shared with other programs and
+/// must stay blocking.
 fn spawn_input_reader() -> io::Result<mpsc::Receiver<Bytes>> {
     let (sender, input_chunks) = mpsc::channel(1);
-    thread::Builder::new().name("weir-input".into()).spawn(move || {
-        let mut buffer = vec![0; MAX_CHUNK_BYTES];
-        loop {
-            match rustix::io::read(stdin(), &mut buffer) {
-                Ok(count @ 1..) if sender.blocking_send(Bytes::copy_from_slice(&buffer[..count])).is_ok() => {}
-                Err(Errno::AGAIN) => {
-                    let _ = rustix::event::poll(&mut [PollFd::new(&stdin(), PollFlags::IN)], None);
+    thread::Builder::new()
+        .name("weir-input".into())
+        .spawn(move || {
+            let mut buffer = vec![0; MAX_CHUNK_BYTES];
+            loop {
+                match rustix::io::read(stdin(), &mut buffer) {
+                    Ok(count @ 1..)
+                        if sender
+                            .blocking_send(Bytes::copy_from_slice(&buffer[..count]))
+                            .is_ok() => {}
+                    Err(Errno::AGAIN) => {
+                        let _ =
+                            rustix::event::poll(&mut [PollFd::new(&stdin(), PollFlags::IN)], None);
+                    }
+                    Err(Errno::INTR) => {}
+                    _ => break,
                 }
-                Err(Errno::INTR) => {}
-                _ => break,
             }
-        }
-    })?;
+        })?;
     Ok(input_chunks)
 }
 
-/// Writes one chunk on a blocking thread, filtering it first if `stream` is a terminal. The inner result is that of the write.
+/// Writes one chunk on a blocking thread, filtering it first if `stream` is a terminal. The inner
+/// result is that of the write.
 async fn write_output(
     stream: BorrowedFd<'static>,
     mut chunk: Bytes,

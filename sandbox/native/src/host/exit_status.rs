@@ -12,7 +12,8 @@ pub(super) fn signal_status(signal: i32) -> u8 {
     u8::try_from(SIGNAL_BASE + signal).unwrap_or(u8::MAX)
 }
 
-/// Prints why `program` could not be started, and returns the status for that. `if_missing` is added to the message if the program was not found.
+/// Prints why `program` could not be started, and returns the status for that. `if_missing` is
+/// added to the message if the program was not found.
 pub(super) fn report_start_failure(program: &Path, error: &io::Error, if_missing: &str) -> u8 {
     let (code, cause) = match error.kind() {
         io::ErrorKind::NotFound => (NOT_FOUND, format!("not found in the sandbox{if_missing}")),

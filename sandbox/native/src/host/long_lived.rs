@@ -1,6 +1,8 @@
-//! This module controls a long-lived native sandbox: it opens streams to the agent, and suspends and resumes the sandbox.
+//! This module controls a long-lived native sandbox: it opens streams to the agent, and suspends
+//! and resumes the sandbox.
 //!
-//! Such a sandbox has no command. Its first process, init, starts the agent instead, which runs code and file operations when the host asks.
+//! Such a sandbox has no command. Its first process, init, starts the agent instead, which runs
+//! code and file operations when the host asks.
 
 use std::cell::RefCell;
 use std::io;
@@ -33,13 +35,24 @@ pub struct LongLivedSandbox {
 }
 
 impl NativeSandbox {
-    /// Starts the agent of a sandbox that was planned with [`HomeMode::LongLived`](crate::HomeMode::LongLived). This must be called within a runtime.
+    /// Starts the agent of a sandbox that was planned with
+    /// [`HomeMode::LongLived`](crate::HomeMode::LongLived). This must be called within a runtime.
     pub fn start_agent(self) -> Result<LongLivedSandbox, Error> {
-        let SandboxParts { mut init, streams, .. } = self.parts;
+        let SandboxParts {
+            mut init, streams, ..
+        } = self.parts;
         let agent = streams.agent.ok_or(Error::NoCommand)?;
         init.send(&ToInit::Start, &[])?;
-        let process = init.process.pidfd().try_clone_to_owned().and_then(async_fd::register_readable);
-        Ok(LongLivedSandbox { init: RefCell::new(init), agent, process: process.during(SetupStep::Relay)? })
+        let process = init
+            .process
+            .pidfd()
+            .try_clone_to_owned()
+            .and_then(async_fd::register_readable);
+        Ok(LongLivedSandbox {
+            init: RefCell::new(init),
+            agent,
+            process: process.during(SetupStep::Relay)?,
+        })
     }
 }
 
@@ -50,7 +63,10 @@ impl LongLivedSandbox {
         if let Some(cgroup) = &init.cgroup {
             return cgroup.freeze(frozen).during(SetupStep::Freeze);
         }
-        init.send(&ToInit::SignalAll(if frozen { libc::SIGSTOP } else { libc::SIGCONT }), &[])?;
+        init.send(
+            &ToInit::SignalAll(if frozen { libc::SIGSTOP } else { libc::SIGCONT }),
+            &[],
+        )?;
         let (answer, _fds) = init.receive()?;
         match answer {
             FromInit::Ready => Ok(()),
@@ -60,7 +76,11 @@ impl LongLivedSandbox {
 
     /// Returns whether some process in the cgroup has not frozen yet.
     fn is_freezing(&self) -> bool {
-        self.init.borrow().cgroup.as_ref().is_some_and(|cgroup| cgroup.is_frozen().is_ok_and(|frozen| !frozen))
+        self.init
+            .borrow()
+            .cgroup
+            .as_ref()
+            .is_some_and(|cgroup| cgroup.is_frozen().is_ok_and(|frozen| !frozen))
     }
 }
 
@@ -82,7 +102,8 @@ impl SandboxInstance for LongLivedSandbox {
         self.set_frozen(true)?;
         let limits = self.init.borrow().limits.clone();
         let deadline = Deadline::total(&limits, SETUP_TIMEOUT);
-        // A process that is stuck in the kernel freezes when it comes out, so reaching the deadline is not a failure.
+        // A process that is stuck in the kernel freezes when it comes out, so reaching the deadline
+        // is not a failure.
         while self.is_freezing() && deadline.run(sleep(FREEZE_POLL_INTERVAL)).await.is_ok() {}
         Ok(Suspension::InMemory)
     }

@@ -1,6 +1,7 @@
 //! This module keeps trusted files, such as the policy, read-only while the sandbox runs.
 //!
-//! A bind mount makes such a file read-only. The kernel removes that mount when the host renames another file over it, as many editors do when they save.
+//! A bind mount makes such a file read-only. The kernel removes that mount when the host renames
+//! another file over it, as many editors do when they save.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,7 +16,8 @@ pub struct ReadOnlyFiles {
 }
 
 impl ReadOnlyFiles {
-    /// Mounts the files that have been replaced read-only again. The sandbox may have written or opened them in between.
+    /// Mounts the files that have been replaced read-only again. The sandbox may have written or
+    /// opened them in between.
     pub fn remount(&self) -> io::Result<()> {
         if self.targets.is_empty() {
             return Ok(());

@@ -1,6 +1,8 @@
-//! This module runs a sandbox's command. It forwards signals, implements job control, and returns the exit status.
+//! This module runs a sandbox's command. It forwards signals, implements job control, and returns
+//! the exit status.
 //!
-//! It runs in weir's main process, the supervisor. The command's parent is init, the sandbox's first process, so signals and statuses travel as messages to and from init.
+//! It runs in weir's main process, the supervisor. The command's parent is init, the sandbox's
+//! first process, so signals and statuses travel as messages to and from init.
 
 use std::ffi::OsString;
 use std::io;
@@ -74,11 +76,18 @@ pub(crate) struct Enforcement {
 }
 
 impl NativeSandbox {
-    /// Returns a function that resolves every symbolic link in a path as the sandbox would. It gives `None` for a path that does not exist there.
+    /// Returns a function that resolves every symbolic link in a path as the sandbox would. It
+    /// gives `None` for a path that does not exist there.
     pub fn resolver(&self) -> impl Fn(&Path) -> Option<PathBuf> + use<> {
         let root = Arc::clone(&self.root);
         move |path| {
-            let file = open_in_root(&root, path, OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS).ok()?;
+            let file = open_in_root(
+                &root,
+                path,
+                OFlags::PATH | OFlags::CLOEXEC,
+                ResolveFlags::NO_MAGICLINKS,
+            )
+            .ok()?;
             // The kernel names a file of another mount namespace relative to that namespace's root.
             std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
         }
@@ -86,20 +95,35 @@ impl NativeSandbox {
 
     /// Takes the means to reach the command's servers. This must be called within a runtime.
     ///
-    /// Returns `None` after the first call, or if [`PlanOptions::publishes_ports`](crate::PlanOptions::publishes_ports) was not set.
+    /// Returns `None` after the first call, or if
+    /// [`PlanOptions::publishes_ports`](crate::PlanOptions::publishes_ports) was not set.
     pub fn take_port_forward(&mut self) -> Option<io::Result<PortForward>> {
         self.port_forward.take().map(PortForward::new)
     }
 
-    /// Returns the means to make the trusted files read-only again after the host has replaced them.
+    /// Returns the means to make the trusted files read-only again after the host has replaced
+    /// them.
     pub fn read_only_files(&self) -> Result<ReadOnlyFiles, Error> {
-        let init = self.parts.init.process.pidfd().try_clone_to_owned().during(SetupStep::Init)?;
-        Ok(ReadOnlyFiles { init, targets: self.parts.read_only_files.clone() })
+        let init = self
+            .parts
+            .init
+            .process
+            .pidfd()
+            .try_clone_to_owned()
+            .during(SetupStep::Init)?;
+        Ok(ReadOnlyFiles {
+            init,
+            targets: self.parts.read_only_files.clone(),
+        })
     }
 
-    /// Returns the descriptors with which the git guard, which protects git's hooks and settings, keeps its mounts in place.
+    /// Returns the descriptors with which the git guard, which protects git's hooks and settings,
+    /// keeps its mounts in place.
     pub fn handles(&self) -> SandboxHandles<'_> {
-        SandboxHandles { init: self.parts.init.process.pidfd(), root: self.root.as_fd() }
+        SandboxHandles {
+            init: self.parts.init.process.pidfd(),
+            root: self.root.as_fd(),
+        }
     }
 
     /// Returns a message for each way in which this sandbox is confined less than usual.
@@ -112,19 +136,31 @@ impl NativeSandbox {
         self.parts.enforcement
     }
 
-    /// Runs the command, and returns its status as a shell would: 128 + n after signal n, 127 if it was not found, and 126 if it could not be executed.
+    /// Runs the command, and returns its status as a shell would: 128 + n after signal n, 127 if it
+    /// was not found, and 126 if it could not be executed.
     ///
-    /// When this returns, the terminal is restored and every process is gone. Output that could not be written is an error, whatever the command's status.
+    /// When this returns, the terminal is restored and every process is gone. Output that could not
+    /// be written is an error, whatever the command's status.
     ///
-    /// SIGHUP is forwarded only when the terminal has hung up. Otherwise it is left to the supervisor, which reloads on it.
+    /// SIGHUP is forwarded only when the terminal has hung up. Otherwise it is left to the
+    /// supervisor, which reloads on it.
     pub async fn run(self) -> Result<u8, Error> {
-        let SandboxParts { mut init, mut streams, program, .. } = self.parts;
+        let SandboxParts {
+            mut init,
+            mut streams,
+            program,
+            ..
+        } = self.parts;
         let mut signals = SignalStream::new(&HANDLED_SIGNALS).during(SetupStep::Relay)?;
         let mut terminal = None;
         if let Some(master) = self.master {
-            let (opened, output) = TerminalRelay::new(master, streams.terminals).during(SetupStep::Terminal)?;
+            let (opened, output) =
+                TerminalRelay::new(master, streams.terminals).during(SetupStep::Terminal)?;
             streams.relays.push(output);
-            terminal.insert(opened).attach().during(SetupStep::Terminal)?;
+            terminal
+                .insert(opened)
+                .attach()
+                .during(SetupStep::Terminal)?;
         }
 
         let outcome = supervise(&mut init, &mut terminal, &mut signals).await?;
@@ -137,24 +173,34 @@ impl NativeSandbox {
             return Ok(signal_status(signal));
         }
         Ok(outcome.unwrap_or_else(|error| {
-            report_start_failure(Path::new(&program), &error, "; if the host has it, share it with --ro")
+            report_start_failure(
+                Path::new(&program),
+                &error,
+                "; if the host has it, share it with --ro",
+            )
         }))
     }
 }
 
-/// Starts the command, and forwards signals to it until it ends. The inner result is its status, or the reason why it could not start.
+/// Starts the command, and forwards signals to it until it ends. The inner result is its status, or
+/// the reason why it could not start.
 async fn supervise(
     init: &mut InitProcess,
     terminal: &mut Option<TerminalRelay>,
     signals: &mut SignalStream,
 ) -> Result<io::Result<u8>, Error> {
-    let channel =
-        init.channel.try_clone().and_then(|fd| async_fd::register_readable(fd.into())).during(SetupStep::Relay)?;
+    let channel = init
+        .channel
+        .try_clone()
+        .and_then(|fd| async_fd::register_readable(fd.into()))
+        .during(SetupStep::Relay)?;
     init.send(&ToInit::Start, &[])?;
 
     let mut stop_requested = false;
     loop {
-        let in_background = terminal.as_ref().is_some_and(TerminalRelay::awaits_foreground);
+        let in_background = terminal
+            .as_ref()
+            .is_some_and(TerminalRelay::awaits_foreground);
         let mut forward = None;
         tokio::select! {
             ready = channel.readable() => {
@@ -167,12 +213,14 @@ async fn supervise(
                 match message {
                     FromInit::Exited(code) => return Ok(Ok(code)),
                     FromInit::NotStarted(errno) => return Ok(Err(io::Error::from_raw_os_error(errno))),
-                    // weir stops together with the command only if the user may have asked for that.
+                    // weir stops together with the command only if the user may have asked for
+                    // that.
                     FromInit::Stopped if stop_requested || terminal.as_ref().is_some_and(TerminalRelay::is_raw) => {
                         if let Some(terminal) = terminal {
                             terminal.detach();
                         }
-                        // If weir got no SIGTSTP, Ctrl-Z went to the sandbox's terminal, and the rest of weir's job has not stopped yet.
+                        // If weir got no SIGTSTP, Ctrl-Z went to the sandbox's terminal, and the
+                        // rest of weir's job has not stopped yet.
                         let whole_job = !stop_requested;
                         weir_sys::signal::suspend(whole_job);
                         stop_requested = false;
@@ -205,7 +253,8 @@ async fn supervise(
     }
 }
 
-/// Waits for the last of the command's output to be written. Returns the signal with which the user gave up waiting, if any.
+/// Waits for the last of the command's output to be written. Returns the signal with which the user
+/// gave up waiting, if any.
 async fn drain(relays: Vec<OutputRelay>, signals: &mut SignalStream) -> Result<Option<i32>, Error> {
     let mut written = Ok(None);
     for mut relay in relays {
@@ -228,8 +277,14 @@ async fn drain(relays: Vec<OutputRelay>, signals: &mut SignalStream) -> Result<O
     written
 }
 
-/// Returns whether a read would not block. The channel is a blocking socket, and Tokio's readiness may be stale.
+/// Returns whether a read would not block. The channel is a blocking socket, and Tokio's readiness
+/// may be stale.
 fn has_input(channel: &impl AsFd) -> bool {
-    let poll = || rustix::event::poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&Timespec::default()));
+    let poll = || {
+        rustix::event::poll(
+            &mut [PollFd::new(channel, PollFlags::IN)],
+            Some(&Timespec::default()),
+        )
+    };
     rustix::io::retry_on_intr(poll) != Ok(0)
 }

@@ -13,7 +13,12 @@ impl SignalStream {
     /// Starts to handle each signal in `numbers`. This must be called within a runtime.
     pub(super) fn new(numbers: &[i32]) -> io::Result<SignalStream> {
         let listen = |number| Ok((number, signal(SignalKind::from_raw(number))?));
-        numbers.iter().copied().map(listen).collect::<io::Result<_>>().map(SignalStream)
+        numbers
+            .iter()
+            .copied()
+            .map(listen)
+            .collect::<io::Result<_>>()
+            .map(SignalStream)
     }
 
     /// Waits for a signal, and returns its number. This is cancel-safe.

@@ -1,6 +1,8 @@
 //! This module starts a sandbox, up to the point where it is confined and its command could run.
 //!
-//! weir's main process, the supervisor, sends the plan to init, the sandbox's first process. Init builds the sandbox, and sends back the listeners at which the sandbox's connections are captured for the proxy.
+//! weir's main process, the supervisor, sends the plan to init, the sandbox's first process. Init
+//! builds the sandbox, and sends back the listeners at which the sandbox's connections are captured
+//! for the proxy.
 
 use std::io;
 use std::net::{TcpListener, UdpSocket};
@@ -62,27 +64,54 @@ struct MappedMounts {
 
 impl SandboxPlan {
     /// Sends the plan to init, and returns while init builds the sandbox.
-    pub fn start(mut self, prespawned: PrespawnedInit, limits: &Limits) -> Result<StartingSandbox, Error> {
-        // A long-lived sandbox runs an agent, which serves calls over a socket and has no standard streams.
-        let streams = if self.has_agent { None } else { Some(CommandStreams::inspect()?) };
+    pub fn start(
+        mut self,
+        prespawned: PrespawnedInit,
+        limits: &Limits,
+    ) -> Result<StartingSandbox, Error> {
+        // A long-lived sandbox runs an agent, which serves calls over a socket and has no standard
+        // streams.
+        let streams = if self.has_agent {
+            None
+        } else {
+            Some(CommandStreams::inspect()?)
+        };
         let mut cgroup = None;
         if self.has_agent || self.resources.needs_cgroup() {
             cgroup = Cgroup::create(self.cgroup_link.as_deref(), limits);
         }
         let mut init = InitProcess::spawn(prespawned, cgroup, limits)?;
-        let mut resources = init.cgroup.as_ref().map_or(self.resources, |cgroup| cgroup.apply_limits(self.resources));
+        let mut resources = init
+            .cgroup
+            .as_ref()
+            .map_or(self.resources, |cgroup| cgroup.apply_limits(self.resources));
         if self.resources.processes.is_none() {
             resources.processes = Some(resources::default_process_limit(limits));
         }
         self.home.create()?;
 
         let is_root = rustix::process::geteuid().is_root();
-        let MappedMounts { mounts, host_id, trees } = if is_root {
+        let MappedMounts {
+            mounts,
+            host_id,
+            trees,
+        } = if is_root {
             self.map_mounts_for_root()
         } else {
-            MappedMounts { mounts: self.layout.mounts(), host_id: None, trees: Vec::new() }
+            MappedMounts {
+                mounts: self.layout.mounts(),
+                host_id: None,
+                trees: Vec::new(),
+            }
         };
-        if let Err(source) = id_map::write_maps(init.process.pid(), Owner { uid: self.uid, gid: self.gid }, host_id) {
+        if let Err(source) = id_map::write_maps(
+            init.process.pid(),
+            Owner {
+                uid: self.uid,
+                gid: self.gid,
+            },
+            host_id,
+        ) {
             return Err(init.diagnose(SetupStep::IdMap, source));
         }
 
@@ -134,10 +163,14 @@ impl SandboxPlan {
             enforcement,
             read_only_files: self.read_only_files,
         };
-        Ok(StartingSandbox { parts, host_ports: self.host_ports })
+        Ok(StartingSandbox {
+            parts,
+            host_ports: self.host_ports,
+        })
     }
 
-    /// Gives root's sandbox an unprivileged host id. If that fails, the sandbox keeps root's uid, and root's files are hidden instead.
+    /// Gives root's sandbox an unprivileged host id. If that fails, the sandbox keeps root's uid,
+    /// and root's files are hidden instead.
     fn map_mounts_for_root(&mut self) -> MappedMounts {
         map_to_unprivileged_id(self.layout.mounts()).unwrap_or_else(|cause| {
             self.warnings.push(format!(
@@ -146,25 +179,38 @@ impl SandboxPlan {
                  run weir as an ordinary user"
             ));
             self.layout.mask_root_only();
-            MappedMounts { mounts: self.layout.mounts(), host_id: None, trees: Vec::new() }
+            MappedMounts {
+                mounts: self.layout.mounts(),
+                host_id: None,
+                trees: Vec::new(),
+            }
         })
     }
 }
 
 fn map_to_unprivileged_id(mut mounts: Vec<Mount>) -> Result<MappedMounts, Error> {
     let Some(host_id) = id_map::unprivileged_id() else {
-        return Err(io::Error::other("this user namespace has no other uid")).during(SetupStep::IdMap);
+        return Err(io::Error::other("this user namespace has no other uid"))
+            .during(SetupStep::IdMap);
     };
     let trees = id_map::open_idmapped_trees(&mut mounts, host_id)?;
-    Ok(MappedMounts { mounts, host_id: Some(host_id), trees })
+    Ok(MappedMounts {
+        mounts,
+        host_id: Some(host_id),
+        trees,
+    })
 }
 
 impl StartingSandbox {
-    /// Adds the certificates in `ca_pem` to the sandbox's trust stores, and waits until the sandbox is confined.
+    /// Adds the certificates in `ca_pem` to the sandbox's trust stores, and waits until the sandbox
+    /// is confined.
     ///
     /// The command starts only with [`NativeSandbox::run`].
     pub fn finish_setup(self, ca_pem: &str) -> Result<(NativeSandbox, SandboxSockets), Error> {
-        let StartingSandbox { mut parts, host_ports } = self;
+        let StartingSandbox {
+            mut parts,
+            host_ports,
+        } = self;
         parts.init.send(&ToInit::TrustCa(ca_pem.into()), &[])?;
         let mut fds = ReceivedFds::receive_all(&mut parts.init)?;
 
@@ -189,9 +235,18 @@ impl StartingSandbox {
             refused_ports: RefusedPorts { nftables },
         };
 
-        let master = if parts.streams.terminals.contains(&true) { Some(fds.require(FdKind::Terminal)?) } else { None };
+        let master = if parts.streams.terminals.contains(&true) {
+            Some(fds.require(FdKind::Terminal)?)
+        } else {
+            None
+        };
         let root = fds.require(FdKind::Root)?.into();
-        let sandbox = NativeSandbox { parts, root, master, port_forward: fds.take(FdKind::PortForward) };
+        let sandbox = NativeSandbox {
+            parts,
+            root,
+            master,
+            port_forward: fds.take(FdKind::PortForward),
+        };
         tracing::debug!("the native sandbox is confined");
         Ok((sandbox, sockets))
     }
@@ -220,6 +275,8 @@ impl ReceivedFds {
     }
 
     fn require(&mut self, wanted: FdKind) -> Result<OwnedFd, Error> {
-        self.take(wanted).ok_or_else(message::protocol_error).during(SetupStep::Channel)
+        self.take(wanted)
+            .ok_or_else(message::protocol_error)
+            .during(SetupStep::Channel)
     }
 }

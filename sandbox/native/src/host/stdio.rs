@@ -1,4 +1,5 @@
-//! This module prepares the command's standard streams. Each is passed as it is where that is safe, and is relayed through a pipe where it is not.
+//! This module prepares the command's standard streams. Each is passed as it is where that is safe,
+//! and is relayed through a pipe where it is not.
 
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -20,23 +21,31 @@ const PIPEFS_MAGIC: rustix::fs::FsWord = 0x5049_5045;
 
 /// Returns this process's standard input, output and error.
 pub(super) fn standard_streams() -> [BorrowedFd<'static>; 3] {
-    [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()]
+    [
+        rustix::stdio::stdin(),
+        rustix::stdio::stdout(),
+        rustix::stdio::stderr(),
+    ]
 }
 
-/// Completes once a relay thread has written everything that the command wrote to one stream, or has failed to.
+/// Completes once a relay thread has written everything that the command wrote to one stream, or
+/// has failed to.
 pub(super) type OutputRelay = oneshot::Receiver<Result<(), Error>>;
 
 /// The supervisor's side of the command's standard streams.
 pub(super) struct CommandStreams {
-    /// Which of the three streams are terminals. The command gets its own pseudo-terminal in their place.
+    /// Which of the three streams are terminals. The command gets its own pseudo-terminal in their
+    /// place.
     pub(super) terminals: [bool; 3],
     pub(super) relays: Vec<OutputRelay>,
-    /// A long-lived sandbox has no standard streams. It has this socket instead, on which calls are handed to the agent process that serves them.
+    /// A long-lived sandbox has no standard streams. It has this socket instead, on which calls are
+    /// handed to the agent process that serves them.
     pub(super) agent: Option<UnixStream>,
 }
 
 impl CommandStreams {
-    /// Checks this process's standard streams, and rejects one that would give access to more of the host than its own bytes.
+    /// Checks this process's standard streams, and rejects one that would give access to more of
+    /// the host than its own bytes.
     pub(super) fn inspect() -> Result<CommandStreams, Error> {
         for fd in standard_streams() {
             let is_safe = match file_type(&rustix::fs::fstat(fd).during(SetupStep::Relay)?) {
@@ -53,20 +62,35 @@ impl CommandStreams {
                 return Err(Error::UnsafeStream(fd.as_raw_fd()));
             }
         }
-        Ok(CommandStreams { terminals: standard_streams().map(|fd| fd.is_terminal()), relays: Vec::new(), agent: None })
+        Ok(CommandStreams {
+            terminals: standard_streams().map(|fd| fd.is_terminal()),
+            relays: Vec::new(),
+            agent: None,
+        })
     }
 
     /// Returns the streams of a long-lived sandbox, and the descriptor to send to its agent.
     pub(super) fn for_agent() -> io::Result<(CommandStreams, Vec<OwnedFd>)> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        Ok((CommandStreams { terminals: [false; 3], relays: Vec::new(), agent: Some(ours) }, vec![theirs.into()]))
+        Ok((
+            CommandStreams {
+                terminals: [false; 3],
+                relays: Vec::new(),
+                agent: Some(ours),
+            },
+            vec![theirs.into()],
+        ))
     }
 
-    /// Starts the relays that are needed. Returns the descriptors that the command gets for the streams that are not terminals.
+    /// Starts the relays that are needed. Returns the descriptors that the command gets for the
+    /// streams that are not terminals.
     ///
     /// `host_id` is the sandbox's own uid on the host, if it has one.
-    pub(super) fn open(mut self, host_id: Option<u32>) -> io::Result<(CommandStreams, Vec<OwnedFd>)> {
+    pub(super) fn open(
+        mut self,
+        host_id: Option<u32>,
+    ) -> io::Result<(CommandStreams, Vec<OwnedFd>)> {
         let mut command_fds: Vec<OwnedFd> = Vec::new();
         // This is the device and inode of the file that standard output is relayed to.
         let mut relayed = None;
@@ -77,10 +101,13 @@ impl CommandStreams {
             let stat = rustix::fs::fstat(fd)?;
             let file = Some((stat.st_dev, stat.st_ino));
             let stream = match command_fds.last() {
-                _ if fd.as_raw_fd() == libc::STDIN_FILENO || !file_type(&stat).is_file() => fd.try_clone_to_owned()?,
+                _ if fd.as_raw_fd() == libc::STDIN_FILENO || !file_type(&stat).is_file() => {
+                    fd.try_clone_to_owned()?
+                }
                 // `>log 2>&1` shares one pipe, which keeps the order of the two.
                 Some(stdout) if relayed == file => stdout.try_clone()?,
-                // If the command had the file itself, it could truncate it, and could not open `/dev/stdout`.
+                // If the command had the file itself, it could truncate it, and could not open
+                // `/dev/stdout`.
                 _ => {
                     let (reader, writer) = io::pipe()?;
                     self.relays.push(spawn_relay(reader.into(), fd)?);
@@ -91,8 +118,10 @@ impl CommandStreams {
             if let Some(id) = host_id
                 && rustix::fs::fstatfs(&stream)?.f_type == PIPEFS_MAGIC
             {
-                // Only a pipe's owner can open it again, as `echo >/dev/stderr` does. Everything else works even if this fails.
-                let _ = rustix::fs::fchown(&stream, Some(Uid::from_raw(id)), Some(Gid::from_raw(id)));
+                // Only a pipe's owner can open it again, as `echo >/dev/stderr` does. Everything
+                // else works even if this fails.
+                let _ =
+                    rustix::fs::fchown(&stream, Some(Uid::from_raw(id)), Some(Gid::from_raw(id)));
             }
             command_fds.push(stream);
         }
@@ -100,22 +129,30 @@ impl CommandStreams {
     }
 }
 
-/// Copies `from` to one of the host's streams until either side ends. It uses a thread, because the host's streams are shared with other programs and must stay blocking.
+/// Copies `from` to one of the host's streams until either side ends. It uses a thread, because the
+/// host's streams are shared with other programs and must stay blocking.
 ///
-/// After a failed write, the thread closes `from`, so the command gets SIGPIPE instead of writing to nowhere.
+/// After a failed write, the thread closes `from`, so the command gets SIGPIPE instead of writing
+/// to nowhere.
 pub(super) fn spawn_relay(from: OwnedFd, to: BorrowedFd<'static>) -> io::Result<OutputRelay> {
     let (outcome, ended) = oneshot::channel();
-    thread::Builder::new().name("weir-output".into()).spawn(move || {
-        let stream = if to.as_raw_fd() == libc::STDERR_FILENO { "standard error" } else { "standard output" };
-        let copied = if to.is_terminal() {
-            // A terminal that fails has hung up, which the command learns from SIGHUP.
-            let _ = copy_to_terminal(from, to);
-            Ok(())
-        } else {
-            copy_to_file(from, to)
-        };
-        let _ = outcome.send(copied.map_err(|source| Error::Output { stream, source }));
-    })?;
+    thread::Builder::new()
+        .name("weir-output".into())
+        .spawn(move || {
+            let stream = if to.as_raw_fd() == libc::STDERR_FILENO {
+                "standard error"
+            } else {
+                "standard output"
+            };
+            let copied = if to.is_terminal() {
+                // A terminal that fails has hung up, which the command learns from SIGHUP.
+                let _ = copy_to_terminal(from, to);
+                Ok(())
+            } else {
+                copy_to_file(from, to)
+            };
+            let _ = outcome.send(copied.map_err(|source| Error::Output { stream, source }));
+        })?;
     Ok(ended)
 }
 

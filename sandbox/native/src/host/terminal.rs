@@ -1,4 +1,5 @@
-//! This module relays between the host's terminal and the sandbox's own pseudo-terminal. The host's terminal never enters the sandbox.
+//! This module relays between the host's terminal and the sandbox's own pseudo-terminal. The host's
+//! terminal never enters the sandbox.
 
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -24,9 +25,11 @@ pub(super) struct TerminalRelay {
     master: OwnedFd,
     /// Whether standard input is a terminal.
     has_input: bool,
-    /// Whether standard output is a terminal too. No other program of a pipeline is then using it, so it can be made raw.
+    /// Whether standard output is a terminal too. No other program of a pipeline is then using it,
+    /// so it can be made raw.
     interactive: bool,
-    /// Whether standard error is a terminal too, so that everything the sandbox displays goes through weir.
+    /// Whether standard error is a terminal too, so that everything the sandbox displays goes
+    /// through weir.
     relays_all: bool,
     /// The modes to restore, while the host's terminal is raw.
     saved_modes: Option<Termios>,
@@ -40,7 +43,10 @@ impl TerminalRelay {
     /// Starts to relay output. `terminals` says which of the standard streams are terminals.
     ///
     /// The returned relay completes once the sandbox is gone and all of its output is written.
-    pub(super) fn new(master: OwnedFd, terminals: [bool; 3]) -> io::Result<(TerminalRelay, OutputRelay)> {
+    pub(super) fn new(
+        master: OwnedFd,
+        terminals: [bool; 3],
+    ) -> io::Result<(TerminalRelay, OutputRelay)> {
         let [stdin, stdout, stderr] = standard_streams();
         let host = match terminals {
             [_, true, _] => stdout,
@@ -53,9 +59,12 @@ impl TerminalRelay {
 
         let (control, key_reader) = io::pipe()?;
         if has_input {
-            // The thread starts now, because by the next `fg` the command may have used up the user's limit on processes.
+            // The thread starts now, because by the next `fg` the command may have used up the
+            // user's limit on processes.
             let master = master.try_clone()?;
-            thread::Builder::new().name("weir-input".into()).spawn(move || relay_keys(&master, &control))?;
+            thread::Builder::new()
+                .name("weir-input".into())
+                .spawn(move || relay_keys(&master, &control))?;
         }
         let terminal = TerminalRelay {
             host,
@@ -68,8 +77,13 @@ impl TerminalRelay {
             is_attached: false,
         };
 
-        // While weir is in the background, the host terminal has the modes of whichever program is in the foreground.
-        let mut modes = termios::tcgetattr(if is_foreground(host) { host } else { terminal.master.as_fd() })?;
+        // While weir is in the background, the host terminal has the modes of whichever program is
+        // in the foreground.
+        let mut modes = termios::tcgetattr(if is_foreground(host) {
+            host
+        } else {
+            terminal.master.as_fd()
+        })?;
         if !interactive {
             // The host's terminal is not made raw, so it echoes input and translates output itself.
             modes.local_modes -= LocalModes::ECHO;
@@ -117,7 +131,9 @@ impl TerminalRelay {
     fn set_attached(&mut self, is_attached: bool) {
         self.is_attached = is_attached;
         // This fails only if there is no thread, or it has ended because the terminal is gone.
-        let _ = self.key_reader.write_all(&[if is_attached { READ_KEYS } else { IGNORE_KEYS }]);
+        let _ = self
+            .key_reader
+            .write_all(&[if is_attached { READ_KEYS } else { IGNORE_KEYS }]);
     }
 
     /// Returns whether keys should be relayed but are not, as when weir is in the background.
@@ -135,9 +151,11 @@ impl TerminalRelay {
         termios::tcgetattr(self.host).is_err()
     }
 
-    /// Copies the window size to the sandbox's terminal. The kernel then sends SIGWINCH inside the sandbox.
+    /// Copies the window size to the sandbox's terminal. The kernel then sends SIGWINCH inside the
+    /// sandbox.
     pub(super) fn resize(&self) {
-        let _ = termios::tcgetwinsize(self.host).and_then(|size| termios::tcsetwinsize(&self.master, size));
+        let _ = termios::tcgetwinsize(self.host)
+            .and_then(|size| termios::tcsetwinsize(&self.master, size));
     }
 }
 
@@ -147,18 +165,26 @@ impl Drop for TerminalRelay {
     }
 }
 
-/// Returns whether weir is in the foreground of `terminal`. A terminal that is not the controlling one has no job control, and always counts.
+/// Returns whether weir is in the foreground of `terminal`. A terminal that is not the controlling
+/// one has no job control, and always counts.
 fn is_foreground(terminal: BorrowedFd<'_>) -> bool {
-    termios::tcgetpgrp(terminal).map_or_else(|error| error == Errno::NOTTY, |job| job == rustix::process::getpgrp())
+    termios::tcgetpgrp(terminal).map_or_else(
+        |error| error == Errno::NOTTY,
+        |job| job == rustix::process::getpgrp(),
+    )
 }
 
-/// Copies keys from standard input to `master`, while the last byte from `control` is [`READ_KEYS`].
+/// Copies keys from standard input to `master`, while the last byte from `control` is
+/// [`READ_KEYS`].
 fn relay_keys(master: &OwnedFd, control: &PipeReader) -> Result<(), Errno> {
     let stdin = rustix::stdio::stdin();
     let mut buffer = [0; libc::PIPE_BUF];
     let mut mode = [IGNORE_KEYS];
     loop {
-        let mut ready = [PollFd::new(control, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
+        let mut ready = [
+            PollFd::new(control, PollFlags::IN),
+            PollFd::new(&stdin, PollFlags::IN),
+        ];
         // While keys are ignored, only the control pipe is polled.
         let watched = if mode == [READ_KEYS] { 2 } else { 1 };
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready[..watched], None))?;

@@ -1,4 +1,5 @@
-//! This module is the channel from init, the sandbox's first process, to the supervisor, weir's process on the host.
+//! This module is the channel from init, the sandbox's first process, to the supervisor, weir's
+//! process on the host.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -9,7 +10,8 @@ use crate::error::{Error, StepContext};
 use crate::protocol::{FdKind, FromInit, ToInit};
 use crate::setup_step::SetupStep;
 
-/// The channel to the supervisor. When the supervisor dies, however it dies, reading fails and init exits.
+/// The channel to the supervisor. When the supervisor dies, however it dies, reading fails and init
+/// exits.
 pub(super) struct SupervisorChannel(UnixStream);
 
 impl SupervisorChannel {
@@ -20,7 +22,8 @@ impl SupervisorChannel {
 
     /// Waits for the next message, and returns it with its descriptors.
     pub(super) fn receive(&self) -> Result<(ToInit, Vec<OwnedFd>), Error> {
-        // The size is unlimited, because the supervisor is trusted and a command line may be as long as the kernel allows.
+        // The size is unlimited, because the supervisor is trusted and a command line may be as
+        // long as the kernel allows.
         message::receive(&self.0, u64::MAX).during(SetupStep::Channel)
     }
 
@@ -43,5 +46,9 @@ impl AsFd for SupervisorChannel {
 
 /// Returns the error for a message that arrives out of order, or without its descriptor.
 pub(super) fn unexpected_message() -> Error {
-    Error::SetupStep { step: SetupStep::Channel, path: None, source: message::protocol_error() }
+    Error::SetupStep {
+        step: SetupStep::Channel,
+        path: None,
+        source: message::protocol_error(),
+    }
 }

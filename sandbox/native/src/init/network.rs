@@ -1,6 +1,8 @@
-//! This module binds listeners inside the sandbox's network namespace, and sends them out to the supervisor, weir's process on the host.
+//! This module binds listeners inside the sandbox's network namespace, and sends them out to the
+//! supervisor, weir's process on the host.
 //!
-//! The namespace has no route out. Its outgoing connections are captured: they arrive at these listeners, where the supervisor applies the policy.
+//! The namespace has no route out. Its outgoing connections are captured: they arrive at these
+//! listeners, where the supervisor applies the policy.
 
 use std::io::{self, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -37,15 +39,20 @@ pub(super) struct TransparentProxy {
 }
 
 impl TransparentProxy {
-    /// Binds the listeners and installs the rules, which needs `CAP_NET_ADMIN`. If this fails, as on a kernel without `nft_tproxy`, nothing has changed.
+    /// Binds the listeners and installs the rules, which needs `CAP_NET_ADMIN`. If this fails, as
+    /// on a kernel without `nft_tproxy`, nothing has changed.
     pub(super) fn install() -> io::Result<Self> {
         let listeners = listeners(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED, CAPTURE_PORT)?;
         for listener in &listeners {
             set_ip_transparent(listener.as_fd())?;
-            // An accepted connection occupies its original destination port. This lets a server in the sandbox bind that port too.
+            // An accepted connection occupies its original destination port. This lets a server in
+            // the sandbox bind that port too.
             sockopt::set_socket_reuseaddr(listener, true)?;
         }
-        Ok(Self { nftables: nftables::install()?, listeners })
+        Ok(Self {
+            nftables: nftables::install()?,
+            listeners,
+        })
     }
 }
 
@@ -58,10 +65,21 @@ pub(super) fn bind_listeners(
     let dns = UdpSocket::bind(DNS).during(SetupStep::Listen)?;
     dns.set_nonblocking(true).during(SetupStep::Listen)?;
     supervisor.send_fd(FdKind::DnsUdp, dns)?;
-    supervisor.send_fd(FdKind::DnsTcp, listener(DNS.into()).during(SetupStep::Listen)?)?;
-    supervisor.send_fd(FdKind::Proxy, listener(PROXY.into()).during(SetupStep::Listen)?)?;
+    supervisor.send_fd(
+        FdKind::DnsTcp,
+        listener(DNS.into()).during(SetupStep::Listen)?,
+    )?;
+    supervisor.send_fd(
+        FdKind::Proxy,
+        listener(PROXY.into()).during(SetupStep::Listen)?,
+    )?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let diag = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(SOCK_DIAG));
+    let diag = rustix::net::socket_with(
+        AddressFamily::NETLINK,
+        SocketType::DGRAM,
+        flags,
+        Some(SOCK_DIAG),
+    );
     supervisor.send_fd(FdKind::SockDiag, diag.during(SetupStep::Listen)?)?;
 
     let mut sockets = Vec::new();
@@ -77,26 +95,50 @@ pub(super) fn bind_listeners(
         }
         CaptureMethod::ListedPorts => {
             // Port 0 cannot be connected to, and the other two are bound already.
-            ports.extend(config.fallback_ports.iter().filter(|port| ![0, DNS.port(), PROXY.port()].contains(port)));
+            ports.extend(
+                config
+                    .fallback_ports
+                    .iter()
+                    .filter(|port| ![0, DNS.port(), PROXY.port()].contains(port)),
+            );
         }
     }
 
     for &port in &ports {
-        sockets.extend(listeners(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED, port).during(SetupStep::Listen)?);
+        sockets.extend(
+            listeners(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED, port)
+                .during(SetupStep::Listen)?,
+        );
     }
-    for &port in config.host_ports.iter().filter(|port| !ports.contains(port)) {
-        sockets.extend(listeners(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST, port).during(SetupStep::Listen)?);
+    for &port in config
+        .host_ports
+        .iter()
+        .filter(|port| !ports.contains(port))
+    {
+        sockets.extend(
+            listeners(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST, port).during(SetupStep::Listen)?,
+        );
     }
-    sockets.into_iter().try_for_each(|socket| supervisor.send_fd(FdKind::Capture, socket))
+    sockets
+        .into_iter()
+        .try_for_each(|socket| supervisor.send_fd(FdKind::Capture, socket))
 }
 
-/// Answers one port-forwarding request with unconnected sockets of this namespace: one for IPv4 and, if available, one for IPv6.
+/// Answers one port-forwarding request with unconnected sockets of this namespace: one for IPv4
+/// and, if available, one for IPv6.
 pub(super) fn send_port_forward_sockets(supervisor: &UnixStream) -> io::Result<()> {
     (&*supervisor).read_exact(&mut [0])?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let make = |family| rustix::net::socket_with(family, SocketType::STREAM, flags, None).ok();
-    let sockets: Vec<_> = [AddressFamily::INET, AddressFamily::INET6].into_iter().map_while(make).collect();
-    message::send_with_fds(supervisor, &[0], &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+    let sockets: Vec<_> = [AddressFamily::INET, AddressFamily::INET6]
+        .into_iter()
+        .map_while(make)
+        .collect();
+    message::send_with_fds(
+        supervisor,
+        &[0],
+        &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+    )
 }
 
 /// Binds a listener for IPv4 and, if IPv6 is available, one for that.
@@ -110,7 +152,11 @@ fn listeners(v4: Ipv4Addr, v6: Ipv6Addr, port: u16) -> Result<Vec<OwnedFd>, Errn
 }
 
 fn listener(address: SocketAddr) -> Result<OwnedFd, Errno> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let family = if address.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
     if address.is_ipv6() {

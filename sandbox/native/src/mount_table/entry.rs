@@ -1,4 +1,5 @@
-//! This module defines the entries of a mount table, which describes a sandbox's file tree. Init, the sandbox's first process, creates the mounts.
+//! This module defines the entries of a mount table, which describes a sandbox's file tree. Init,
+//! the sandbox's first process, creates the mounts.
 
 use std::path::{Path, PathBuf};
 
@@ -53,12 +54,20 @@ pub enum MountSource {
 impl MountSource {
     /// Returns a [`MountSource::Host`].
     pub(crate) fn host(path: &Path, access: Access, as_owner: bool) -> MountSource {
-        MountSource::Host { path: path.into(), access, as_owner }
+        MountSource::Host {
+            path: path.into(),
+            access,
+            as_owner,
+        }
     }
 
     /// Returns a host path that the sandbox may write to, with its owner's rights.
     pub(crate) fn writable_as_owner(path: &Path) -> MountSource {
-        MountSource::Host { path: path.into(), access: Access::Write, as_owner: true }
+        MountSource::Host {
+            path: path.into(),
+            access: Access::Write,
+            as_owner: true,
+        }
     }
 }
 
@@ -72,6 +81,7 @@ pub struct Mount {
     pub source: MountSource,
     /// Whether init creates the mount point. It never does so in one of the user's own directories.
     pub(crate) create: bool,
-    /// Whether the supervisor opens the tree and sends it to init, as it does for an idmapped mount.
+    /// Whether the supervisor opens the tree and sends it to init, as it does for an idmapped
+    /// mount.
     pub(crate) is_sent_by_supervisor: bool,
 }

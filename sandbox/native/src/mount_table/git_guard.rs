@@ -1,4 +1,5 @@
-//! This module lets the git guard read a [`MountTable`], and add the mounts that keep a sandbox from changing git's hooks and settings.
+//! This module lets the git guard read a [`MountTable`], and add the mounts that keep a sandbox
+//! from changing git's hooks and settings.
 
 use std::path::{Path, PathBuf};
 

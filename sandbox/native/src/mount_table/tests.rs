@@ -25,8 +25,15 @@ fn read_only_file_pins_its_parent_directories() {
     let (_scratch, dir, mut layout) = table_sharing(Access::Write);
     layout.make_read_only(&dir.join("a/b/policy.yaml"));
     // Each directory above the file is pinned: it becomes a mount point, which cannot be renamed.
-    for (path, access) in [("a", Access::Write), ("a/b", Access::Write), ("a/b/policy.yaml", Access::Read)] {
-        assert_eq!(layout.entries[&dir.join(path)], MountSource::host(&dir.join(path), access, AS_OWNER));
+    for (path, access) in [
+        ("a", Access::Write),
+        ("a/b", Access::Write),
+        ("a/b/policy.yaml", Access::Read),
+    ] {
+        assert_eq!(
+            layout.entries[&dir.join(path)],
+            MountSource::host(&dir.join(path), access, AS_OWNER)
+        );
     }
     // Only the first mount, the shared directory itself, needs its mount point created.
     assert!(layout.mounts().iter().skip(1).all(|mount| !mount.create));
@@ -44,5 +51,8 @@ fn listed_host_sockets_are_masked() {
     let (_scratch, dir, mut layout) = table_sharing(Access::Read);
     let _listener = UnixListener::bind(dir.join("a b.sock")).unwrap();
     layout.mask_sockets(&fs::read("/proc/net/unix").unwrap());
-    assert_eq!(layout.entries[&dir.join("a b.sock")], MountSource::Mask { directory: false });
+    assert_eq!(
+        layout.entries[&dir.join("a b.sock")],
+        MountSource::Mask { directory: false }
+    );
 }

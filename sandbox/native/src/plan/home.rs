@@ -24,13 +24,15 @@ use crate::setup_step::SetupStep;
 
 const FORMAT: &str = "1\n";
 
-/// The storage for a sandbox's home, and the other host directories that must exist before the sandbox starts.
+/// The storage for a sandbox's home, and the other host directories that must exist before the
+/// sandbox starts.
 #[derive(Debug)]
 pub struct HomeStorage {
     kind: HomeKind,
     /// The path of the home inside the sandbox.
     pub path: PathBuf,
-    /// The host directories that something is mounted on, such as the state directory under its mask.
+    /// The host directories that something is mounted on, such as the state directory under its
+    /// mask.
     pub(super) mount_points: Vec<PathBuf>,
     /// The files that record which notices this run shows.
     notices: Vec<PathBuf>,
@@ -38,13 +40,18 @@ pub struct HomeStorage {
 
 #[derive(Debug)]
 enum HomeKind {
-    Project { homes: PathBuf, entry: PathBuf, project: PathBuf },
+    Project {
+        homes: PathBuf,
+        entry: PathBuf,
+        project: PathBuf,
+    },
     Dir(PathBuf),
     Ephemeral,
 }
 
 impl HomeStorage {
-    /// Works out where a home of this mode is stored, without creating anything. `path` is the home's path inside the sandbox.
+    /// Works out where a home of this mode is stored, without creating anything. `path` is the
+    /// home's path inside the sandbox.
     pub(super) fn new(
         home: &HomeMode,
         cwd: &Path,
@@ -55,16 +62,30 @@ impl HomeStorage {
         let kind = match home {
             HomeMode::Ephemeral => HomeKind::Ephemeral,
             HomeMode::Dir(dir) => match resolve_path(&cwd.join(dir)) {
-                dir if dir.starts_with(state) => return Err(Error::OverlapsState { path: dir, state: state.into() }),
+                dir if dir.starts_with(state) => {
+                    return Err(Error::OverlapsState {
+                        path: dir,
+                        state: state.into(),
+                    });
+                }
                 dir => HomeKind::Dir(dir),
             },
             HomeMode::LongLived(dir) => HomeKind::Dir(resolve_path(&cwd.join(dir))),
             HomeMode::Project => {
                 let homes = state.join("homes");
-                HomeKind::Project { entry: homes.join(project_key(project)), homes, project: project.into() }
+                HomeKind::Project {
+                    entry: homes.join(project_key(project)),
+                    homes,
+                    project: project.into(),
+                }
             }
         };
-        Ok(HomeStorage { kind, path: path.into(), mount_points: Vec::new(), notices: Vec::new() })
+        Ok(HomeStorage {
+            kind,
+            path: path.into(),
+            mount_points: Vec::new(),
+            notices: Vec::new(),
+        })
     }
 
     /// Returns whether this is a project's own home, under the state directory.
@@ -72,10 +93,20 @@ impl HomeStorage {
         matches!(self.kind, HomeKind::Project { .. })
     }
 
-    /// Returns those of `notices` that the user has not yet been shown for this project. [`HomeStorage::create`] marks them as shown.
-    pub(super) fn filter_new_notices(&mut self, state: &Path, project: &Path, mut notices: Vec<String>) -> Vec<String> {
+    /// Returns those of `notices` that the user has not yet been shown for this project.
+    /// [`HomeStorage::create`] marks them as shown.
+    pub(super) fn filter_new_notices(
+        &mut self,
+        state: &Path,
+        project: &Path,
+        mut notices: Vec<String>,
+    ) -> Vec<String> {
         notices.retain(|notice| {
-            let name = format!("{}-{:016x}", project_key(project), stable_hash(notice.as_bytes()));
+            let name = format!(
+                "{}-{:016x}",
+                project_key(project),
+                stable_hash(notice.as_bytes())
+            );
             let file = state.join("notices").join(name);
             let is_new = !file.exists() && !self.notices.contains(&file);
             if is_new {
@@ -97,9 +128,16 @@ impl HomeStorage {
 
     /// Creates the directories that the plan mounts.
     pub fn create(&self) -> Result<(), Error> {
-        let make =
-            |dir: &Path| DirBuilder::new().recursive(true).mode(0o700).create(dir).during_at(SetupStep::Home, dir);
-        self.mount_points.iter().try_for_each(|directory| make(directory))?;
+        let make = |dir: &Path| {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(dir)
+                .during_at(SetupStep::Home, dir)
+        };
+        self.mount_points
+            .iter()
+            .try_for_each(|directory| make(directory))?;
         for notice in &self.notices {
             // Without a writable state directory, the only harm is that the notice is shown again.
             if notice.parent().is_some_and(|all| make(all).is_ok()) {
@@ -110,18 +148,24 @@ impl HomeStorage {
         match &self.kind {
             HomeKind::Ephemeral => Ok(()),
             HomeKind::Dir(dir) => make(dir),
-            HomeKind::Project { homes, entry, project } => {
+            HomeKind::Project {
+                homes,
+                entry,
+                project,
+            } => {
                 make(homes)?;
-                if !write_or_compare(&homes.join("format"), FORMAT.as_bytes()).during_at(SetupStep::Home, homes)? {
+                if !write_or_compare(&homes.join("format"), FORMAT.as_bytes())
+                    .during_at(SetupStep::Home, homes)?
+                {
                     return Err(Error::HomeFormat(homes.join("format")));
                 }
                 make(&entry.join("home"))?;
-                // The hash is short, so two projects could have the same one. They must not share log-ins.
+                // The hash is short, so two projects could have the same one. They must not share
+                // log-ins.
                 match write_or_compare(&entry.join("project"), project.as_os_str().as_bytes()) {
                     Ok(true) => Ok(()),
-                    Ok(false) => {
-                        Err(io::Error::other("it belongs to another project")).during_at(SetupStep::Home, entry)
-                    }
+                    Ok(false) => Err(io::Error::other("it belongs to another project"))
+                        .during_at(SetupStep::Home, entry),
                     Err(error) => Err(error).during_at(SetupStep::Home, entry),
                 }
             }
@@ -129,7 +173,8 @@ impl HomeStorage {
     }
 }
 
-/// Writes `text` to the file if it is missing or empty. Returns whether the file now contains `text`.
+/// Writes `text` to the file if it is missing or empty. Returns whether the file now contains
+/// `text`.
 fn write_or_compare(path: &Path, text: &[u8]) -> io::Result<bool> {
     match weir_files::read(path, libc::PATH_MAX as u64) {
         Ok(existing) if !existing.is_empty() => return Ok(existing == text),
@@ -155,7 +200,8 @@ mod tests {
     fn project_home_has_a_stable_name_and_an_unknown_format_is_rejected() {
         let state = tempfile::tempdir().unwrap();
         let root = Path::new("/");
-        let store = HomeStorage::new(&HomeMode::Project, root, state.path(), Path::new("a"), root).unwrap();
+        let store =
+            HomeStorage::new(&HomeMode::Project, root, state.path(), Path::new("a"), root).unwrap();
         store.create().unwrap();
         // The suffix is the FNV-1a hash of the project's path, "a".
         assert!(state.path().join("homes/a-af63dc4c8601ec8c/home").is_dir());

@@ -1,4 +1,5 @@
-//! This module shares the user's toolchains: the directories on `PATH`, and the installations that their links and shims lead to.
+//! This module shares the user's toolchains: the directories on `PATH`, and the installations that
+//! their links and shims lead to.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -8,7 +9,8 @@ use weir_sys::path::ResolvedPath;
 
 use crate::mount_table::{Access, MountSource, MountTable};
 
-/// Version managers and installers keep programs, but no credentials, in these directories of the home.
+/// Version managers and installers keep programs, but no credentials, in these directories of the
+/// home.
 const INSTALL_ROOTS: [&str; 21] = [
     ".rustup",
     ".pyenv",
@@ -34,25 +36,49 @@ const INSTALL_ROOTS: [&str; 21] = [
 ];
 /// These variables name the root of a toolchain.
 const ROOT_VARIABLES: [&str; 3] = ["RUSTUP_HOME", "PYENV_ROOT", "JAVA_HOME"];
-/// A directory that has one of these next to its `bin` is one installation: a virtual environment, conda, Go, a JDK or Node.
-const INSTALL_MARKERS: [&str; 5] = ["pyvenv.cfg", "conda-meta", "pkg/tool", "lib/modules", "include/node"];
+/// A directory that has one of these next to its `bin` is one installation: a virtual environment,
+/// conda, Go, a JDK or Node.
+const INSTALL_MARKERS: [&str; 5] = [
+    "pyvenv.cfg",
+    "conda-meta",
+    "pkg/tool",
+    "lib/modules",
+    "include/node",
+];
 /// These system directories are not searched, because their thousands of links lead nowhere new.
 const UNSEARCHED: [&str; 2] = ["/usr/bin", "/usr/sbin"];
 
 /// Adds the toolchains to `layout`, read-only.
 pub(super) fn share(layout: &mut MountTable, home: &Path, state: &Path) {
-    let named = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let managers = INSTALL_ROOTS.iter().map(|root| home.join(root)).filter(|root| root.exists());
+    let named = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
+    let managers = INSTALL_ROOTS
+        .iter()
+        .map(|root| home.join(root))
+        .filter(|root| root.exists());
     let managers = managers.chain(ROOT_VARIABLES.into_iter().filter_map(named));
-    let mut finder =
-        ToolchainFinder { layout, home, state, roots: managers.map(|root| ResolvedPath::new(&root)).collect() };
+    let mut finder = ToolchainFinder {
+        layout,
+        home,
+        state,
+        roots: managers.map(|root| ResolvedPath::new(&root)).collect(),
+    };
     for root in ROOT_VARIABLES.into_iter().filter_map(named) {
         finder.add(&ResolvedPath::new(&root));
     }
 
-    let mut directories: Vec<PathBuf> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    let mut directories: Vec<PathBuf> =
+        env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
     directories.extend(named("VIRTUAL_ENV").map(|venv| venv.join("bin")));
-    directories.extend(env::current_dir().ok().map(|cwd| cwd.join(".venv/bin")).filter(|bin| bin.exists()));
+    directories.extend(
+        env::current_dir()
+            .ok()
+            .map(|cwd| cwd.join(".venv/bin"))
+            .filter(|bin| bin.exists()),
+    );
     directories.retain(|directory| directory.is_absolute());
     directories.sort();
     directories.dedup();
@@ -60,8 +86,13 @@ pub(super) fn share(layout: &mut MountTable, home: &Path, state: &Path) {
         finder.search(&ResolvedPath::new(directory));
     }
 
-    // After `pip install`, this pyenv hook tries to rewrite the read-only shims, and so turns success into failure.
-    for hook in finder.roots.iter().map(|root| root.path.join("pyenv.d/exec/pip-rehash.bash")) {
+    // After `pip install`, this pyenv hook tries to rewrite the read-only shims, and so turns
+    // success into failure.
+    for hook in finder
+        .roots
+        .iter()
+        .map(|root| root.path.join("pyenv.d/exec/pip-rehash.bash"))
+    {
         if finder.layout.is_visible(&hook) && !finder.layout.is_writable(&hook) && hook.is_file() {
             finder.layout.insert(&hook, MountSource::File(Vec::new()));
         }
@@ -69,11 +100,13 @@ pub(super) fn share(layout: &mut MountTable, home: &Path, state: &Path) {
 }
 
 fn is_executable(path: &Path) -> bool {
-    path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.mode() & 0o111 != 0)
+    path.metadata()
+        .is_ok_and(|metadata| metadata.is_file() && metadata.mode() & 0o111 != 0)
 }
 
 fn is_real_directory(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
+    path.symlink_metadata()
+        .is_ok_and(|metadata| metadata.is_dir())
 }
 
 /// Follows `PATH` to the installations behind it, and shares each one.
@@ -88,11 +121,16 @@ struct ToolchainFinder<'a> {
 impl ToolchainFinder<'_> {
     /// Shares one directory of `PATH`, and the installations that the links in it lead to.
     fn search(&mut self, directory: &ResolvedPath) {
-        if !directory.exists || UNSEARCHED.iter().any(|system| directory.path == Path::new(system)) {
+        if !directory.exists
+            || UNSEARCHED
+                .iter()
+                .any(|system| directory.path == Path::new(system))
+        {
             return;
         }
         if self.layout.is_writable(&directory.path) || self.has_untrusted_link(directory) {
-            // The sandbox can write here, so these links are trusted only as far as a version manager's tree.
+            // The sandbox can write here, so these links are trusted only as far as a version
+            // manager's tree.
             let python = ResolvedPath::new(&directory.path.join("python"));
             if let Some(root) = self.version_manager_root(&python.path) {
                 self.add(&ResolvedPath::new(&root));
@@ -106,38 +144,60 @@ impl ToolchainFinder<'_> {
             self.add(&ResolvedPath::new(&self.home.join(".rustup")));
         }
 
-        let entries = fs::read_dir(&directory.path).into_iter().flatten().flatten();
+        let entries = fs::read_dir(&directory.path)
+            .into_iter()
+            .flatten()
+            .flatten();
         for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())) {
             let program = ResolvedPath::new(&entry.path());
-            if !program.exists || self.has_untrusted_link(&program) || !is_executable(&program.path) {
+            if !program.exists || self.has_untrusted_link(&program) || !is_executable(&program.path)
+            {
                 continue;
             }
-            if let Some(parent) = program.path.parent().filter(|parent| *parent != directory.path) {
+            if let Some(parent) = program
+                .path
+                .parent()
+                .filter(|parent| *parent != directory.path)
+            {
                 self.add_installation(parent);
             }
             self.add(&program);
         }
     }
 
-    /// Shares the installation that a directory of programs belongs to. Its parent is never shared just for being the parent, since `~/.cargo` has credentials.
+    /// Shares the installation that a directory of programs belongs to. Its parent is never shared
+    /// just for being the parent, since `~/.cargo` has credentials.
     fn add_installation(&mut self, programs: &Path) {
         if let Some(root) = self.version_manager_root(programs) {
             return self.add(&ResolvedPath::new(&root));
         }
-        if let Some(packages) = programs.ancestors().filter(|ancestor| ancestor.ends_with("node_modules")).last() {
+        if let Some(packages) = programs
+            .ancestors()
+            .filter(|ancestor| ancestor.ends_with("node_modules"))
+            .last()
+        {
             return self.add(&ResolvedPath::new(packages));
         }
         if !programs.ends_with("bin") {
             return;
         }
-        let Some(prefix) = programs.parent() else { return };
-        if self.layout.is_visible(prefix) || prefix == self.home || prefix == self.home.join(".local") {
+        let Some(prefix) = programs.parent() else {
+            return;
+        };
+        if self.layout.is_visible(prefix)
+            || prefix == self.home
+            || prefix == self.home.join(".local")
+        {
             return;
         }
 
-        if INSTALL_MARKERS.iter().any(|mark| prefix.join(mark).exists()) {
+        if INSTALL_MARKERS
+            .iter()
+            .any(|mark| prefix.join(mark).exists())
+        {
             self.add(&ResolvedPath::new(prefix));
-            // A virtual environment's interpreter is a link into the installation that it was created from.
+            // A virtual environment's interpreter is a link into the installation that it was
+            // created from.
             let python = ResolvedPath::new(&programs.join("python"));
             if let Some(base) = python.path.parent()
                 && is_executable(&python.path)
@@ -149,7 +209,8 @@ impl ToolchainFinder<'_> {
                 self.add(&python);
             }
         } else if is_real_directory(&prefix.join("lib")) {
-            let parts = ["bin", "lib", "lib64", "libexec", "include", "share"].map(|part| prefix.join(part));
+            let parts = ["bin", "lib", "lib64", "libexec", "include", "share"]
+                .map(|part| prefix.join(part));
             for part in parts.iter().filter(|part| is_real_directory(part)) {
                 self.add(&ResolvedPath::new(part));
             }
@@ -158,16 +219,22 @@ impl ToolchainFinder<'_> {
 
     /// Returns the version manager's tree that contains `path`.
     fn version_manager_root(&self, path: &Path) -> Option<PathBuf> {
-        let root = self.roots.iter().find(|root| path.starts_with(&root.path) && !self.has_untrusted_link(root))?;
+        let root = self
+            .roots
+            .iter()
+            .find(|root| path.starts_with(&root.path) && !self.has_untrusted_link(root))?;
         Some(root.path.clone())
     }
 
     /// Returns whether a path goes through a link that an earlier sandbox could have created.
     fn has_untrusted_link(&self, resolved: &ResolvedPath) -> bool {
-        resolved.link_paths().any(|link| self.layout.is_writable(link))
+        resolved
+            .link_paths()
+            .any(|link| self.layout.is_writable(link))
     }
 
-    /// Shares a path read-only, unless it is untrusted, contains the home, or is in the state directory.
+    /// Shares a path read-only, unless it is untrusted, contains the home, or is in the state
+    /// directory.
     fn add(&mut self, resolved: &ResolvedPath) {
         let path = &resolved.path;
         if !resolved.exists

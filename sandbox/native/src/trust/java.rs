@@ -10,9 +10,12 @@ const PASSWORD: &str = "changeit";
 /// The format hashes this fixed text after the password.
 const SALT: &[u8] = b"Mighty Aphrodite";
 
-/// Encodes a store that trusts the given DER certificates. Returns `None` if a length does not fit its field.
+/// Encodes a store that trusts the given DER certificates. Returns `None` if a length does not fit
+/// its field.
 pub(super) fn store(certificates: &[Vec<u8>]) -> Option<Vec<u8>> {
-    let mut out = [MAGIC, VERSION, certificates.len().try_into().ok()?].map(u32::to_be_bytes).concat();
+    let mut out = [MAGIC, VERSION, certificates.len().try_into().ok()?]
+        .map(u32::to_be_bytes)
+        .concat();
     for (number, der) in certificates.iter().enumerate() {
         out.extend(TRUSTED_CERTIFICATE.to_be_bytes());
         write_string(&mut out, &format!("weir-{number}"))?;

@@ -1,4 +1,5 @@
-//! The two threads that move frames between the VM's serial port and the state of the channel that it carries, and the lock that they share with the channel's streams.
+//! The two threads that move frames between the VM's serial port and the state of the channel that
+//! it carries, and the lock that they share with the channel's streams.
 
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -21,7 +22,10 @@ pub(super) struct SharedState {
 
 impl SharedState {
     pub(super) fn new(state: ChannelState) -> SharedState {
-        SharedState { state: Mutex::new(state), output_ready: Condvar::new() }
+        SharedState {
+            state: Mutex::new(state),
+            output_ready: Condvar::new(),
+        }
     }
 
     /// Runs `operation` on the state, and wakes the writer thread if that has given it work.
@@ -35,10 +39,15 @@ impl SharedState {
         result
     }
 
-    /// Waits for frames to send, and takes them. The result is empty once the channel has closed and all are sent.
+    /// Waits for frames to send, and takes them. The result is empty once the channel has closed
+    /// and all are sent.
     fn wait_for_output(&self) -> Vec<u8> {
-        let is_idle = |state: &mut ChannelState| !state.has_output() && state.close_reason().is_none();
-        self.output_ready.wait_while(lock(&self.state), is_idle).unwrap_or_else(PoisonError::into_inner).transmit()
+        let is_idle =
+            |state: &mut ChannelState| !state.has_output() && state.close_reason().is_none();
+        self.output_ready
+            .wait_while(lock(&self.state), is_idle)
+            .unwrap_or_else(PoisonError::into_inner)
+            .transmit()
     }
 }
 
@@ -57,13 +66,16 @@ pub(super) fn spawn_reader(
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 _ => shared.update(|state| state.terminate(CloseReason::PortClosed)),
             }
-            // An incomplete frame is moved to the front of the buffer, to be completed by the next read.
+            // An incomplete frame is moved to the front of the buffer, to be completed by the next
+            // read.
             let consumed = shared.update(|state| state.receive(&buffer[..filled]));
             buffer.copy_within(consumed..filled, 0);
             filled -= consumed;
         }
     };
-    thread::Builder::new().name("weir-vm-read".into()).spawn(read_frames)?;
+    thread::Builder::new()
+        .name("weir-vm-read".into())
+        .spawn(read_frames)?;
     Ok(())
 }
 
@@ -84,5 +96,7 @@ pub(super) fn spawn_writer(
             }
         }
     };
-    thread::Builder::new().name("weir-vm-write".into()).spawn(write_frames)
+    thread::Builder::new()
+        .name("weir-vm-write".into())
+        .spawn(write_frames)
 }

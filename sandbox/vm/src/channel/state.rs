@@ -1,6 +1,10 @@
-//! The state machine for one end of the channel, which multiplexes the streams between host and guest over one serial port. It does no I/O: frames go in through [`ChannelState::receive`], and come out through [`ChannelState::transmit`].
+//! The state machine for one end of the channel, which multiplexes the streams between host and
+//! guest over one serial port. It does no I/O: frames go in through [`ChannelState::receive`], and
+//! come out through [`ChannelState::transmit`].
 //!
-//! Each stream has credit-based flow control: a sender never has more than `vm.stream_window` bytes outstanding. So every frame that arrives can be buffered at once, and a stream that nobody reads blocks no other.
+//! Each stream has credit-based flow control: a sender never has more than `vm.stream_window` bytes
+//! outstanding. So every frame that arrives can be buffered at once, and a stream that nobody reads
+//! blocks no other.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read};
@@ -12,7 +16,8 @@ use weir_limits::vm::{FRAME_BYTES, QUEUE_BYTES, STREAMS, WINDOW};
 use super::frame::{Frame, FrameKind, HEADER_BYTES, ProtocolError};
 use super::stream_state::StreamState;
 
-/// Identifies an end of the channel. Streams that the host opens have even ids, and the guest's have odd ids.
+/// Identifies an end of the channel. Streams that the host opens have even ids, and the guest's
+/// have odd ids.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Host = 0,
@@ -22,7 +27,8 @@ pub(crate) enum Side {
 /// The reason that a channel has closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CloseReason {
-    /// Both ends sent `Goodbye`. The port is at a frame boundary in both directions, so a new channel can reuse it.
+    /// Both ends sent `Goodbye`. The port is at a frame boundary in both directions, so a new
+    /// channel can reuse it.
     Goodbye,
     /// The port failed or reached its end.
     PortClosed,
@@ -74,7 +80,8 @@ impl ChannelState {
         }
     }
 
-    /// Processes every complete frame in `input`, and returns the number of bytes consumed. A protocol error closes the channel.
+    /// Processes every complete frame in `input`, and returns the number of bytes consumed. A
+    /// protocol error closes the channel.
     pub(crate) fn receive(&mut self, input: &[u8]) -> usize {
         let mut consumed = 0;
         while self.close_reason.is_none() {
@@ -87,16 +94,22 @@ impl ChannelState {
         consumed
     }
 
-    /// Processes the frame at the start of `input`. Returns its length, or `None` if it is incomplete.
+    /// Processes the frame at the start of `input`. Returns its length, or `None` if it is
+    /// incomplete.
     fn receive_frame(&mut self, input: &[u8]) -> Result<Option<usize>, ProtocolError> {
-        let Some(frame) = Frame::parse(input, &self.limits)? else { return Ok(None) };
+        let Some(frame) = Frame::parse(input, &self.limits)? else {
+            return Ok(None);
+        };
         if frame.kind == FrameKind::Goodbye {
             self.receive_goodbye()?;
         } else if !self.sent_goodbye {
             if frame.kind == FrameKind::Open {
                 self.add_remote_stream(frame.stream_id, frame.payload.len())?;
             }
-            let stream = self.streams.get_mut(&frame.stream_id).ok_or(ProtocolError::UnexpectedFrame)?;
+            let stream = self
+                .streams
+                .get_mut(&frame.stream_id)
+                .ok_or(ProtocolError::UnexpectedFrame)?;
             stream.receive(frame.kind, frame.payload, &self.limits)?;
             self.remove_if_closed(frame.stream_id);
         }
@@ -120,15 +133,20 @@ impl ChannelState {
         let remote_stream_count = self.streams.len() - self.local_stream_count;
         self.limits.check(STREAMS, remote_stream_count + 1)?;
         self.streams.insert(id, StreamState::default());
-        self.pending_accepts.push_back(PendingAccept { id, header_bytes });
+        self.pending_accepts
+            .push_back(PendingAccept { id, header_bytes });
         self.wake_waiters();
         Ok(())
     }
 
-    /// Takes the queued frames for writing to the port, and wakes the writers that were waiting for space.
+    /// Takes the queued frames for writing to the port, and wakes the writers that were waiting for
+    /// space.
     pub(crate) fn transmit(&mut self) -> Vec<u8> {
         if std::mem::take(&mut self.is_congested) {
-            self.streams.values_mut().filter_map(|stream| stream.writer.take()).for_each(Waker::wake);
+            self.streams
+                .values_mut()
+                .filter_map(|stream| stream.writer.take())
+                .for_each(Waker::wake);
             self.wake_waiters();
         }
         std::mem::take(&mut self.send_queue)
@@ -138,30 +156,41 @@ impl ChannelState {
         !self.send_queue.is_empty()
     }
 
-    /// Opens a stream that starts with `header`, and returns its id. It is pending while this end has `vm.streams` open.
+    /// Opens a stream that starts with `header`, and returns its id. It is pending while this end
+    /// has `vm.streams` open.
     pub(crate) fn open(&mut self, header: &[u8], waker: &Waker) -> Poll<io::Result<u32>> {
         if self.is_closing() {
             return Poll::Ready(Err(io::ErrorKind::NotConnected.into()));
         }
-        self.limits.check(FRAME_BYTES, header.len()).map_err(io::Error::other)?;
+        self.limits
+            .check(FRAME_BYTES, header.len())
+            .map_err(io::Error::other)?;
         if self.local_stream_count >= self.limits.size(STREAMS) || self.check_congestion() {
             return self.register_waiter(waker);
         }
 
-        // Ids step by two to keep their parity. After they wrap around, those still in use are skipped.
+        // Ids step by two to keep their parity. After they wrap around, those still in use are
+        // skipped.
         while self.streams.contains_key(&self.next_stream_id) {
             self.next_stream_id = self.next_stream_id.wrapping_add(2);
         }
         let id = self.next_stream_id;
         self.next_stream_id = id.wrapping_add(2);
 
-        self.streams.insert(id, StreamState { in_flight: header.len(), ..StreamState::default() });
+        self.streams.insert(
+            id,
+            StreamState {
+                in_flight: header.len(),
+                ..StreamState::default()
+            },
+        );
         self.local_stream_count += 1;
         self.enqueue(FrameKind::Open, id, header);
         Poll::Ready(Ok(id))
     }
 
-    /// Returns the id and header of the next stream that the peer opened, or `None` once the channel has closed.
+    /// Returns the id and header of the next stream that the peer opened, or `None` once the
+    /// channel has closed.
     pub(crate) fn accept(&mut self, waker: &Waker) -> Poll<Option<(u32, Vec<u8>)>> {
         if self.close_reason.is_some() {
             return Poll::Ready(None);
@@ -173,16 +202,26 @@ impl ChannelState {
         // The header is read like any other data, so that the peer gets credit for it.
         let mut header = vec![0; header_bytes];
         let mut filled = 0;
-        while let Poll::Ready(Ok(count @ 1..)) = self.read(id, &mut header[filled..], Waker::noop()) {
+        while let Poll::Ready(Ok(count @ 1..)) = self.read(id, &mut header[filled..], Waker::noop())
+        {
             filled += count;
         }
         Poll::Ready(Some((id, header)))
     }
 
-    /// Reads from a stream. It returns zero after the peer has finished, and an error after the peer has reset the stream.
-    pub(crate) fn read(&mut self, id: u32, buffer: &mut [u8], waker: &Waker) -> Poll<io::Result<usize>> {
+    /// Reads from a stream. It returns zero after the peer has finished, and an error after the
+    /// peer has reset the stream.
+    pub(crate) fn read(
+        &mut self,
+        id: u32,
+        buffer: &mut [u8],
+        waker: &Waker,
+    ) -> Poll<io::Result<usize>> {
         let is_closing = self.is_closing();
-        let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
+        let stream = self
+            .streams
+            .get_mut(&id)
+            .ok_or(io::ErrorKind::NotConnected)?;
         if stream.receive_buffer.is_empty() && !stream.remote.finished {
             if stream.remote.closed || is_closing {
                 return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
@@ -198,16 +237,28 @@ impl ChannelState {
         // Credit is returned in batches of half a window.
         if stream.uncredited >= self.limits.size(WINDOW) / 2 && !stream.remote.closed {
             let credit = std::mem::take(&mut stream.uncredited);
-            self.enqueue(FrameKind::Credit, id, &credit.to_le_bytes()[..size_of::<u32>()]);
+            self.enqueue(
+                FrameKind::Credit,
+                id,
+                &credit.to_le_bytes()[..size_of::<u32>()],
+            );
         }
         Poll::Ready(Ok(count))
     }
 
     /// Queues as much of `bytes` as one frame and the stream's window allow.
-    pub(crate) fn write(&mut self, id: u32, bytes: &[u8], waker: &Waker) -> Poll<io::Result<usize>> {
+    pub(crate) fn write(
+        &mut self,
+        id: u32,
+        bytes: &[u8],
+        waker: &Waker,
+    ) -> Poll<io::Result<usize>> {
         let is_closing = self.is_closing();
         let is_congested = self.check_congestion();
-        let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
+        let stream = self
+            .streams
+            .get_mut(&id)
+            .ok_or(io::ErrorKind::NotConnected)?;
         if is_closing || stream.remote.closed || stream.local.finished {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
@@ -272,7 +323,8 @@ impl ChannelState {
         self.wake_all();
     }
 
-    /// Closes the channel, keeping the first reason given. Queued frames are still sent only after an orderly shutdown.
+    /// Closes the channel, keeping the first reason given. Queued frames are still sent only after
+    /// an orderly shutdown.
     pub(super) fn terminate(&mut self, reason: CloseReason) {
         let first_reason = *self.close_reason.get_or_insert(reason);
         if first_reason != CloseReason::Goodbye {
@@ -294,7 +346,8 @@ impl ChannelState {
 
     fn register_waiter<T>(&mut self, waker: &Waker) -> Poll<T> {
         if !self.waiters.iter().any(|waiter| waiter.will_wake(waker)) {
-            // Cancelled tasks leave their wakers here. Waking them all bounds the list, and live tasks register again.
+            // Cancelled tasks leave their wakers here. Waking them all bounds the list, and live
+            // tasks register again.
             if self.waiters.len() >= self.limits.size(STREAMS) * 2 {
                 self.wake_waiters();
             }
@@ -303,28 +356,44 @@ impl ChannelState {
         Poll::Pending
     }
 
-    /// Queues a frame. The queue overflows only if the peer keeps causing frames without reading them, which is a protocol error.
+    /// Queues a frame. The queue overflows only if the peer keeps causing frames without reading
+    /// them, which is a protocol error.
     fn enqueue(&mut self, kind: FrameKind, stream_id: u32, payload: &[u8]) {
         if self.is_closing() {
             return;
         }
-        match self.limits.check(QUEUE_BYTES, self.send_queue.len() + HEADER_BYTES + payload.len()) {
-            Ok(()) => Frame { kind, stream_id, payload }.encode(&mut self.send_queue),
+        match self.limits.check(
+            QUEUE_BYTES,
+            self.send_queue.len() + HEADER_BYTES + payload.len(),
+        ) {
+            Ok(()) => Frame {
+                kind,
+                stream_id,
+                payload,
+            }
+            .encode(&mut self.send_queue),
             Err(exceeded) => self.terminate(CloseReason::ProtocolError(exceeded.into())),
         }
     }
 
-    /// Returns whether data must wait for the send queue to drain, which it must once the queue is a quarter full.
+    /// Returns whether data must wait for the send queue to drain, which it must once the queue is
+    /// a quarter full.
     ///
-    /// The rest of the queue is reserved for control frames, which cannot wait. A well-behaved peer causes only a few of those for each stream.
+    /// The rest of the queue is reserved for control frames, which cannot wait. A well-behaved peer
+    /// causes only a few of those for each stream.
     fn check_congestion(&mut self) -> bool {
         self.is_congested |= self.send_queue.len() >= self.limits.size(QUEUE_BYTES) / 4;
         self.is_congested
     }
 
-    /// Forgets a stream once both ends have closed it. Because the opener waits for both, its peer never counts more open streams than it does.
+    /// Forgets a stream once both ends have closed it. Because the opener waits for both, its peer
+    /// never counts more open streams than it does.
     fn remove_if_closed(&mut self, id: u32) {
-        if self.streams.get(&id).is_some_and(|stream| stream.local.closed && stream.remote.closed) {
+        if self
+            .streams
+            .get(&id)
+            .is_some_and(|stream| stream.local.closed && stream.remote.closed)
+        {
             self.streams.remove(&id);
             if self.is_locally_opened(id) {
                 self.local_stream_count -= 1;

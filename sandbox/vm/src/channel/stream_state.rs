@@ -1,4 +1,5 @@
-//! The state of one of the streams between host and guest, and how the peer's frames change it. Flow control is by credit: the receiver tells the sender how many bytes it has consumed.
+//! The state of one of the streams between host and guest, and how the peer's frames change it.
+//! Flow control is by credit: the receiver tells the sender how many bytes it has consumed.
 
 use std::collections::VecDeque;
 use std::task::Waker;
@@ -33,7 +34,12 @@ pub(super) struct HalfState {
 
 impl StreamState {
     /// Applies a frame that the peer sent on this stream, and wakes the stream's tasks.
-    pub(super) fn receive(&mut self, kind: FrameKind, payload: &[u8], limits: &Limits) -> Result<(), ProtocolError> {
+    pub(super) fn receive(
+        &mut self,
+        kind: FrameKind,
+        payload: &[u8],
+        limits: &Limits,
+    ) -> Result<(), ProtocolError> {
         if self.remote.closed {
             return Err(ProtocolError::UnexpectedFrame);
         }
@@ -45,8 +51,12 @@ impl StreamState {
             FrameKind::Open | FrameKind::Data if self.local.closed => {}
             FrameKind::Open | FrameKind::Data => self.buffer(payload, limits)?,
             FrameKind::Credit => {
-                let credit = u32::from_le_bytes(payload.try_into().map_err(|_| ProtocolError::Malformed)?);
-                self.in_flight = self.in_flight.checked_sub(credit as usize).ok_or(ProtocolError::UnexpectedFrame)?;
+                let credit =
+                    u32::from_le_bytes(payload.try_into().map_err(|_| ProtocolError::Malformed)?);
+                self.in_flight = self
+                    .in_flight
+                    .checked_sub(credit as usize)
+                    .ok_or(ProtocolError::UnexpectedFrame)?;
             }
             FrameKind::Finish => self.remote.finished = true,
             FrameKind::Close | FrameKind::Goodbye => self.remote.closed = true,
@@ -59,14 +69,18 @@ impl StreamState {
         let needed = self.receive_buffer.len() + payload.len();
         limits.check(WINDOW, self.uncredited + needed)?;
         // The buffer's own growth could double its capacity to more than the window.
-        self.receive_buffer.reserve_exact(needed.next_power_of_two() - self.receive_buffer.len());
+        self.receive_buffer
+            .reserve_exact(needed.next_power_of_two() - self.receive_buffer.len());
         self.receive_buffer.extend(payload);
         Ok(())
     }
 
     /// Wakes the tasks that are waiting to read or write.
     pub(super) fn wake(&mut self) {
-        for waker in [self.reader.take(), self.writer.take()].into_iter().flatten() {
+        for waker in [self.reader.take(), self.writer.take()]
+            .into_iter()
+            .flatten()
+        {
             waker.wake();
         }
     }

@@ -1,4 +1,5 @@
-//! Tests of the channel, which multiplexes streams over one port: first of two state machines that exchange frames directly, and then of whole channels over a socket pair.
+//! Tests of the channel, which multiplexes streams over one port: first of two state machines that
+//! exchange frames directly, and then of whole channels over a socket pair.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -19,7 +20,10 @@ const FIRST_GUEST_STREAM: u32 = 1;
 
 /// Returns the host's end and the guest's.
 fn state_pair() -> (ChannelState, ChannelState) {
-    (ChannelState::new(Side::Host, &Limits::default()), ChannelState::new(Side::Guest, &Limits::default()))
+    (
+        ChannelState::new(Side::Host, &Limits::default()),
+        ChannelState::new(Side::Guest, &Limits::default()),
+    )
 }
 
 /// Delivers frames in both directions until neither end has any more to send.
@@ -31,7 +35,9 @@ fn exchange(one: &mut ChannelState, other: &mut ChannelState) {
 }
 
 fn expect_ready<T>(poll: Poll<T>) -> T {
-    let Poll::Ready(value) = poll else { panic!("the operation is pending") };
+    let Poll::Ready(value) = poll else {
+        panic!("the operation is pending")
+    };
     value
 }
 
@@ -39,25 +45,45 @@ fn expect_ready<T>(poll: Poll<T>) -> T {
 fn connect(opener: &mut ChannelState, other: &mut ChannelState) -> u32 {
     let id = expect_ready(opener.open(b"", Waker::noop())).unwrap();
     exchange(opener, other);
-    assert_eq!(expect_ready(other.accept(Waker::noop())), Some((id, Vec::new())));
+    assert_eq!(
+        expect_ready(other.accept(Waker::noop())),
+        Some((id, Vec::new()))
+    );
     id
 }
 
 /// Delivers a frame that the peer's state machine did not produce, as a hostile peer could.
 fn inject_frame(receiver: &mut ChannelState, kind: FrameKind, stream_id: u32, payload: &[u8]) {
     let mut encoded = Vec::new();
-    Frame { kind, stream_id, payload }.encode(&mut encoded);
+    Frame {
+        kind,
+        stream_id,
+        payload,
+    }
+    .encode(&mut encoded);
     receiver.receive(&encoded);
 }
 
 /// Returns the limit whose violation closed the channel, if that is why it closed.
 fn exceeded_limit(state: &ChannelState) -> Option<Limit> {
-    let CloseReason::ProtocolError(ProtocolError::Limit(exceeded)) = state.close_reason()? else { return None };
+    let CloseReason::ProtocolError(ProtocolError::Limit(exceeded)) = state.close_reason()? else {
+        return None;
+    };
     Some(exceeded.limit())
 }
 
-fn start_channel(port: &UnixStream, side: Side, limits: &Limits) -> (Channel, thread::JoinHandle<()>) {
-    Channel::start(side, port.try_clone().unwrap(), port.try_clone().unwrap(), limits).unwrap()
+fn start_channel(
+    port: &UnixStream,
+    side: Side,
+    limits: &Limits,
+) -> (Channel, thread::JoinHandle<()>) {
+    Channel::start(
+        side,
+        port.try_clone().unwrap(),
+        port.try_clone().unwrap(),
+        limits,
+    )
+    .unwrap()
 }
 
 #[test]
@@ -77,7 +103,8 @@ fn a_stalled_stream_fills_its_window_and_blocks_no_other_stream() {
 
     // The other stream carries several windows' worth meanwhile.
     for round in 0..200 {
-        let written = expect_ready(guest.write(flowing, &[round; CHUNK_BYTES], Waker::noop())).unwrap();
+        let written =
+            expect_ready(guest.write(flowing, &[round; CHUNK_BYTES], Waker::noop())).unwrap();
         assert_eq!(written, CHUNK_BYTES);
         exchange(&mut guest, &mut host);
         let mut received = [0; CHUNK_BYTES];
@@ -95,14 +122,19 @@ fn a_stalled_stream_fills_its_window_and_blocks_no_other_stream() {
 #[test]
 fn a_stream_over_the_limit_waits_and_a_forced_one_is_rejected() {
     let (mut host, mut guest) = state_pair();
-    let ids: Vec<_> = (0..Limits::default().get(STREAMS)).map(|_| connect(&mut guest, &mut host)).collect();
+    let ids: Vec<_> = (0..Limits::default().get(STREAMS))
+        .map(|_| connect(&mut guest, &mut host))
+        .collect();
     assert!(guest.open(b"", Waker::noop()).is_pending());
     // Each side has its own allowance of streams.
     connect(&mut host, &mut guest);
 
     guest.close(ids[0]);
     exchange(&mut guest, &mut host);
-    assert!(guest.open(b"", Waker::noop()).is_pending(), "the host still holds its end");
+    assert!(
+        guest.open(b"", Waker::noop()).is_pending(),
+        "the host still holds its end"
+    );
     host.close(ids[0]);
     exchange(&mut guest, &mut host);
     connect(&mut guest, &mut host);
@@ -116,12 +148,22 @@ fn a_stream_over_the_limit_waits_and_a_forced_one_is_rejected() {
 fn a_frame_over_the_limit_is_rejected_by_its_header() {
     let (mut host, _) = state_pair();
     let max_bytes = Limits::default().size(FRAME_BYTES);
-    inject_frame(&mut host, FrameKind::Open, FIRST_GUEST_STREAM, &vec![0; max_bytes]);
+    inject_frame(
+        &mut host,
+        FrameKind::Open,
+        FIRST_GUEST_STREAM,
+        &vec![0; max_bytes],
+    );
     assert_eq!(host.close_reason(), None);
 
     let mut oversized = Vec::new();
     let payload = &vec![0; max_bytes + 1];
-    Frame { kind: FrameKind::Data, stream_id: FIRST_GUEST_STREAM, payload }.encode(&mut oversized);
+    Frame {
+        kind: FrameKind::Data,
+        stream_id: FIRST_GUEST_STREAM,
+        payload,
+    }
+    .encode(&mut oversized);
     host.receive(&oversized[..HEADER_BYTES]);
     assert_eq!(exceeded_limit(&host), Some(FRAME_BYTES));
 }
@@ -135,14 +177,22 @@ fn a_peer_that_never_reads_cannot_grow_the_queue() {
     for id in ids {
         while host.write(id, &[0; CHUNK_BYTES], Waker::noop()).is_ready() {}
     }
-    // Data may fill only a quarter of the queue. Sizes are compared in whole chunks, to ignore the frames' headers.
+    // Data may fill only a quarter of the queue. Sizes are compared in whole chunks, to ignore the
+    // frames' headers.
     let data_share = Limits::default().size(QUEUE_BYTES) / 4;
-    assert_eq!(host.transmit().len() / CHUNK_BYTES, data_share / CHUNK_BYTES, "writers wait");
+    assert_eq!(
+        host.transmit().len() / CHUNK_BYTES,
+        data_share / CHUNK_BYTES,
+        "writers wait"
+    );
 
-    // Each stream that the peer opens makes the host queue a `Finish` and a `Close`, which the peer never reads.
+    // Each stream that the peer opens makes the host queue a `Finish` and a `Close`, which the peer
+    // never reads.
     for _ in 0..100_000 {
         inject_frame(&mut host, FrameKind::Open, FIRST_GUEST_STREAM, b"");
-        let Some((id, _)) = expect_ready(host.accept(Waker::noop())) else { break };
+        let Some((id, _)) = expect_ready(host.accept(Waker::noop())) else {
+            break;
+        };
         host.close(id);
         inject_frame(&mut host, FrameKind::Close, FIRST_GUEST_STREAM, b"");
     }
@@ -151,7 +201,8 @@ fn a_peer_that_never_reads_cannot_grow_the_queue() {
 
 #[test]
 fn unexpected_frames_close_the_channel() {
-    // Each case lists frames as a kind, a stream id and a payload. The guest has already opened stream 1.
+    // Each case lists frames as a kind, a stream id and a payload. The guest has already opened
+    // stream 1.
     let cases: [&[(FrameKind, u32, &[u8])]; 7] = [
         // Even ids are the host's.
         &[(FrameKind::Open, 2, b"")],
@@ -172,7 +223,11 @@ fn unexpected_frames_close_the_channel() {
         for &(kind, stream_id, payload) in frames {
             inject_frame(&mut host, kind, stream_id, payload);
         }
-        assert_eq!(host.close_reason(), Some(CloseReason::ProtocolError(ProtocolError::UnexpectedFrame)), "{frames:?}");
+        assert_eq!(
+            host.close_reason(),
+            Some(CloseReason::ProtocolError(ProtocolError::UnexpectedFrame)),
+            "{frames:?}"
+        );
     }
 }
 
@@ -189,10 +244,14 @@ fn a_reset_stream_is_distinguished_from_a_finished_one() {
     host.close(reset);
     exchange(&mut host, &mut guest);
 
-    let mut read = |id| expect_ready(guest.read(id, &mut [0; 9], Waker::noop())).map_err(|error| error.kind());
+    let mut read =
+        |id| expect_ready(guest.read(id, &mut [0; 9], Waker::noop())).map_err(|error| error.kind());
     let data_length = b"last".len();
     assert_eq!([read(finished), read(finished)], [Ok(data_length), Ok(0)]);
-    assert_eq!([read(reset), read(reset)], [Ok(data_length), Err(io::ErrorKind::ConnectionReset)]);
+    assert_eq!(
+        [read(reset), read(reset)],
+        [Ok(data_length), Err(io::ErrorKind::ConnectionReset)]
+    );
 }
 
 #[tokio::test]
@@ -222,7 +281,10 @@ async fn many_streams_cross_a_port_and_a_goodbye_leaves_it_clean() {
 
         let mut open_stream = host.open(b"").await.unwrap();
         host.send_goodbye();
-        assert_eq!((host.closed().await, guest.closed().await), (CloseReason::Goodbye, CloseReason::Goodbye));
+        assert_eq!(
+            (host.closed().await, guest.closed().await),
+            (CloseReason::Goodbye, CloseReason::Goodbye)
+        );
         assert!(open_stream.read_u8().await.is_err());
         guest_writer.join().unwrap();
     }
@@ -232,7 +294,9 @@ async fn many_streams_cross_a_port_and_a_goodbye_leaves_it_clean() {
 fn a_silent_or_trickling_peer_times_out() {
     let mut settings = Settings::default();
     let timeout_ms = 30;
-    settings.set_value(Layer::Operator, ANSWER, timeout_ms).unwrap();
+    settings
+        .set_value(Layer::Operator, ANSWER, timeout_ms)
+        .unwrap();
     let short_timeout = Limits::new(&settings);
     let limits = Limits::default();
     let (host_port, guest_port) = UnixStream::pair().unwrap();

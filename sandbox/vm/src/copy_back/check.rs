@@ -1,6 +1,9 @@
-//! The second phase of copying a guest's changes back to the host, which compares each staged change with the host as it is now.
+//! The second phase of copying a guest's changes back to the host, which compares each staged
+//! change with the host as it is now.
 //!
-//! The manifest records the host's files as they were when they were copied into the guest. A path may be changed only while it is still as the manifest records it. If the host already has the guest's version, that is no conflict.
+//! The manifest records the host's files as they were when they were copied into the guest. A path
+//! may be changed only while it is still as the manifest records it. If the host already has the
+//! guest's version, that is no conflict.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -29,11 +32,19 @@ enum Disposition {
 type DirectoriesByInode = HashMap<u64, PathBuf>;
 
 impl Transaction<'_> {
-    /// Leaves in `changes` only those that can be applied. A directory is evaluated before its contents.
+    /// Leaves in `changes` only those that can be applied. A directory is evaluated before its
+    /// contents.
     pub(super) fn check(&mut self) {
-        let directories = self.manifest.entries.iter().filter(|(_, metadata)| metadata.is_directory());
-        let by_inode: DirectoriesByInode = directories.map(|(path, metadata)| (metadata.inode, path.clone())).collect();
-        // These are the directories that the changes will create. Nothing inside them can conflict with the host.
+        let directories = self
+            .manifest
+            .entries
+            .iter()
+            .filter(|(_, metadata)| metadata.is_directory());
+        let by_inode: DirectoriesByInode = directories
+            .map(|(path, metadata)| (metadata.inode, path.clone()))
+            .collect();
+        // These are the directories that the changes will create. Nothing inside them can conflict
+        // with the host.
         let mut new_directories = BTreeSet::new();
 
         for (path, version) in self.changes.clone() {
@@ -55,7 +66,9 @@ impl Transaction<'_> {
 
             match disposition {
                 Err(conflict) => self.reject(&path, conflict),
-                Ok(Disposition::AlreadyApplied(current)) => self.record_already_applied(path, &version, current),
+                Ok(Disposition::AlreadyApplied(current)) => {
+                    self.record_already_applied(path, &version, current)
+                }
                 Ok(disposition) => {
                     if disposition == Disposition::ApplyAfterRemovals {
                         self.after_removals.insert(path.clone());
@@ -70,10 +83,18 @@ impl Transaction<'_> {
 
     /// Saves the guest's version of each rejected change, and adds the change to the report.
     pub(super) fn save_rejected(&mut self) -> io::Result<()> {
-        for RejectedChange { path, version, conflict } in std::mem::take(&mut self.rejected) {
+        for RejectedChange {
+            path,
+            version,
+            conflict,
+        } in std::mem::take(&mut self.rejected)
+        {
             (self.attempt.checkpoint)(Phase::Check)?;
-            // Tools such as husky rewrite the same hooks on every run, which is not worth reporting.
-            if matches!(conflict, Conflict::ReadOnly | Conflict::CouldRunProgram) && self.is_on_host(&path, &version) {
+            // Tools such as husky rewrite the same hooks on every run, which is not worth
+            // reporting.
+            if matches!(conflict, Conflict::ReadOnly | Conflict::CouldRunProgram)
+                && self.is_on_host(&path, &version)
+            {
                 continue;
             }
             self.conflict_store.save(&path, &version, &self.git_dirs)?;
@@ -82,10 +103,14 @@ impl Transaction<'_> {
         self.conflict_store.sync()
     }
 
-    /// Accounts for an earlier attempt that stopped between removing a file and creating a directory in its place, or the reverse.
+    /// Accounts for an earlier attempt that stopped between removing a file and creating a
+    /// directory in its place, or the reverse.
     fn forget_if_half_replaced(&mut self, path: &Path, version: &GuestVersion) {
-        let changes_type =
-            self.manifest.entries.get(path).is_some_and(|recorded| recorded.is_directory() != version.is_directory());
+        let changes_type = self
+            .manifest
+            .entries
+            .get(path)
+            .is_some_and(|recorded| recorded.is_directory() != version.is_directory());
         if changes_type && EntryMetadata::read(path).is_none() {
             self.manifest.update(path, None);
         }
@@ -100,7 +125,9 @@ impl Transaction<'_> {
     ) -> Result<Disposition, Conflict> {
         let location = match self.locate(path) {
             // The host has removed the parent directory, and with it this entry.
-            Err(Conflict::ChangedOnHost) if version.is_absent() && EntryMetadata::read(path).is_none() => {
+            Err(Conflict::ChangedOnHost)
+                if version.is_absent() && EntryMetadata::read(path).is_none() =>
+            {
                 return Ok(Disposition::AlreadyApplied(None));
             }
             located => located?,
@@ -108,7 +135,9 @@ impl Transaction<'_> {
         let current = location.metadata()?;
 
         if !self.manifest.matches(path, current) {
-            if is_alias_of_known_directory(current, by_inode) || !host_has_version(&location, path, current, version)? {
+            if is_alias_of_known_directory(current, by_inode)
+                || !host_has_version(&location, path, current, version)?
+            {
                 return Err(Conflict::ChangedOnHost);
             }
             return Ok(Disposition::AlreadyApplied(current));
@@ -116,11 +145,18 @@ impl Transaction<'_> {
 
         let host_has_directory = current.is_some_and(EntryMetadata::is_directory);
         let disposition = match version {
-            GuestVersion::Absent if current.is_none() => return Ok(Disposition::AlreadyApplied(None)),
-            // Only the directory's mode is changing. If the host has changed the mode too, the host's stays.
+            GuestVersion::Absent if current.is_none() => {
+                return Ok(Disposition::AlreadyApplied(None));
+            }
+            // Only the directory's mode is changing. If the host has changed the mode too, the
+            // host's stays.
             GuestVersion::Directory { .. } if host_has_directory => {
                 let is_mode_unchanged = self.manifest.entries.get(path).copied() == current;
-                return Ok(if is_mode_unchanged { Disposition::Apply } else { Disposition::AlreadyApplied(current) });
+                return Ok(if is_mode_unchanged {
+                    Disposition::Apply
+                } else {
+                    Disposition::AlreadyApplied(current)
+                });
             }
             GuestVersion::Directory { .. } if current.is_some() => Disposition::ApplyAfterRemovals,
             GuestVersion::File { .. } | GuestVersion::Link { .. } if host_has_directory => {
@@ -133,8 +169,14 @@ impl Transaction<'_> {
         Ok(disposition)
     }
 
-    fn record_already_applied(&mut self, path: PathBuf, version: &GuestVersion, current: Option<EntryMetadata>) {
-        // An earlier attempt may have created the directory without getting as far as its mode, so that change is kept.
+    fn record_already_applied(
+        &mut self,
+        path: PathBuf,
+        version: &GuestVersion,
+        current: Option<EntryMetadata>,
+    ) {
+        // An earlier attempt may have created the directory without getting as far as its mode, so
+        // that change is kept.
         let may_lack_mode = version.is_directory() && self.attempt.is_resumed;
         if !may_lack_mode {
             self.changes.remove(&path);
@@ -149,14 +191,19 @@ impl Transaction<'_> {
 
     /// Returns whether the host has exactly this version at `path`.
     fn is_on_host(&self, path: &Path, version: &GuestVersion) -> bool {
-        let Ok(location) = self.locate(path) else { return false };
+        let Ok(location) = self.locate(path) else {
+            return false;
+        };
         host_has_version(&location, path, EntryMetadata::read(path), version).unwrap_or(false)
     }
 
     /// Fails unless the guest's removals will leave `directory` empty.
     fn check_will_be_empty(&self, directory: &Path) -> Result<(), Conflict> {
         // The first entry of the listing is the directory itself.
-        for (relative_path, current) in tree::scan(directory, |_| true, self.attempt.limits)?.into_iter().skip(1) {
+        for (relative_path, current) in tree::scan(directory, |_| true, self.attempt.limits)?
+            .into_iter()
+            .skip(1)
+        {
             let path = join_relative(directory, &relative_path);
             let is_removed = self.changes.get(&path).is_some_and(GuestVersion::is_absent);
             if !is_removed || !self.manifest.matches(&path, Some(current)) {
@@ -167,36 +214,48 @@ impl Transaction<'_> {
     }
 }
 
-/// Returns whether `current` is a directory that the manifest knows under another name, as on a file system that ignores case.
+/// Returns whether `current` is a directory that the manifest knows under another name, as on a
+/// file system that ignores case.
 ///
-/// The guest must not be able to adopt such a directory, because the rules for its real name would then not apply.
-fn is_alias_of_known_directory(current: Option<EntryMetadata>, by_inode: &DirectoriesByInode) -> bool {
+/// The guest must not be able to adopt such a directory, because the rules for its real name would
+/// then not apply.
+fn is_alias_of_known_directory(
+    current: Option<EntryMetadata>,
+    by_inode: &DirectoriesByInode,
+) -> bool {
     match current {
-        Some(directory) if directory.is_directory() => {
-            by_inode.get(&directory.inode).is_some_and(|known_path| EntryMetadata::read(known_path) == current)
-        }
+        Some(directory) if directory.is_directory() => by_inode
+            .get(&directory.inode)
+            .is_some_and(|known_path| EntryMetadata::read(known_path) == current),
         _ => false,
     }
 }
 
-/// Returns whether the host's entry at `path`, whose metadata is `current`, has the same content as the guest's version.
+/// Returns whether the host's entry at `path`, whose metadata is `current`, has the same content as
+/// the guest's version.
 fn host_has_version(
     location: &Location<'_>,
     path: &Path,
     current: Option<EntryMetadata>,
     version: &GuestVersion,
 ) -> io::Result<bool> {
-    let Some(current) = current else { return Ok(version.is_absent()) };
+    let Some(current) = current else {
+        return Ok(version.is_absent());
+    };
     match (version, current.kind) {
         (GuestVersion::Directory { .. }, FileKind::Directory) => Ok(true),
         (GuestVersion::Link { target }, FileKind::Link) => {
-            let host_target = rustix::fs::readlinkat(&location.directory, location.name, Vec::new())?;
+            let host_target =
+                rustix::fs::readlinkat(&location.directory, location.name, Vec::new())?;
             Ok(host_target.as_bytes() == target.as_encoded_bytes())
         }
         (GuestVersion::File { staged, mode }, FileKind::File) => {
-            // Only the executable bit is compared, because the rest of the mode depends on each side's umask.
+            // Only the executable bit is compared, because the rest of the mode depends on each
+            // side's umask.
             let is_equally_executable = current.mode & libc::S_IXUSR == mode & libc::S_IXUSR;
-            let Ok(host_file) = tree::open_regular_file(path) else { return Ok(false) };
+            let Ok(host_file) = tree::open_regular_file(path) else {
+                return Ok(false);
+            };
             Ok(is_equally_executable && sparse::are_equal(&staged.open()?, &host_file)?)
         }
         _ => Ok(false),

@@ -1,6 +1,9 @@
-//! The parts of copying a guest's changes back to the host that are specific to git, whose directories need more than a rename of each file.
+//! The parts of copying a guest's changes back to the host that are specific to git, whose
+//! directories need more than a rename of each file.
 //!
-//! Two things can go wrong there. A change could make the host's git run a program, which `screen` and `settings` prevent. And the files of a git directory depend on each other, so `diverged` applies their changes all together or not at all.
+//! Two things can go wrong there. A change could make the host's git run a program, which `screen`
+//! and `settings` prevent. And the files of a git directory depend on each other, so `diverged`
+//! applies their changes all together or not at all.
 
 pub(super) mod directories;
 mod diverged;

@@ -1,6 +1,9 @@
-//! The staging directories on the host, which hold the files that a guest has changed until a rename puts each in its place.
+//! The staging directories on the host, which hold the files that a guest has changed until a
+//! rename puts each in its place.
 //!
-//! Each tree that was copied into the guest has its own, at its root, so that the rename usually stays within one file system. Staged files have only numbers for names, so nothing on the host can mistake one for a git hook or a configuration.
+//! Each tree that was copied into the guest has its own, at its root, so that the rename usually
+//! stays within one file system. Staged files have only numbers for names, so nothing on the host
+//! can mistake one for a git hook or a configuration.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -42,7 +45,8 @@ pub(super) struct StagedFile {
 
 /// Returns whether `name` is the name of any run's staging directory.
 pub(crate) fn is_staging(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(STAGING_PREFIX.as_bytes())
+    name.as_encoded_bytes()
+        .starts_with(STAGING_PREFIX.as_bytes())
 }
 
 /// Returns the name of the staging directories of the run `run_id`.
@@ -65,13 +69,17 @@ impl Staging {
     pub(super) fn reserve_name(&mut self, root: &Path) -> io::Result<StagedFile> {
         let directory = self.directory_for(root)?;
         self.last_file_number += 1;
-        Ok(StagedFile { directory, name: self.last_file_number.to_string() })
+        Ok(StagedFile {
+            directory,
+            name: self.last_file_number.to_string(),
+        })
     }
 
     /// Creates an empty file in the staging directory of the tree at `root`.
     pub(super) fn create_file(&mut self, root: &Path) -> io::Result<(StagedFile, File)> {
         let staged = self.reserve_name(root)?;
-        let file = create_private_file(staged.directory(), &staged.name).map_err(with_path(&staged.directory.path))?;
+        let file = create_private_file(staged.directory(), &staged.name)
+            .map_err(with_path(&staged.directory.path))?;
         self.unsynced.push(staged.directory.path.join(&staged.name));
         Ok((staged, file))
     }
@@ -85,7 +93,8 @@ impl Staging {
         if let Some(directory) = self.directories.get(root) {
             return Ok(Rc::clone(directory));
         }
-        // A tree cannot hold its own staging directory if it is a single file, or if its root is read-only.
+        // A tree cannot hold its own staging directory if it is a single file, or if its root is
+        // read-only.
         let created = StagingDirectory::create(root, &self.directory_name)
             .or_else(|_| StagingDirectory::create(&self.scratch_dir, &self.directory_name));
         let directory = Rc::new(created.map_err(with_path(&self.scratch_dir))?);

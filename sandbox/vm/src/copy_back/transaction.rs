@@ -1,4 +1,5 @@
-//! The state that is shared by the phases of copying a guest's changes back to the host. Each phase adds its own methods to [`Transaction`], in its own file.
+//! The state that is shared by the phases of copying a guest's changes back to the host. Each phase
+//! adds its own methods to [`Transaction`], in its own file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -22,7 +23,8 @@ use crate::tree::{EntryMetadata, open_no_symlinks};
 /// A copy back in progress. Every path in it is an absolute path on the host.
 pub(super) struct Transaction<'a> {
     pub(super) attempt: &'a Attempt<'a>,
-    /// What the host is expected to have. It starts as the state of the files when they were copied into the guest, and is updated as changes are applied.
+    /// What the host is expected to have. It starts as the state of the files when they were copied
+    /// into the guest, and is updated as changes are applied.
     pub(super) manifest: Manifest,
     pub(super) staging: Staging,
     /// The changes that are still to be applied.
@@ -33,7 +35,8 @@ pub(super) struct Transaction<'a> {
     pub(super) rejected: Vec<RejectedChange>,
     /// The files that both the guest and the host have removed.
     pub(super) removed_by_both: BTreeSet<PathBuf>,
-    /// The changes that must wait for the removal of an entry of another type, at their own path or above it.
+    /// The changes that must wait for the removal of an entry of another type, at their own path or
+    /// above it.
     pub(super) after_removals: BTreeSet<PathBuf>,
     pub(super) git_dirs: GitDirectories,
     pub(super) conflict_store: ConflictStore,
@@ -67,23 +70,36 @@ impl<'a> Transaction<'a> {
     /// Moves the change at `path` from the pending changes to the rejected ones.
     pub(super) fn reject(&mut self, path: &Path, conflict: Conflict) {
         if let Some((path, version)) = self.changes.remove_entry(path) {
-            self.rejected.push(RejectedChange { path, version, conflict });
+            self.rejected.push(RejectedChange {
+                path,
+                version,
+                conflict,
+            });
         }
     }
 
-    /// Opens the parent directory of `path`, and checks that it is still the very directory that the manifest records.
+    /// Opens the parent directory of `path`, and checks that it is still the very directory that
+    /// the manifest records.
     pub(super) fn locate<'p>(&self, path: &'p Path) -> Result<Location<'p>, Conflict> {
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Err(Conflict::ReadOnly) };
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+            return Err(Conflict::ReadOnly);
+        };
         let directory = match open_no_symlinks(parent, OFlags::PATH | OFlags::DIRECTORY) {
             Ok(directory) => directory,
-            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
+                ) =>
+            {
                 return Err(Conflict::ChangedOnHost);
             }
             Err(error) => return Err(Conflict::Io(error)),
         };
 
         // The parent of a tree's root is not in the manifest.
-        let current = EntryMetadata::from_stat(&rustix::fs::fstat(&directory).map_err(io::Error::from)?);
+        let current =
+            EntryMetadata::from_stat(&rustix::fs::fstat(&directory).map_err(io::Error::from)?);
         if !self.manifest.is_root(path) && !self.manifest.matches(parent, Some(current)) {
             return Err(Conflict::ChangedOnHost);
         }

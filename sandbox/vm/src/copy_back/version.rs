@@ -1,4 +1,5 @@
-//! The guest's version of one changed path, once it has been read from the guest. A file's content waits in a staging directory on the host.
+//! The guest's version of one changed path, once it has been read from the guest. A file's content
+//! waits in a staging directory on the host.
 
 use std::ffi::OsString;
 

@@ -1,4 +1,6 @@
-//! Answers the host's calls, in the guest's init. Each call arrives on its own stream of the channel, which is the multiplexed serial port. A call to run a command is relayed to the agent, weir's unprivileged process in the guest.
+//! Answers the host's calls, in the guest's init. Each call arrives on its own stream of the
+//! channel, which is the multiplexed serial port. A call to run a command is relayed to the agent,
+//! weir's unprivileged process in the guest.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -34,8 +36,17 @@ pub(super) struct CallHandler {
 }
 
 impl CallHandler {
-    pub(super) fn new(account: &GuestAccount, system_roots: Vec<u8>, limits: &Limits) -> CallHandler {
-        CallHandler { account: account.clone(), system_roots, trees: Mutex::default(), limits: limits.clone() }
+    pub(super) fn new(
+        account: &GuestAccount,
+        system_roots: Vec<u8>,
+        limits: &Limits,
+    ) -> CallHandler {
+        CallHandler {
+            account: account.clone(),
+            system_roots,
+            trees: Mutex::default(),
+            limits: limits.clone(),
+        }
     }
 
     /// Starts a task for each call, and returns when the channel has closed.
@@ -65,8 +76,13 @@ impl CallHandler {
 
     async fn relay_to_port(&self, port: u16, stream: ChannelStream) -> io::Result<()> {
         // Some servers that are told to listen on `localhost` bind only ::1.
-        let addresses: [SocketAddr; 2] = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
-        let server = TcpStream::connect(&addresses[..]).await.inspect_err(|_| stream.abort())?;
+        let addresses: [SocketAddr; 2] = [
+            (Ipv4Addr::LOCALHOST, port).into(),
+            (Ipv6Addr::LOCALHOST, port).into(),
+        ];
+        let server = TcpStream::connect(&addresses[..])
+            .await
+            .inspect_err(|_| stream.abort())?;
         server.set_nodelay(true)?;
         relay_tcp(stream, server, &self.limits).await
     }
@@ -78,7 +94,10 @@ impl CallHandler {
             // These calls have answers of their own.
             HostCall::Resolve(path) => return message::send(stream, &fs::canonicalize(path).ok()),
             HostCall::Repositories(path) => {
-                return message::send(stream, &lock(&self.trees).new_repositories_in(path.as_ref()));
+                return message::send(
+                    stream,
+                    &lock(&self.trees).new_repositories_in(path.as_ref()),
+                );
             }
             HostCall::Changes(tree) => {
                 return self.send_entries(tree.as_ref(), stream, |baseline, current, stream| {
@@ -94,30 +113,41 @@ impl CallHandler {
             // `serve` relays these, and never passes them here.
             HostCall::Agent | HostCall::Connect(_) => Err(message::malformed()),
             HostCall::Trust(pem) => self.add_trusted_roots(&pem),
-            HostCall::TrustBundle => {
-                message::receive(stream, &self.limits).and_then(|pem: String| self.add_trusted_roots(&pem))
-            }
+            HostCall::TrustBundle => message::receive(stream, &self.limits)
+                .and_then(|pem: String| self.add_trusted_roots(&pem)),
             HostCall::SetClock(now) => set_clock(now),
             HostCall::Sync => {
                 rustix::fs::sync();
                 Ok(())
             }
-            HostCall::CreateFile => {
-                message::receive(stream, &self.limits).and_then(|file| generated::create(file, &self.account))
+            HostCall::CreateFile => message::receive(stream, &self.limits)
+                .and_then(|file| generated::create(file, &self.account)),
+            HostCall::MakeDirectory(path) => {
+                root::create_user_directory(path.as_ref(), self.account.owner())
             }
-            HostCall::MakeDirectory(path) => root::create_user_directory(path.as_ref(), self.account.owner()),
             HostCall::MakeReadOnly(path) => make_read_only(path.as_ref()),
-            HostCall::Unpack(path) => {
-                lock(&self.trees).unpack(path.as_ref(), &mut *stream, self.account.owner(), &self.limits)
+            HostCall::Unpack(path) => lock(&self.trees).unpack(
+                path.as_ref(),
+                &mut *stream,
+                self.account.owner(),
+                &self.limits,
+            ),
+            HostCall::Substitute(path) => tree::unpack(
+                path.as_ref(),
+                &mut *stream,
+                self.account.owner(),
+                &self.limits,
+            ),
+            HostCall::TakeBaseline(path) => {
+                lock(&self.trees).take_baseline(path.as_ref(), &self.limits)
             }
-            HostCall::Substitute(path) => tree::unpack(path.as_ref(), &mut *stream, self.account.owner(), &self.limits),
-            HostCall::TakeBaseline(path) => lock(&self.trees).take_baseline(path.as_ref(), &self.limits),
             HostCall::SaveBaselines => lock(&self.trees).save_baselines(),
         };
         send_outcome(stream, outcome)
     }
 
-    /// Kills the user's processes and scans `tree`. If that succeeds, the outcome is followed by the entries that `send` writes.
+    /// Kills the user's processes and scans `tree`. If that succeeds, the outcome is followed by
+    /// the entries that `send` writes.
     fn send_entries(
         &self,
         tree: &Path,
@@ -135,11 +165,15 @@ impl CallHandler {
 
     /// Makes the guest trust the image's roots and the certificates in `pem`.
     fn add_trusted_roots(&self, pem: &str) -> io::Result<()> {
-        // The bundle is overwritten in place, because it is bind-mounted over the system's. It is not truncated first, because a program may be reading it.
+        // The bundle is overwritten in place, because it is bind-mounted over the system's. It is
+        // not truncated first, because a program may be reading it.
         let mut bundle_file = File::options().write(true).open(TRUST_BUNDLE)?;
         // Java's store needs no update after a resume, because the CA keeps its name and its key.
         if !Path::new(JAVA_TRUST_STORE).exists() {
-            fs::write(JAVA_TRUST_STORE, java_store(decode_bundle(&self.system_roots), pem)?)?;
+            fs::write(
+                JAVA_TRUST_STORE,
+                java_store(decode_bundle(&self.system_roots), pem)?,
+            )?;
         }
         let bundle = [&self.system_roots, &b"\n"[..], pem.as_bytes()].concat();
         bundle_file.write_all(&bundle)?;
@@ -153,11 +187,15 @@ fn send_outcome(stream: &mut BlockingStream, outcome: io::Result<()>) -> io::Res
 
 fn set_clock(now: SystemTime) -> io::Result<()> {
     let since_epoch = now.duration_since(UNIX_EPOCH).map_err(io::Error::other)?;
-    let time = Timespec { tv_sec: since_epoch.as_secs().cast_signed(), tv_nsec: since_epoch.subsec_nanos().into() };
+    let time = Timespec {
+        tv_sec: since_epoch.as_secs().cast_signed(),
+        tv_nsec: since_epoch.subsec_nanos().into(),
+    };
     Ok(rustix::time::clock_settime(ClockId::Realtime, time)?)
 }
 
-/// Mounts `path` read-only, so that a program sees its write fail. This is only a courtesy: the host rejects such changes itself.
+/// Mounts `path` read-only, so that a program sees its write fail. This is only a courtesy: the
+/// host rejects such changes itself.
 fn make_read_only(path: &Path) -> io::Result<()> {
     if path.exists() {
         rustix::mount::mount_bind(path, path)?;

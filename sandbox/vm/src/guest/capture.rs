@@ -1,6 +1,8 @@
 //! Captures the guest's outbound TCP connections with an eBPF socket-lookup (`sk_lookup`) program.
 //!
-//! The program steers every connection that is not for the guest itself to one listener, and the accepted socket keeps the address that the client asked for. The native sandbox needs seccomp for this job, but init is root in its own kernel.
+//! The program steers every connection that is not for the guest itself to one listener, and the
+//! accepted socket keeps the address that the client asked for. The native sandbox needs seccomp
+//! for this job, but init is root in its own kernel.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -49,7 +51,8 @@ const LABEL_IPV6: i16 = 9;
 const LABEL_CAPTURE: i16 = 17;
 const LABEL_PASS: i16 = 31;
 
-/// The verdict that lets the lookup go on, with the socket that the program assigned if it assigned one.
+/// The verdict that lets the lookup go on, with the socket that the program assigned if it assigned
+/// one.
 const SK_PASS: i32 = 1;
 
 /// Steers connections to `listener` for as long as the returned descriptor is open.
@@ -57,12 +60,15 @@ pub(super) fn steer_connections_to(listener: BorrowedFd<'_>) -> io::Result<Owned
     attach_socket_lookup(listener, assemble)
 }
 
-/// Assembles the program. `socket_map` is the descriptor of a map that holds the listener under the key 0.
+/// Assembles the program. `socket_map` is the descriptor of a map that holds the listener under the
+/// key 0.
 fn assemble(socket_map: i32) -> Vec<Instruction> {
-    // An instruction is an opcode, its two registers packed into one byte, an offset and an immediate value.
+    // An instruction is an opcode, its two registers packed into one byte, an offset and an
+    // immediate value.
     let registers = |destination: u8, source: u8| destination | source << 4;
     let load_field = |offset| Instruction(LOAD_WORD, registers(R2, CONTEXT), offset, 0);
-    let copy = |destination, source| Instruction(MOVE_REGISTER, registers(destination, source), 0, 0);
+    let copy =
+        |destination, source| Instruction(MOVE_REGISTER, registers(destination, source), 0, 0);
     let set = |destination, value| Instruction(MOVE_IMMEDIATE, destination, 0, value);
     let call = |helper| Instruction(CALL, 0, 0, helper);
     let if_field_is = |value, label| Instruction(JUMP_32_IF_EQUAL, R2, label, value);
@@ -74,12 +80,14 @@ fn assemble(socket_map: i32) -> Vec<Instruction> {
         if_field_is_not(libc::IPPROTO_TCP, LABEL_PASS),
         load_field(FAMILY),
         if_field_is_not(libc::AF_INET, LABEL_IPV6),
-        // The guest's own address and 127.0.0.0/8 are not captured. The address is in network order, so its first octet is the low byte.
+        // The guest's own address and 127.0.0.0/8 are not captured. The address is in network
+        // order, so its first octet is the low byte.
         load_field(LOCAL_IP4),
         if_field_is(i32::from_le_bytes(SANDBOX_ADDRESS.octets()), LABEL_PASS),
         Instruction(AND_32_IMMEDIATE, R2, 0, 0xff),
         if_field_is(127, LABEL_PASS),
-        // LABEL_IPV6: ::1 is not captured. For an IPv4 connection this field reads as zeros, so that falls through.
+        // LABEL_IPV6: ::1 is not captured. For an IPv4 connection this field reads as zeros, so
+        // that falls through.
         load_field(LOCAL_IP6),
         if_field_is_not(0, LABEL_CAPTURE),
         load_field(LOCAL_IP6 + 4),
@@ -88,11 +96,17 @@ fn assemble(socket_map: i32) -> Vec<Instruction> {
         if_field_is_not(0, LABEL_CAPTURE),
         load_field(LOCAL_IP6 + 12),
         if_field_is(i32::from_le_bytes([0, 0, 0, 1]), LABEL_PASS),
-        // LABEL_CAPTURE: look the listener up, with the key on the stack. Loading the map takes two instructions.
+        // LABEL_CAPTURE: look the listener up, with the key on the stack. Loading the map takes two
+        // instructions.
         Instruction(STORE_WORD_IMMEDIATE, FRAME_POINTER, -4, 0),
         copy(R2, FRAME_POINTER),
         Instruction(ADD_IMMEDIATE, R2, 0, -4),
-        Instruction(LOAD_DOUBLE_IMMEDIATE, registers(R1, PSEUDO_MAP_FD), 0, socket_map),
+        Instruction(
+            LOAD_DOUBLE_IMMEDIATE,
+            registers(R1, PSEUDO_MAP_FD),
+            0,
+            socket_map,
+        ),
         Instruction(0, 0, 0, 0),
         call(MAP_LOOKUP_ELEM),
         Instruction(JUMP_IF_EQUAL, R0, LABEL_PASS, 0),

@@ -1,6 +1,9 @@
-//! The guest's listeners for outbound traffic. The guest has no network device, so each TCP connection and each DNS query goes to the host on its own stream of the channel (the multiplexed serial port).
+//! The guest's listeners for outbound traffic. The guest has no network device, so each TCP
+//! connection and each DNS query goes to the host on its own stream of the channel (the multiplexed
+//! serial port).
 //!
-//! A connection to an outside address is *captured*: the kernel steers it to one local listener, whatever its destination.
+//! A connection to an outside address is *captured*: the kernel steers it to one local listener,
+//! whatever its destination.
 
 use std::future::poll_fn;
 use std::io;
@@ -32,13 +35,18 @@ use crate::connection::{GuestCaller, GuestConnection, GuestListener};
 /// The delay after a failed `accept`, which would otherwise fail again at once.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
-/// A function that finds the process behind a connection in the guest, given the client's address and the server's.
-pub type CallerLookup =
-    Arc<dyn Fn(SocketAddr, SocketAddr) -> Pin<Box<dyn Future<Output = GuestCaller> + Send>> + Send + Sync>;
+/// A function that finds the process behind a connection in the guest, given the client's address
+/// and the server's.
+pub type CallerLookup = Arc<
+    dyn Fn(SocketAddr, SocketAddr) -> Pin<Box<dyn Future<Output = GuestCaller> + Send>>
+        + Send
+        + Sync,
+>;
 
 /// The sockets through which traffic leaves the guest.
 pub(super) struct Egress {
-    /// The listener that captures every outside address, followed by those of the loopback ports that lead to the host.
+    /// The listener that captures every outside address, followed by those of the loopback ports
+    /// that lead to the host.
     capture_listeners: Vec<TcpListener>,
     proxy: TcpListener,
     dns_tcp: TcpListener,
@@ -46,13 +54,15 @@ pub(super) struct Egress {
     /// The eBPF link that steers connections to the capture listener for as long as it is open.
     _capture_link: OwnedFd,
     lookup_caller: CallerLookup,
-    /// Has a permit for each stream that the guest may open. Connections beyond that wait in the kernel's backlog.
+    /// Has a permit for each stream that the guest may open. Connections beyond that wait in the
+    /// kernel's backlog.
     stream_permits: Arc<Semaphore>,
     limits: Limits,
 }
 
 impl Egress {
-    /// Configures the loopback interface, and binds every listener. It must be called within a runtime.
+    /// Configures the loopback interface, and binds every listener. It must be called within a
+    /// runtime.
     pub(super) fn bind(
         make_lookup: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> CallerLookup,
         host_ports: &[u16],
@@ -77,7 +87,8 @@ impl Egress {
             SocketFlags::CLOEXEC,
             Some(netlink::SOCK_DIAG),
         )?;
-        let proc_dir = rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let proc_dir =
+            rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Egress {
             capture_listeners,
             proxy: listen(PROXY.into())?,
@@ -92,7 +103,8 @@ impl Egress {
 
     /// Forwards connections and DNS queries over `channel`, until the future is dropped.
     pub(super) async fn serve(&self, channel: &Channel) {
-        // A flood of queries waits in `queries`, where sockets take turns. Its own permits leave most streams to connections.
+        // A flood of queries waits in `queries`, where sockets take turns. Its own permits leave
+        // most streams to connections.
         let mut queries = FairUdpReceiver::new(&self.dns_udp, &self.limits);
         let query_permits = Arc::new(Semaphore::new(self.limits.size(GUEST_QUERIES)));
 
@@ -121,7 +133,13 @@ impl Egress {
                 continue;
             };
             let lookup_caller = Arc::clone(&self.lookup_caller);
-            let forward = forward_connection(channel.clone(), lookup_caller, listener, socket, self.limits.clone());
+            let forward = forward_connection(
+                channel.clone(),
+                lookup_caller,
+                listener,
+                socket,
+                self.limits.clone(),
+            );
             tokio::spawn(async move {
                 let _permit = stream_permit;
                 forward.await
@@ -132,7 +150,10 @@ impl Egress {
     /// Accepts a connection on whichever of the capture listeners has one.
     async fn accept_captured(&self) -> io::Result<(TcpStream, SocketAddr)> {
         poll_fn(|context| {
-            let mut polls = self.capture_listeners.iter().map(|listener| listener.poll_accept(context));
+            let mut polls = self
+                .capture_listeners
+                .iter()
+                .map(|listener| listener.poll_accept(context));
             polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
         })
         .await
@@ -147,13 +168,25 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(listener)
 }
 
-/// Sends one UDP query to the host in the framing of DNS over TCP, and returns the answer to `client` as a datagram.
-async fn forward_query(channel: Channel, socket: Arc<UdpSocket>, client: SocketAddr, query: Vec<u8>) -> io::Result<()> {
-    let header =
-        GuestConnection { listener: GuestListener::Dns, client, server: DNS.into(), caller: GuestCaller::default() };
+/// Sends one UDP query to the host in the framing of DNS over TCP, and returns the answer to
+/// `client` as a datagram.
+async fn forward_query(
+    channel: Channel,
+    socket: Arc<UdpSocket>,
+    client: SocketAddr,
+    query: Vec<u8>,
+) -> io::Result<()> {
+    let header = GuestConnection {
+        listener: GuestListener::Dns,
+        client,
+        server: DNS.into(),
+        caller: GuestCaller::default(),
+    };
     let mut stream = channel.open(&serde_json::to_vec(&header)?).await?;
     let length = u16::try_from(query.len()).map_err(io::Error::other)?;
-    stream.write_all(&[&length.to_be_bytes()[..], &query].concat()).await?;
+    stream
+        .write_all(&[&length.to_be_bytes()[..], &query].concat())
+        .await?;
 
     let mut answer = vec![0; stream.read_u16().await?.into()];
     stream.read_exact(&mut answer).await?;
@@ -173,7 +206,9 @@ async fn forward_connection(
     let client = unmap_ipv4(socket.peer_addr()?);
     let server = unmap_ipv4(socket.local_addr()?);
     // A program that connects to the capture listener itself has no original destination.
-    if server.port() == CAPTURE_PORT && (server.ip().is_loopback() || server.ip() == SANDBOX_ADDRESS) {
+    if server.port() == CAPTURE_PORT
+        && (server.ip().is_loopback() || server.ip() == SANDBOX_ADDRESS)
+    {
         return Ok(());
     }
     socket.set_nodelay(true)?;
@@ -182,12 +217,25 @@ async fn forward_connection(
         GuestListener::Dns => GuestCaller::default(),
         GuestListener::Captured | GuestListener::Proxy => lookup_caller(client, server).await,
     };
-    // The agent, which starts the user's commands, is weir itself. So it and its ancestors must not give their descendants any rights under the policy.
-    if let Some(agent) = caller.programs.iter().position(|program| program.path.starts_with(WEIR_DIRECTORY)) {
+    // The agent, which starts the user's commands, is weir itself. So it and its ancestors must not
+    // give their descendants any rights under the policy.
+    if let Some(agent) = caller
+        .programs
+        .iter()
+        .position(|program| program.path.starts_with(WEIR_DIRECTORY))
+    {
         caller.programs.truncate(agent);
     }
 
-    let header = encode_header(GuestConnection { listener, client, server, caller }, limits.size(FRAME_BYTES));
+    let header = encode_header(
+        GuestConnection {
+            listener,
+            client,
+            server,
+            caller,
+        },
+        limits.size(FRAME_BYTES),
+    );
     match channel.open(&header).await {
         Ok(stream) => relay_tcp(stream, socket, &limits).await,
         // Closing with a zero linger resets the connection.
@@ -195,7 +243,8 @@ async fn forward_connection(
     }
 }
 
-/// Encodes a stream's header, dropping the most distant ancestors until it fits and every path in it is UTF-8.
+/// Encodes a stream's header, dropping the most distant ancestors until it fits and every path in
+/// it is UTF-8.
 ///
 /// Dropping an ancestor can only take rights away from the caller.
 fn encode_header(mut connection: GuestConnection, max_bytes: usize) -> Vec<u8> {

@@ -16,11 +16,10 @@ use crate::message::GeneratedFile;
 pub(super) fn create(file: GeneratedFile, account: &GuestAccount) -> io::Result<()> {
     match file {
         // The image or a copied tree may already have something at the path, which is then kept.
-        GeneratedFile::Link { path, .. } | GeneratedFile::InHome { path, merge: false, .. }
-            if Path::new(&path).symlink_metadata().is_ok() =>
-        {
-            Ok(())
-        }
+        GeneratedFile::Link { path, .. }
+        | GeneratedFile::InHome {
+            path, merge: false, ..
+        } if Path::new(&path).symlink_metadata().is_ok() => Ok(()),
         GeneratedFile::Link { path, target } => {
             create_parent(path.as_ref())?;
             symlink(target, path)
@@ -32,7 +31,10 @@ pub(super) fn create(file: GeneratedFile, account: &GuestAccount) -> io::Result<
         GeneratedFile::InHome { path, text, .. } => {
             write_home_file(path.as_ref(), &text, HOME_FILE_BYTES.row().ceiling)?;
             // Init is root, so the file and the directories above it must be given to the user.
-            for ancestor in Path::new(&path).ancestors().take_while(|ancestor| ancestor.starts_with(&account.home)) {
+            for ancestor in Path::new(&path)
+                .ancestors()
+                .take_while(|ancestor| ancestor.starts_with(&account.home))
+            {
                 lchown(ancestor, Some(account.uid), Some(account.gid))?;
             }
             Ok(())

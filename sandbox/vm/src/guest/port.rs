@@ -1,4 +1,5 @@
-//! The guest's end of the virtio serial port, which carries all traffic between the guest and the host.
+//! The guest's end of the virtio serial port, which carries all traffic between the guest and the
+//! host.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -12,7 +13,9 @@ pub(super) const DEVICE_POLL_INTERVAL: Duration = Duration::from_millis(5);
 pub(super) fn open() -> File {
     loop {
         let devices = fs::read_dir("/dev").into_iter().flatten().flatten();
-        for device in devices.filter(|device| device.file_name().as_encoded_bytes().starts_with(b"vport")) {
+        for device in
+            devices.filter(|device| device.file_name().as_encoded_bytes().starts_with(b"vport"))
+        {
             if let Ok(port) = File::options().read(true).write(true).open(device.path()) {
                 return port;
             }
@@ -23,7 +26,8 @@ pub(super) fn open() -> File {
 
 /// Reads from the port, and retries at end-of-file.
 ///
-/// A port reads as ended until the driver has learned that the host is connected. A real end never comes, because the host kills the guest first.
+/// A port reads as ended until the driver has learned that the host is connected. A real end never
+/// comes, because the host kills the guest first.
 pub(super) struct PortReader(pub(super) File);
 
 impl Read for PortReader {

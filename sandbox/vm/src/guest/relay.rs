@@ -10,7 +10,11 @@ use weir_limits::vm::FRAME_BYTES;
 use crate::channel::ChannelStream;
 
 /// Relays to a TCP connection. A failure on either side resets the other.
-pub(super) async fn relay_tcp(stream: ChannelStream, mut socket: TcpStream, limits: &Limits) -> io::Result<()> {
+pub(super) async fn relay_tcp(
+    stream: ChannelStream,
+    mut socket: TcpStream,
+    limits: &Limits,
+) -> io::Result<()> {
     let (reader, writer) = socket.split();
     if relay(stream, reader, writer, limits).await.is_err() {
         // Closing with a zero linger sends a TCP reset.
@@ -19,7 +23,8 @@ pub(super) async fn relay_tcp(stream: ChannelStream, mut socket: TcpStream, limi
     Ok(())
 }
 
-/// Relays to the two halves of a socket until the host drops the stream. After an error, the stream is reset.
+/// Relays to the two halves of a socket until the host drops the stream. After an error, the stream
+/// is reset.
 pub(super) async fn relay(
     stream: ChannelStream,
     socket_reader: impl AsyncRead + Unpin,
@@ -28,15 +33,24 @@ pub(super) async fn relay(
 ) -> io::Result<()> {
     let buffer_bytes = limits.size(FRAME_BYTES);
     let host_to_guest = async {
-        tokio::io::copy_buf(&mut BufReader::with_capacity(buffer_bytes, stream.clone()), &mut socket_writer).await?;
+        tokio::io::copy_buf(
+            &mut BufReader::with_capacity(buffer_bytes, stream.clone()),
+            &mut socket_writer,
+        )
+        .await?;
         socket_writer.shutdown().await?;
         stream.peer_closed().await;
         Ok(())
     };
     let guest_to_host = async {
         let mut stream = stream.clone();
-        let copied = tokio::io::copy_buf(&mut BufReader::with_capacity(buffer_bytes, socket_reader), &mut stream).await;
-        // A broken pipe means that the host has stopped reading. What it had already sent must still be delivered.
+        let copied = tokio::io::copy_buf(
+            &mut BufReader::with_capacity(buffer_bytes, socket_reader),
+            &mut stream,
+        )
+        .await;
+        // A broken pipe means that the host has stopped reading. What it had already sent must
+        // still be delivered.
         if let Err(error) = copied
             && error.kind() != io::ErrorKind::BrokenPipe
         {

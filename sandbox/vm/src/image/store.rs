@@ -31,7 +31,9 @@ impl ImageStore {
 
     /// Returns the store in `state_dir`, without touching the disk.
     pub fn new(state_dir: &Path) -> ImageStore {
-        ImageStore { directory: state_dir.join("images") }
+        ImageStore {
+            directory: state_dir.join("images"),
+        }
     }
 
     /// Opens the image with this name.
@@ -41,12 +43,26 @@ impl ImageStore {
 
     /// Lists the usable images, sorted by name.
     pub fn list(&self) -> Vec<ImageSummary> {
-        let Ok(entries) = fs::read_dir(&self.directory) else { return Vec::new() };
+        let Ok(entries) = fs::read_dir(&self.directory) else {
+            return Vec::new();
+        };
         let mut summaries = Vec::new();
-        for name in entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()) {
-            let Ok(image) = self.open(&name) else { continue };
-            let bytes = image.root.metadata().map_or(0, |metadata| metadata.blocks() * STAT_BLOCK_BYTES);
-            summaries.push(ImageSummary { name, digest: image.digest, bytes });
+        for name in entries
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+        {
+            let Ok(image) = self.open(&name) else {
+                continue;
+            };
+            let bytes = image
+                .root
+                .metadata()
+                .map_or(0, |metadata| metadata.blocks() * STAT_BLOCK_BYTES);
+            summaries.push(ImageSummary {
+                name,
+                digest: image.digest,
+                bytes,
+            });
         }
         summaries.sort_by(|a, b| a.name.cmp(&b.name));
         summaries
@@ -56,7 +72,9 @@ impl ImageStore {
     pub fn remove(&self, name: &str) -> Result<(), VmError> {
         let path = self.image_path(name)?;
         match fs::remove_dir_all(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(VmError::UnknownImage(name.into())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(VmError::UnknownImage(name.into()))
+            }
             removed => removed.context_at("remove", &path),
         }
     }
@@ -65,7 +83,13 @@ impl ImageStore {
     pub(super) fn image_path(&self, name: &str) -> Result<PathBuf, VmError> {
         let is_valid = name.len() <= MAX_NAME_BYTES
             && name.starts_with(|first: char| first.is_ascii_alphabetic())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        if is_valid { Ok(self.directory.join(name)) } else { Err(VmError::InvalidImageName(name.into())) }
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        if is_valid {
+            Ok(self.directory.join(name))
+        } else {
+            Err(VmError::InvalidImageName(name.into()))
+        }
     }
 }

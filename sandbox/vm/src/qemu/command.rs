@@ -17,7 +17,8 @@ use crate::image::Image;
 use crate::initramfs::Initramfs;
 use crate::tools::QEMU;
 
-/// With `panic=-1` and QEMU's `-no-reboot`, a kernel panic ends QEMU at once. The options after it skip checks that are slow or that misfire under emulation.
+/// With `panic=-1` and QEMU's `-no-reboot`, a kernel panic ends QEMU at once. The options after it
+/// skip checks that are slow or that misfire under emulation.
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 no_timer_check \
                               cryptomgr.notests tsc=reliable nosoftlockup";
 
@@ -55,20 +56,38 @@ struct QemuSockets {
 
 impl QemuCommand<'_> {
     /// Starts QEMU. Its guest stays paused until the monitor is told to continue.
-    pub(crate) fn spawn(&self, memory: InitialMemory<'_>, limits: &Limits) -> Result<SpawnedQemu, VmError> {
+    pub(crate) fn spawn(
+        &self,
+        memory: InitialMemory<'_>,
+        limits: &Limits,
+    ) -> Result<SpawnedQemu, VmError> {
         let program = QEMU.find()?;
-        self.spawn_program(&program, memory, limits).context_at("start", &program)
+        self.spawn_program(&program, memory, limits)
+            .context_at("start", &program)
     }
 
-    fn spawn_program(&self, program: &Path, memory: InitialMemory<'_>, limits: &Limits) -> io::Result<SpawnedQemu> {
+    fn spawn_program(
+        &self,
+        program: &Path,
+        memory: InitialMemory<'_>,
+        limits: &Limits,
+    ) -> io::Result<SpawnedQemu> {
         let (monitor_socket, qemu_monitor) = UnixStream::pair()?;
         let (events_socket, qemu_events) = UnixStream::pair()?;
         let (port, qemu_port) = UnixStream::pair()?;
-        let sockets = QemuSockets { monitor: qemu_monitor, events: qemu_events, port: qemu_port };
+        let sockets = QemuSockets {
+            monitor: qemu_monitor,
+            events: qemu_events,
+            port: qemu_port,
+        };
         let (output_reader, output_writer) = io::pipe()?;
 
         let readable = [self.image.root.as_fd(), self.image.kernel.as_fd()];
-        let access = JailAccess { readable: &readable, writable: self.disk.as_fd(), kvm: self.hardware.kvm };
+        let access = JailAccess {
+            readable: &readable,
+            writable: self.disk.as_fd(),
+            kvm: self.hardware.kvm,
+        };
         let command = jailed_command(program, &self.arguments(memory, &sockets), &access)?;
 
         let mut inherited = vec![
@@ -85,13 +104,26 @@ impl QemuCommand<'_> {
 
         let spawn = move || command.spawn(&inherited, output_writer.as_fd());
         let process = QemuProcess::start(spawn, output_reader, events_socket, limits)?;
-        Ok(SpawnedQemu { process, monitor_socket, port })
+        Ok(SpawnedQemu {
+            process,
+            monitor_socket,
+            port,
+        })
     }
 
-    /// Returns QEMU's arguments. Files are named by descriptor, so QEMU never parses a user's path as a list of options.
+    /// Returns QEMU's arguments. Files are named by descriptor, so QEMU never parses a user's path
+    /// as a list of options.
     fn arguments(&self, memory: InitialMemory<'_>, sockets: &QemuSockets) -> Vec<String> {
-        let Hardware { mebibytes, cpus, kvm } = self.hardware;
-        let accelerator = if kvm { "kvm -cpu host" } else { "tcg,tb-size=256 -cpu max,la57=off" };
+        let Hardware {
+            mebibytes,
+            cpus,
+            kvm,
+        } = self.hardware;
+        let accelerator = if kvm {
+            "kvm -cpu host"
+        } else {
+            "tcg,tb-size=256 -cpu max,la57=off"
+        };
         let machine = match memory {
             InitialMemory::Boot(_) => "q35",
             InitialMemory::Restore { machine_type } => machine_type,
@@ -126,8 +158,14 @@ impl QemuCommand<'_> {
             InitialMemory::Boot(initramfs) => {
                 let init = &initramfs.weir_command[0];
                 let init_arguments = initramfs.weir_command[1..].join(" ");
-                let kernel_line = format!("{KERNEL_OPTIONS} rdinit={init} -- {init_arguments} {INIT_ARGUMENT}");
-                arguments.extend(["-initrd".into(), fd_path(&initramfs.file), "-append".into(), kernel_line]);
+                let kernel_line =
+                    format!("{KERNEL_OPTIONS} rdinit={init} -- {init_arguments} {INIT_ARGUMENT}");
+                arguments.extend([
+                    "-initrd".into(),
+                    fd_path(&initramfs.file),
+                    "-append".into(),
+                    kernel_line,
+                ]);
             }
         }
         arguments

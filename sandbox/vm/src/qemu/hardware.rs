@@ -13,7 +13,8 @@ pub(super) const KVM_DEVICE: &str = "/dev/kvm";
 
 pub(crate) const MEBIBYTE: u64 = 1 << 20;
 
-/// The memory needed for the kernel, for two copies of the initramfs while it is unpacked, and for an interpreter.
+/// The memory needed for the kernel, for two copies of the initramfs while it is unpacked, and for
+/// an interpreter.
 const MIN_MEBIBYTES: u64 = 256;
 
 /// The size of a VM and its accelerator. It is stored in a snapshot's header.
@@ -31,7 +32,11 @@ impl Hardware {
         if mebibytes < MIN_MEBIBYTES {
             return Err(VmError::TooLittleMemory(MIN_MEBIBYTES));
         }
-        Ok(Hardware { mebibytes, cpus: limits.get(CPUS), kvm: kvm_unavailable_reason().is_none() })
+        Ok(Hardware {
+            mebibytes,
+            cpus: limits.get(CPUS),
+            kvm: kvm_unavailable_reason().is_none(),
+        })
     }
 }
 
@@ -43,9 +48,13 @@ pub(crate) fn kvm_unavailable_reason() -> Option<String> {
     if let Err(error) = File::options().read(true).write(true).open(KVM_DEVICE) {
         return Some(format!("{KVM_DEVICE}: {error}"));
     }
-    // A KVM without hardware virtualization opens like any other, and then hangs an ordinary guest kernel.
+    // A KVM without hardware virtualization opens like any other, and then hangs an ordinary guest
+    // kernel.
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    if !cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm") {
+    if !cpuinfo
+        .split_whitespace()
+        .any(|flag| flag == "vmx" || flag == "svm")
+    {
         return Some("the processor offers neither VT-x nor AMD-V".into());
     }
     None

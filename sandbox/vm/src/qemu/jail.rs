@@ -1,6 +1,8 @@
 //! Confines QEMU, so that a guest that breaks into it gains little.
 //!
-//! QEMU gets its own user, PID, network and IPC namespaces, and no capabilities. Landlock lets it read only the system's software and its image, and write only its disk. A seccomp filter denies it sockets, and the changes to file attributes that Landlock does not cover.
+//! QEMU gets its own user, PID, network and IPC namespaces, and no capabilities. Landlock lets it
+//! read only the system's software and its image, and write only its disk. A seccomp filter denies
+//! it sockets, and the changes to file attributes that Landlock does not cover.
 
 use std::ffi::CString;
 use std::io;
@@ -9,14 +11,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use landlock::{
-    ABI, Access, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError,
+    ABI, Access, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetError,
 };
 use weir_native::seccomp;
 use weir_sys::spawn::JailedCommand;
 
 use super::hardware::KVM_DEVICE;
 
-/// The newest Landlock ABI that the rules know of. An older kernel enforces the part that it supports.
+/// The newest Landlock ABI that the rules know of. An older kernel enforces the part that it
+/// supports.
 const LANDLOCK_ABI: ABI = ABI::V9;
 
 /// The paths that QEMU may read, if they exist.
@@ -63,8 +67,14 @@ const DENIED_SYSCALLS: &[libc::c_long] = &[
 ];
 /// The older forms of those system calls, which newer architectures do not have.
 #[cfg(target_arch = "x86_64")]
-const DENIED_LEGACY_SYSCALLS: &[libc::c_long] =
-    &[libc::SYS_chmod, libc::SYS_chown, libc::SYS_lchown, libc::SYS_utime, libc::SYS_utimes, libc::SYS_futimesat];
+const DENIED_LEGACY_SYSCALLS: &[libc::c_long] = &[
+    libc::SYS_chmod,
+    libc::SYS_chown,
+    libc::SYS_lchown,
+    libc::SYS_utime,
+    libc::SYS_utimes,
+    libc::SYS_futimesat,
+];
 #[cfg(not(target_arch = "x86_64"))]
 const DENIED_LEGACY_SYSCALLS: &[libc::c_long] = &[];
 
@@ -83,11 +93,19 @@ pub(super) fn jailed_command(
     access: &JailAccess<'_>,
 ) -> io::Result<JailedCommand> {
     let program = program.canonicalize()?;
-    let Some(landlock_ruleset) = landlock_ruleset(&program, access).map_err(io::Error::other)? else {
-        return Err(io::Error::other("this kernel has no Landlock to confine it with"));
+    let Some(landlock_ruleset) = landlock_ruleset(&program, access).map_err(io::Error::other)?
+    else {
+        return Err(io::Error::other(
+            "this kernel has no Landlock to confine it with",
+        ));
     };
-    let argv = [program.as_os_str().as_bytes()].into_iter().chain(arguments.iter().map(String::as_bytes));
-    let denied_syscalls = DENIED_SYSCALLS.iter().chain(DENIED_LEGACY_SYSCALLS).copied();
+    let argv = [program.as_os_str().as_bytes()]
+        .into_iter()
+        .chain(arguments.iter().map(String::as_bytes));
+    let denied_syscalls = DENIED_SYSCALLS
+        .iter()
+        .chain(DENIED_LEGACY_SYSCALLS)
+        .copied();
     Ok(JailedCommand {
         arguments: argv.map(CString::new).collect::<Result<_, _>>()?,
         landlock_ruleset,
@@ -96,7 +114,10 @@ pub(super) fn jailed_command(
 }
 
 /// Builds the Landlock ruleset, or returns `None` if the kernel has no Landlock.
-fn landlock_ruleset(program: &Path, access: &JailAccess<'_>) -> Result<Option<OwnedFd>, RulesetError> {
+fn landlock_ruleset(
+    program: &Path,
+    access: &JailAccess<'_>,
+) -> Result<Option<OwnedFd>, RulesetError> {
     let read = AccessFs::from_read(LANDLOCK_ABI);
     let read_write = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev;
 
@@ -105,18 +126,27 @@ fn landlock_ruleset(program: &Path, access: &JailAccess<'_>) -> Result<Option<Ow
     path_rights.extend(READABLE_SYSTEM_PATHS.map(|path| (path.into(), read)));
     // The program is PREFIX/bin/NAME.
     if let Some(prefix) = program.ancestors().nth(2) {
-        path_rights.extend(READABLE_PREFIX_DIRECTORIES.map(|directory| (prefix.join(directory), read)));
+        path_rights
+            .extend(READABLE_PREFIX_DIRECTORIES.map(|directory| (prefix.join(directory), read)));
     }
     if access.kvm {
         path_rights.push((KVM_DEVICE.into(), read_write));
     }
 
-    let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK_ABI))?.create()?;
+    let mut ruleset = Ruleset::default()
+        .handle_access(AccessFs::from_all(LANDLOCK_ABI))?
+        .create()?;
     for (path, rights) in path_rights {
         // Most machines have only some of these paths.
-        let Ok(handle) = PathFd::new(&path) else { continue };
+        let Ok(handle) = PathFd::new(&path) else {
+            continue;
+        };
         // Landlock rejects a rule that gives a file the rights of a directory.
-        let rights = if path.is_dir() { rights } else { rights & AccessFs::from_file(LANDLOCK_ABI) };
+        let rights = if path.is_dir() {
+            rights
+        } else {
+            rights & AccessFs::from_file(LANDLOCK_ABI)
+        };
         ruleset = ruleset.add_rule(PathBeneath::new(handle, rights))?;
     }
     for file in access.readable {
@@ -134,7 +164,8 @@ mod tests {
 
     use super::*;
 
-    /// A Perl script that takes the place of a compromised QEMU. It prints the name of each operation that succeeds.
+    /// A Perl script that takes the place of a compromised QEMU. It prints the name of each
+    /// operation that succeeds.
     const PROBE: &str = r#"
         chdir $ARGV[0];
         sub try { print $_[0], " " if $_[1] }
@@ -170,11 +201,18 @@ mod tests {
             std::process::id().to_string(),
             other.as_raw_fd().to_string(),
         ];
-        let access = JailAccess { readable: &[image.as_fd()], writable: disk.as_fd(), kvm: false };
+        let access = JailAccess {
+            readable: &[image.as_fd()],
+            writable: disk.as_fd(),
+            kvm: false,
+        };
         let command = jailed_command(Path::new("/usr/bin/perl"), &arguments, &access).unwrap();
         let (output_reader, output_writer) = io::pipe().unwrap();
         let _child = command.spawn(&[], output_writer.as_fd()).unwrap();
         drop(output_writer);
-        assert_eq!(io::read_to_string(output_reader).unwrap(), "read-image read-disk write-disk ");
+        assert_eq!(
+            io::read_to_string(output_reader).unwrap(),
+            "read-image read-disk write-disk "
+        );
     }
 }

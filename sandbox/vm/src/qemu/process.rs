@@ -1,4 +1,5 @@
-//! A running QEMU process, and the evidence that explains its failure: the end of its console output, and any error on its disk.
+//! A running QEMU process, and the evidence that explains its failure: the end of its console
+//! output, and any error on its disk.
 
 use std::collections::VecDeque;
 use std::io::{self, PipeReader, Read};
@@ -29,7 +30,8 @@ pub(crate) struct QemuProcess {
 impl QemuProcess {
     /// Calls `spawn` on a new thread, which then reads `output` until QEMU exits.
     ///
-    /// QEMU's parent-death signal fires when the thread that spawned it ends, so that thread must last as long as QEMU does.
+    /// QEMU's parent-death signal fires when the thread that spawned it ends, so that thread must
+    /// last as long as QEMU does.
     pub(super) fn start(
         spawn: impl FnOnce() -> io::Result<ChildProcess> + Send + 'static,
         output: PipeReader,
@@ -40,10 +42,12 @@ impl QemuProcess {
         let thread_tail = Arc::clone(&console_tail);
         let max_bytes = limits.size(CONSOLE_BYTES);
         let (child_sender, child_receiver) = mpsc::sync_channel(1);
-        let console_thread = thread::Builder::new().name("weir-qemu".into()).spawn(move || {
-            let _ = child_sender.send(spawn());
-            keep_tail(output, &thread_tail, max_bytes);
-        })?;
+        let console_thread = thread::Builder::new()
+            .name("weir-qemu".into())
+            .spawn(move || {
+                let _ = child_sender.send(spawn());
+                keep_tail(output, &thread_tail, max_bytes);
+            })?;
 
         let child = child_receiver.recv().map_err(io::Error::other)??;
         Ok(QemuProcess {
@@ -55,20 +59,27 @@ impl QemuProcess {
         })
     }
 
-    /// Starts a thread that kills QEMU at the first error on the guest's disk. It must be called before the guest runs.
+    /// Starts a thread that kills QEMU at the first error on the guest's disk. It must be called
+    /// before the guest runs.
     ///
-    /// A guest that was told of a failed write would carry on, and later read zeros in place of its data. So QEMU is configured to pause the guest instead, which leaves the disk as a power failure would.
+    /// A guest that was told of a failed write would carry on, and later read zeros in place of its
+    /// data. So QEMU is configured to pause the guest instead, which leaves the disk as a power
+    /// failure would.
     pub(crate) fn watch_disk(&self, limits: &Limits) -> io::Result<()> {
         let mut events = Monitor::connect(self.events_socket.try_clone()?, limits)?;
         let child = Arc::downgrade(&self.child);
         let disk_failure = Arc::clone(&self.disk_failure);
-        thread::Builder::new().name("weir-disk".into()).spawn(move || {
-            let Ok(cause) = events.wait_for_disk_error() else { return };
-            disk_failure.get_or_init(|| cause);
-            if let Some(child) = child.upgrade() {
-                child.kill_and_wait();
-            }
-        })?;
+        thread::Builder::new()
+            .name("weir-disk".into())
+            .spawn(move || {
+                let Ok(cause) = events.wait_for_disk_error() else {
+                    return;
+                };
+                disk_failure.get_or_init(|| cause);
+                if let Some(child) = child.upgrade() {
+                    child.kill_and_wait();
+                }
+            })?;
         Ok(())
     }
 
@@ -77,7 +88,8 @@ impl QemuProcess {
         self.disk_failure.get().cloned().map(VmError::Disk)
     }
 
-    /// Kills QEMU, and waits until all of its output has been read. Returns its exit code if it had exited by itself.
+    /// Kills QEMU, and waits until all of its output has been read. Returns its exit code if it had
+    /// exited by itself.
     pub(crate) fn kill(&self) -> Option<i32> {
         let exit_code = self.child.kill_and_wait();
         if let Some(thread) = lock(&self.console_thread).take() {
@@ -86,7 +98,8 @@ impl QemuProcess {
         exit_code
     }
 
-    /// Kills QEMU, and returns the best explanation for `error`, which may be only a symptom of QEMU's own failure.
+    /// Kills QEMU, and returns the best explanation for `error`, which may be only a symptom of
+    /// QEMU's own failure.
     pub(crate) fn kill_and_diagnose(&self, error: VmError) -> VmError {
         let exit_code = self.kill();
         if let Some(failure) = self.disk_failure() {
@@ -94,10 +107,14 @@ impl QemuProcess {
         }
         let console = printable_text(&mut lock(&self.console_tail));
         if !console.is_empty() {
-            return VmError::Console { source: Box::new(error), console };
+            return VmError::Console {
+                source: Box::new(error),
+                console,
+            };
         }
         match exit_code {
-            // The child cannot print before `exec`, so it reports a failure there by exiting with the `errno`.
+            // The child cannot print before `exec`, so it reports a failure there by exiting with
+            // the `errno`.
             Some(errno @ 1..) => VmError::Operation {
                 action: "confine and start",
                 path: Some(QEMU.program.into()),
@@ -138,7 +155,11 @@ mod tests {
     fn only_the_tail_of_the_console_is_kept_and_it_is_sanitized() {
         let tail = Mutex::default();
         let max_bytes = Limits::default().size(CONSOLE_BYTES);
-        keep_tail(format!("{}\x1b[2J\r\nend", "x".repeat(100_000)).as_bytes(), &tail, max_bytes);
+        keep_tail(
+            format!("{}\x1b[2J\r\nend", "x".repeat(100_000)).as_bytes(),
+            &tail,
+            max_bytes,
+        );
         assert_eq!(lock(&tail).len(), max_bytes);
         assert!(printable_text(&mut lock(&tail)).ends_with("x\u{fffd}[2J\nend"));
     }

@@ -1,6 +1,7 @@
 //! A minimal blocking client for QMP, QEMU's monitor protocol.
 //!
-//! Each command and each reply is one line of JSON, and events may arrive between them. A guest may have compromised QEMU, so replies are bounded in size and time, and their text is sanitized.
+//! Each command and each reply is one line of JSON, and events may arrive between them. A guest may
+//! have compromised QEMU, so replies are bounded in size and time, and their text is sanitized.
 
 use std::io::{self, BufRead, BufReader, IoSlice, Read, Write};
 use std::mem::MaybeUninit;
@@ -21,7 +22,8 @@ use crate::{blocking, message};
 const MIGRATION_POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// The block size for copying a guest's memory. On its own, `io::copy` would move 8 KiB at a time.
 const MIGRATION_BUFFER_BYTES: usize = 256 * 1024;
-/// A migration bandwidth, in bytes a second, that is in effect unlimited. QEMU's default is meant to spare a network.
+/// A migration bandwidth, in bytes a second, that is in effect unlimited. QEMU's default is meant
+/// to spare a network.
 const UNLIMITED_BANDWIDTH: u64 = 1 << 40;
 
 /// A connection to one of QEMU's monitors.
@@ -35,7 +37,11 @@ impl Monitor {
     /// Performs the QMP handshake on `socket`.
     pub(crate) fn connect(socket: UnixStream, limits: &Limits) -> io::Result<Monitor> {
         set_timeouts(&socket, limits)?;
-        let mut monitor = Monitor { socket: BufReader::new(socket), limits: limits.clone(), last_command_id: 0 };
+        let mut monitor = Monitor {
+            socket: BufReader::new(socket),
+            limits: limits.clone(),
+            last_command_id: 0,
+        };
         monitor.execute("qmp_capabilities", json!({}))?;
         Ok(monitor)
     }
@@ -55,9 +61,15 @@ impl Monitor {
     /// Returns the versioned machine type, such as `pc-q35-7.2`.
     pub(crate) fn machine_type(&mut self) -> io::Result<String> {
         let class = self.execute("qom-get", json!({"path": "/machine", "property": "type"}))?;
-        let name = class.as_str().and_then(|class| class.strip_suffix("-machine")).ok_or_else(message::malformed)?;
+        let name = class
+            .as_str()
+            .and_then(|class| class.strip_suffix("-machine"))
+            .ok_or_else(message::malformed)?;
         // The name goes on a later command line, where a comma would begin an option.
-        if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte)) {
+        if !name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
+        {
             return Err(message::malformed());
         }
         Ok(name.to_owned())
@@ -65,42 +77,56 @@ impl Monitor {
 
     /// Writes the memory and device state of a paused guest to `snapshot`.
     pub(crate) fn save_memory(&mut self, snapshot: &mut impl Write) -> io::Result<()> {
-        self.execute("migrate-set-parameters", json!({"max-bandwidth": UNLIMITED_BANDWIDTH}))?;
-        // Nothing changes while the guest is paused, so each page is sent once, and twice the memory is a safe bound.
+        self.execute(
+            "migrate-set-parameters",
+            json!({"max-bandwidth": UNLIMITED_BANDWIDTH}),
+        )?;
+        // Nothing changes while the guest is paused, so each page is sent once, and twice the
+        // memory is a safe bound.
         let max_bytes = 2 * self.limits.get(MEMORY);
         let outgoing = self.start_migration("migrate")?;
         self.copy_migration_stream(outgoing.take(max_bytes), snapshot)?;
         self.wait_for_migration()
     }
 
-    /// Loads what [`Monitor::save_memory`] wrote, into a QEMU that was started with `-incoming defer`.
+    /// Loads what [`Monitor::save_memory`] wrote, into a QEMU that was started with
+    /// `-incoming defer`.
     pub(crate) fn load_memory(&mut self, snapshot: impl Read) -> io::Result<()> {
         let incoming = self.start_migration("migrate-incoming")?;
         self.copy_migration_stream(snapshot, incoming)?;
         self.wait_for_migration()
     }
 
-    /// Waits until QEMU has noticed that a migration was abandoned, if one was started. The guest may not run before that.
+    /// Waits until QEMU has noticed that a migration was abandoned, if one was started. The guest
+    /// may not run before that.
     pub(crate) fn wait_for_abandoned_migration(&mut self) -> io::Result<()> {
-        if self.execute("query-migrate", json!({}))?.get("status").is_some() {
+        if self
+            .execute("query-migrate", json!({}))?
+            .get("status")
+            .is_some()
+        {
             let _ = self.wait_for_migration();
         }
         Ok(())
     }
 
-    /// Waits, with no timeout, until a read or a write on one of the guest's disks fails. Returns the cause.
+    /// Waits, with no timeout, until a read or a write on one of the guest's disks fails. Returns
+    /// the cause.
     pub(super) fn wait_for_disk_error(&mut self) -> io::Result<String> {
         self.socket.get_ref().set_read_timeout(None)?;
         loop {
             let message = self.read_message()?;
             if message["event"] == "BLOCK_IO_ERROR" {
-                let reason = message["data"]["reason"].as_str().unwrap_or("QEMU gave no cause");
+                let reason = message["data"]["reason"]
+                    .as_str()
+                    .unwrap_or("QEMU gave no cause");
                 return Ok(weir_text::printable(reason));
             }
         }
     }
 
-    /// Starts a migration over a new socket pair, and returns the host's end. QEMU never gets access to the snapshot's file.
+    /// Starts a migration over a new socket pair, and returns the host's end. QEMU never gets
+    /// access to the snapshot's file.
     fn start_migration(&mut self, command: &str) -> io::Result<UnixStream> {
         let (host_end, qemu_end) = UnixStream::pair()?;
         self.execute_with_fds("getfd", json!({"fdname": "memory"}), &[qemu_end.as_fd()])?;
@@ -133,9 +159,17 @@ impl Monitor {
     }
 
     /// Sends a command, with at most one descriptor, and returns its result.
-    fn execute_with_fds(&mut self, command: &str, arguments: Value, fds: &[BorrowedFd<'_>]) -> io::Result<Value> {
+    fn execute_with_fds(
+        &mut self,
+        command: &str,
+        arguments: Value,
+        fds: &[BorrowedFd<'_>],
+    ) -> io::Result<Value> {
         self.last_command_id += 1;
-        let line = format!("{}\n", json!({"execute": command, "arguments": arguments, "id": self.last_command_id}));
+        let line = format!(
+            "{}\n",
+            json!({"execute": command, "arguments": arguments, "id": self.last_command_id})
+        );
         let mut control_space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut control_space);
         if !fds.is_empty() {
@@ -158,7 +192,10 @@ impl Monitor {
             if let Some(cause) = message["error"]["desc"].as_str() {
                 return Err(io::Error::other(weir_text::printable(cause)));
             }
-            return Ok(message.get_mut("return").map(Value::take).unwrap_or_default());
+            return Ok(message
+                .get_mut("return")
+                .map(Value::take)
+                .unwrap_or_default());
         }
         Err(blocking::timeout_error(&self.limits))
     }
@@ -166,11 +203,18 @@ impl Monitor {
     fn read_message(&mut self) -> io::Result<Value> {
         let mut line = Vec::new();
         let mut bounded = (&mut self.socket).take(self.limits.get(MESSAGE_BYTES) + 1);
-        let length = bounded.read_until(b'\n', &mut line).map_err(|error| name_timeout(error, &self.limits))?;
+        let length = bounded
+            .read_until(b'\n', &mut line)
+            .map_err(|error| name_timeout(error, &self.limits))?;
         if length == 0 {
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "QEMU has ended"));
+            return Err(io::Error::new(
+                io::ErrorKind::UnexpectedEof,
+                "QEMU has ended",
+            ));
         }
-        self.limits.check(MESSAGE_BYTES, length).map_err(io::Error::other)?;
+        self.limits
+            .check(MESSAGE_BYTES, length)
+            .map_err(io::Error::other)?;
         serde_json::from_slice(&line).map_err(|_| message::malformed())
     }
 }
@@ -180,7 +224,12 @@ fn set_timeouts(socket: &UnixStream, limits: &Limits) -> io::Result<()> {
     socket.set_write_timeout(Some(limits.time(ANSWER)))
 }
 
-/// Replaces a socket's timeout, which appears as `WouldBlock`, with an error that names `vm.answer_timeout`.
+/// Replaces a socket's timeout, which appears as `WouldBlock`, with an error that names
+/// `vm.answer_timeout`.
 fn name_timeout(error: io::Error, limits: &Limits) -> io::Error {
-    if error.kind() == io::ErrorKind::WouldBlock { blocking::timeout_error(limits) } else { error }
+    if error.kind() == io::ErrorKind::WouldBlock {
+        blocking::timeout_error(limits)
+    } else {
+        error
+    }
 }

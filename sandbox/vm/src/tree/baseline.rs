@@ -1,4 +1,5 @@
-//! A baseline is the state of a directory tree in a guest when the command began. The guest compares the tree with it to find the changes to send back to the host.
+//! A baseline is the state of a directory tree in a guest when the command began. The guest
+//! compares the tree with it to find the changes to send back to the host.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -10,7 +11,8 @@ use super::listing::{TreeListing, scan};
 use super::path_map;
 use super::stream::{send_changes, send_whole};
 
-/// The original listing of one tree in a guest. It is saved on the guest's disk, so that `weir recover` finds the same changes.
+/// The original listing of one tree in a guest. It is saved on the guest's disk, so that
+/// `weir recover` finds the same changes.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Baseline {
     root: PathBuf,
@@ -23,15 +25,27 @@ pub(crate) struct Baseline {
 
 impl Baseline {
     /// Records the current state of the tree at `root`.
-    pub(crate) fn take(root: PathBuf, tree_roots: Vec<PathBuf>, limits: &Limits) -> io::Result<Baseline> {
-        let mut baseline = Baseline { root, tree_roots, original: TreeListing::new() };
+    pub(crate) fn take(
+        root: PathBuf,
+        tree_roots: Vec<PathBuf>,
+        limits: &Limits,
+    ) -> io::Result<Baseline> {
+        let mut baseline = Baseline {
+            root,
+            tree_roots,
+            original: TreeListing::new(),
+        };
         baseline.original = baseline.scan(limits)?;
         Ok(baseline)
     }
 
     /// Lists the tree as it is now.
     pub(crate) fn scan(&self, limits: &Limits) -> io::Result<TreeListing> {
-        scan(&self.root, |path| self.tree_roots.iter().all(|root| root != path), limits)
+        scan(
+            &self.root,
+            |path| self.tree_roots.iter().all(|root| root != path),
+            limits,
+        )
     }
 
     /// Sends the differences between the baseline and `current`.

@@ -1,4 +1,5 @@
-//! Walks a directory tree that is copied between the host and a guest, and records the metadata of every entry, within the limits on a tree's size.
+//! Walks a directory tree that is copied between the host and a guest, and records the metadata of
+//! every entry, within the limits on a tree's size.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -21,16 +22,30 @@ pub(crate) type TreeListing = BTreeMap<PathBuf, EntryMetadata>;
 
 /// Lists the files, symbolic links and directories at and under `root`.
 ///
-/// `include` is given the full path of each entry below the root, and can exclude it with its contents. The scan fails if the tree exceeds `vm.tree_entries` or `resources.disk`.
-pub(crate) fn scan(root: &Path, include: impl Fn(&Path) -> bool, limits: &Limits) -> io::Result<TreeListing> {
-    let mut scanner = Scanner { listing: TreeListing::new(), unread_directories: Vec::new(), bytes: 0, limits };
+/// `include` is given the full path of each entry below the root, and can exclude it with its
+/// contents. The scan fails if the tree exceeds `vm.tree_entries` or `resources.disk`.
+pub(crate) fn scan(
+    root: &Path,
+    include: impl Fn(&Path) -> bool,
+    limits: &Limits,
+) -> io::Result<TreeListing> {
+    let mut scanner = Scanner {
+        listing: TreeListing::new(),
+        unread_directories: Vec::new(),
+        bytes: 0,
+        limits,
+    };
     if let Some(stat) = lstat_at(CWD, root.as_os_str())? {
         scanner.add(PathBuf::new(), &stat)?;
     }
 
     while let Some(parent) = scanner.unread_directories.pop() {
         let parent_path = join_relative(root, &parent);
-        let Some(directory) = skip_if_unreadable(open_no_symlinks(&parent_path, OFlags::DIRECTORY))? else { continue };
+        let Some(directory) =
+            skip_if_unreadable(open_no_symlinks(&parent_path, OFlags::DIRECTORY))?
+        else {
+            continue;
+        };
         for entry in Dir::read_from(&directory)? {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
@@ -65,9 +80,18 @@ impl Scanner<'_> {
         }
         self.listing.insert(path, metadata);
 
-        let allocated_bytes = stat.st_blocks.cast_unsigned().saturating_mul(STAT_BLOCK_BYTES);
-        self.bytes = self.bytes.saturating_add(metadata.size.min(allocated_bytes));
-        self.limits.check(TREE_ENTRIES, self.listing.len()).map_err(io::Error::other)?;
-        self.limits.check_within(DISK, self.bytes, self.limits.get(DISK)).map_err(io::Error::other)
+        let allocated_bytes = stat
+            .st_blocks
+            .cast_unsigned()
+            .saturating_mul(STAT_BLOCK_BYTES);
+        self.bytes = self
+            .bytes
+            .saturating_add(metadata.size.min(allocated_bytes));
+        self.limits
+            .check(TREE_ENTRIES, self.listing.len())
+            .map_err(io::Error::other)?;
+        self.limits
+            .check_within(DISK, self.bytes, self.limits.get(DISK))
+            .map_err(io::Error::other)
     }
 }

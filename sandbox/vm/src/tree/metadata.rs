@@ -1,4 +1,5 @@
-//! The metadata by which a change to a file, link or directory is detected, without reading its content. The host and the guest each record it for the files that are copied between them.
+//! The metadata by which a change to a file, link or directory is detected, without reading its
+//! content. The host and the guest each record it for the files that are copied between them.
 
 use std::ffi::OsStr;
 use std::io;
@@ -22,7 +23,9 @@ pub(super) type Timestamp = (i64, i64);
 
 /// The parts of an entry's `stat` that change whenever the entry may have changed.
 ///
-/// It is stored in a run's manifest and on the guest's disk, so its field names are a stored format. Unlike `weir_files::FileStamp`, it omits the device number, which may differ after a reboot.
+/// It is stored in a run's manifest and on the guest's disk, so its field names are a stored
+/// format. Unlike `weir_files::FileStamp`, it omits the device number, which may differ after a
+/// reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct EntryMetadata {
     pub(crate) kind: FileKind,
@@ -30,7 +33,8 @@ pub(crate) struct EntryMetadata {
     pub(crate) inode: u64,
     pub(super) size: u64,
     modified: Timestamp,
-    /// The inode's change time. It is omitted for a file with several hard links, because replacing one link changes it.
+    /// The inode's change time. It is omitted for a file with several hard links, because replacing
+    /// one link changes it.
     changed: Option<Timestamp>,
 }
 
@@ -53,7 +57,14 @@ impl EntryMetadata {
             _ => FileKind::Special,
         };
         let mode = stat.st_mode & PERMISSION_BITS;
-        let mut metadata = EntryMetadata { kind, mode, inode: stat.st_ino, size: 0, modified: (0, 0), changed: None };
+        let mut metadata = EntryMetadata {
+            kind,
+            mode,
+            inode: stat.st_ino,
+            size: 0,
+            modified: (0, 0),
+            changed: None,
+        };
 
         // A directory's size and times only reflect its entries, which have their own metadata.
         if kind != FileKind::Directory {
@@ -68,10 +79,13 @@ impl EntryMetadata {
 
     /// Reads the metadata of `name` in `directory`, or returns `None` if there is no such entry.
     pub(crate) fn read_at(directory: impl AsFd, name: &OsStr) -> io::Result<Option<EntryMetadata>> {
-        Ok(lstat_at(directory, name)?.as_ref().map(EntryMetadata::from_stat))
+        Ok(lstat_at(directory, name)?
+            .as_ref()
+            .map(EntryMetadata::from_stat))
     }
 
-    /// Reads the metadata of `path`, or returns `None` if it cannot be reached without following a symbolic link.
+    /// Reads the metadata of `path`, or returns `None` if it cannot be reached without following a
+    /// symbolic link.
     pub(crate) fn read(path: &Path) -> Option<EntryMetadata> {
         let handle = open_no_symlinks(path, OFlags::PATH | OFlags::NOFOLLOW).ok()?;
         let stat = rustix::fs::fstat(handle).ok()?;
@@ -88,7 +102,11 @@ impl EntryMetadata {
             return current.is_directory() && self.inode == current.inode;
         }
         // The change time is compared only if it was recorded.
-        let changed = if self.changed.is_some() { current.changed } else { None };
+        let changed = if self.changed.is_some() {
+            current.changed
+        } else {
+            None
+        };
         self == EntryMetadata { changed, ..current }
     }
 }

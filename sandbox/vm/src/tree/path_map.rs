@@ -1,4 +1,5 @@
-//! A serde adapter that stores a map from paths as a list of pairs, because JSON's keys must be UTF-8 and a path need not be.
+//! A serde adapter that stores a map from paths as a list of pairs, because JSON's keys must be
+//! UTF-8 and a path need not be.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -17,5 +18,8 @@ pub(crate) fn deserialize<'de, V: Deserialize<'de>, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<BTreeMap<PathBuf, V>, D::Error> {
     let pairs = Vec::<(OsString, V)>::deserialize(deserializer)?;
-    Ok(pairs.into_iter().map(|(path, value)| (path.into(), value)).collect())
+    Ok(pairs
+        .into_iter()
+        .map(|(path, value)| (path.into(), value))
+        .collect())
 }

@@ -35,7 +35,11 @@ pub(super) fn for_each_extent(
 }
 
 /// Writes one range of `file` to `writer`, and fails if the file ends before the range does.
-pub(super) fn copy_range(mut file: &File, range: Range<u64>, writer: &mut impl Write) -> io::Result<()> {
+pub(super) fn copy_range(
+    mut file: &File,
+    range: Range<u64>,
+    writer: &mut impl Write,
+) -> io::Result<()> {
     file.seek(SeekFrom::Start(range.start))?;
     let length = range.end - range.start;
     if io::copy(&mut file.take(length), writer)? < length {
@@ -53,7 +57,9 @@ pub(crate) fn copy(source: &File, mut destination: &File) -> io::Result<()> {
     })?;
     destination.set_len(metadata.len())?;
     // The copy is still good on a file system that does not store times.
-    let _ = metadata.modified().and_then(|time| destination.set_modified(time));
+    let _ = metadata
+        .modified()
+        .and_then(|time| destination.set_modified(time));
     Ok(())
 }
 
@@ -67,12 +73,15 @@ pub(crate) fn are_equal(left: &File, right: &File) -> io::Result<bool> {
     let mut is_equal = true;
     let mut left_block = vec![0; COMPARE_BLOCK_BYTES];
     let mut right_block = vec![0; COMPARE_BLOCK_BYTES];
-    // Only a range that is a hole in both files can be skipped, so the extents of both are compared.
+    // Only a range that is a hole in both files can be skipped, so the extents of both are
+    // compared.
     for file in [left, right] {
         for_each_extent(file, size, |range| {
             let mut offset = range.start;
             while is_equal && offset < range.end {
-                let length = usize::try_from(range.end - offset).unwrap_or(usize::MAX).min(COMPARE_BLOCK_BYTES);
+                let length = usize::try_from(range.end - offset)
+                    .unwrap_or(usize::MAX)
+                    .min(COMPARE_BLOCK_BYTES);
                 left.read_exact_at(&mut left_block[..length], offset)?;
                 right.read_exact_at(&mut right_block[..length], offset)?;
                 is_equal = left_block[..length] == right_block[..length];

@@ -1,6 +1,8 @@
-//! Creates, in a guest, the copy of one of the host's directory trees, from a stream of its entries.
+//! Creates, in a guest, the copy of one of the host's directory trees, from a stream of its
+//! entries.
 //!
-//! The sender is the host, and none of the user's programs is running yet, so this code need not guard against symbolic links as the host's code does.
+//! The sender is the host, and none of the user's programs is running yet, so this code need not
+//! guard against symbolic links as the host's code does.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
@@ -14,7 +16,12 @@ use super::stream::{Change, TreeEntry, TreeReader};
 use crate::account::Owner;
 
 /// Creates the tree at `root` for `owner`, replacing whatever the image has at the same paths.
-pub(crate) fn unpack(root: &Path, stream: impl Read, owner: Owner, limits: &Limits) -> io::Result<()> {
+pub(crate) fn unpack(
+    root: &Path,
+    stream: impl Read,
+    owner: Owner,
+    limits: &Limits,
+) -> io::Result<()> {
     let original_entries = 0;
     let mut reader = TreeReader::new(stream, original_entries, limits);
     let mut directory_modes = Vec::new();
@@ -26,14 +33,20 @@ pub(crate) fn unpack(root: &Path, stream: impl Read, owner: Owner, limits: &Limi
         }
     }
 
-    // Directories get their modes last, innermost first, because a mode may forbid filling the directory.
+    // Directories get their modes last, innermost first, because a mode may forbid filling the
+    // directory.
     for (path, mode) in directory_modes.into_iter().rev() {
         fs::set_permissions(path, Permissions::from_mode(mode))?;
     }
     Ok(())
 }
 
-fn create_entry(path: &Path, change: &Change, reader: &mut TreeReader<'_, impl Read>, owner: Owner) -> io::Result<()> {
+fn create_entry(
+    path: &Path,
+    change: &Change,
+    reader: &mut TreeReader<'_, impl Read>,
+    owner: Owner,
+) -> io::Result<()> {
     match path.symlink_metadata() {
         Ok(existing) if existing.is_dir() && matches!(change, Change::Directory { .. }) => {}
         Ok(existing) if existing.is_dir() => fs::remove_dir_all(path)?,

@@ -1,4 +1,5 @@
-//! These tests hash temporary files, and check the cache's limits and how it detects a replaced executable.
+//! These tests hash temporary files, and check the cache's limits and how it detects a replaced
+//! executable.
 
 use std::io::{Seek, Write};
 
@@ -14,13 +15,18 @@ fn file(contents: &str) -> File {
 }
 
 fn wait_for(hashes: &BinaryHashCache, hash: BinaryHash) -> HashedBinary {
-    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap();
     runtime.block_on(hash.wait(&hashes.limits)).unwrap()
 }
 
 /// Hashes a new file with these `contents`, as if it were the executable at `path`.
 fn hash_contents(hashes: &BinaryHashCache, path: &str, contents: &str) -> HashedBinary {
-    wait_for(hashes, hashes.get_or_start(path.into(), file(contents)).unwrap())
+    wait_for(
+        hashes,
+        hashes.get_or_start(path.into(), file(contents)).unwrap(),
+    )
 }
 
 #[test]
@@ -30,12 +36,18 @@ fn the_number_of_concurrent_hashes_is_bounded() {
     let hashes = BinaryHashCache::new(&Limits::default());
     let contents = "a".repeat(3_000_000);
     let large = file(&contents);
-    let start_large = || hashes.get_or_start("/large".into(), large.try_clone().unwrap()).unwrap();
+    let start_large = || {
+        hashes
+            .get_or_start("/large".into(), large.try_clone().unwrap())
+            .unwrap()
+    };
     let start_other = |number| hashes.get_or_start(format!("/{number}").into(), file(""));
 
     // Any number of connections from one program count as one job.
     let waiters: Vec<_> = (0..100).map(|_| start_large()).collect();
-    let _others: Vec<_> = (1..MAX_JOBS).map(|number| start_other(number).unwrap()).collect();
+    let _others: Vec<_> = (1..MAX_JOBS)
+        .map(|number| start_other(number).unwrap())
+        .collect();
     assert!(start_other(MAX_JOBS).is_none());
 
     let expected = weir_text::hex(aws_lc_rs::digest::digest(&SHA256, contents.as_bytes()));
@@ -53,14 +65,17 @@ fn a_new_hash_at_a_known_path_is_a_change() {
         &*hash_contents(&hashes, "/a", "abc").sha256,
         "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
     );
-    let changes = ["abc", "other", "other", "abc"].map(|contents| hash_contents(&hashes, "/a", contents).changed);
+    let changes = ["abc", "other", "other", "abc"]
+        .map(|contents| hash_contents(&hashes, "/a", contents).changed);
     assert_eq!(changes, [false, true, true, false]);
 }
 
 #[test]
 fn the_least_recently_used_program_is_evicted() {
     let mut settings = Settings::default();
-    settings.set(Layer::Operator, "identity.programs", "2").unwrap();
+    settings
+        .set(Layer::Operator, "identity.programs", "2")
+        .unwrap();
     let hashes = BinaryHashCache::new(&Limits::new(&settings));
 
     // `/c` evicts `/b`, whose new contents then count as a first use.
@@ -72,6 +87,10 @@ fn the_least_recently_used_program_is_evicted() {
         ("/a", "333", true),
         ("/b", "22", false),
     ] {
-        assert_eq!(hash_contents(&hashes, path, contents).changed, changed, "{path} with {contents}");
+        assert_eq!(
+            hash_contents(&hashes, path, contents).changed,
+            changed,
+            "{path} with {contents}"
+        );
     }
 }

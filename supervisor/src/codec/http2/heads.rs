@@ -1,4 +1,5 @@
-//! This module converts between the `http` crate's heads, which h2 uses, and the pipeline's `Request` and `Response`.
+//! This module converts between the `http` crate's heads, which h2 uses, and the pipeline's
+//! `Request` and `Response`.
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, COOKIE, HOST, TE};
@@ -47,7 +48,10 @@ fn build_request(
     }
     // HTTP/2 splits the Cookie header so that it compresses better, but HTTP/1 allows only one.
     if fields.get_all(COOKIE.as_str()).count() > 1 {
-        let cookies = fields.get_all(COOKIE.as_str()).collect::<Vec<_>>().join(&b"; "[..]);
+        let cookies = fields
+            .get_all(COOKIE.as_str())
+            .collect::<Vec<_>>()
+            .join(&b"; "[..]);
         fields.set(COOKIE.as_str(), &cookies)?;
     }
 
@@ -64,7 +68,8 @@ fn build_request(
     request.http2 = true;
     request.accepts_trailers = head.headers.contains_key(TE);
     if let Some(authority) = authority {
-        let authority = Authority::parse(authority.as_str(), Some(default_port(tls))).map_err(UrlError::from)?;
+        let authority = Authority::parse(authority.as_str(), Some(default_port(tls)))
+            .map_err(UrlError::from)?;
         request.absolute = Some(UrlOrigin { authority, tls });
     }
     Ok(request)
@@ -74,17 +79,29 @@ fn path_and_query(head: &http::request::Parts) -> &str {
     head.uri.path_and_query().map_or("", |path| path.as_str())
 }
 
-/// Returns the size of a head as `SETTINGS_MAX_HEADER_LIST_SIZE` counts it, which includes the pseudo-headers.
+/// Returns the size of a head as `SETTINGS_MAX_HEADER_LIST_SIZE` counts it, which includes the
+/// pseudo-headers.
 fn header_list_size(head: &http::request::Parts) -> usize {
     let pseudo_headers = [
         (":method", Some(head.method.as_str())),
         (":scheme", head.uri.scheme_str()),
-        (":authority", head.uri.authority().map(|authority| authority.as_str())),
+        (
+            ":authority",
+            head.uri.authority().map(|authority| authority.as_str()),
+        ),
         (":path", Some(path_and_query(head))),
     ];
-    let pseudo_sizes = pseudo_headers.into_iter().filter_map(|(name, value)| Some(name.len() + value?.len()));
-    let field_sizes = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
-    pseudo_sizes.chain(field_sizes).map(|size| size + FIELD_OVERHEAD_BYTES).sum()
+    let pseudo_sizes = pseudo_headers
+        .into_iter()
+        .filter_map(|(name, value)| Some(name.len() + value?.len()));
+    let field_sizes = head
+        .headers
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len());
+    pseudo_sizes
+        .chain(field_sizes)
+        .map(|size| size + FIELD_OVERHEAD_BYTES)
+        .sum()
 }
 
 /// Converts a request for sending to an upstream. Its Host header becomes the `:authority`.
@@ -96,11 +113,16 @@ pub(crate) fn encode_request(request: &Request, tls: bool) -> Result<http::Reque
 
     let mut head = http::Request::new(());
     *head.uri_mut() = uri.build().map_err(|_| HttpError::NotForHttp2)?;
-    *head.method_mut() = request.method.as_str().parse().map_err(|_| HttpError::NotForHttp2)?;
+    *head.method_mut() = request
+        .method
+        .as_str()
+        .parse()
+        .map_err(|_| HttpError::NotForHttp2)?;
     *head.headers_mut() = encode_fields(&request.fields, request.framing)?;
     head.headers_mut().remove(HOST);
     if request.accepts_trailers {
-        head.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
+        head.headers_mut()
+            .insert(TE, HeaderValue::from_static("trailers"));
     }
     Ok(head)
 }
@@ -126,7 +148,10 @@ pub(crate) fn decode_response(
 /// Converts a response for sending to a client.
 pub(super) fn encode_response(response: &Response) -> Result<http::Response<()>, HttpError> {
     let mut head = http::Response::new(());
-    *head.status_mut() = response.status.try_into().map_err(|_| HttpError::NotForHttp2)?;
+    *head.status_mut() = response
+        .status
+        .try_into()
+        .map_err(|_| HttpError::NotForHttp2)?;
     *head.headers_mut() = encode_fields(&response.fields, response.framing)?;
     Ok(head)
 }
@@ -142,13 +167,15 @@ pub(super) fn decode_fields(map: &HeaderMap, limits: &Limits) -> Result<Fields, 
     Ok(fields)
 }
 
-/// Converts headers or trailers for sending. The length that `framing` gives replaces any `Content-Length`.
+/// Converts headers or trailers for sending. The length that `framing` gives replaces any
+/// `Content-Length`.
 pub(super) fn encode_fields(fields: &Fields, framing: Framing) -> Result<HeaderMap, HttpError> {
     let mut map = HeaderMap::new();
     for (name, value) in fields.iter() {
         let name = HeaderName::from_bytes(name.as_bytes()).map_err(|_| HttpError::NotForHttp2)?;
         let value = HeaderValue::from_bytes(value).map_err(|_| HttpError::NotForHttp2)?;
-        map.try_append(name, value).map_err(|_| HttpError::NotForHttp2)?;
+        map.try_append(name, value)
+            .map_err(|_| HttpError::NotForHttp2)?;
     }
     match framing {
         Framing::None => {}

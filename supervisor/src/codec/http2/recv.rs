@@ -16,7 +16,8 @@ use super::send::SendHalf;
 use crate::body::{BodyFrame, BodySource, RequestBody};
 use crate::error::StreamError;
 
-/// Frames that have to wait are copied into blocks of this size, which is HTTP/2's default maximum frame size.
+/// Frames that have to wait are copied into blocks of this size, which is HTTP/2's default maximum
+/// frame size.
 pub(crate) const BACKLOG_BLOCK_BYTES: usize = 16 * 1024;
 
 /// The receiving half of a stream. The body's reader and [`RecvHalf::coalesce_during`] share it.
@@ -30,13 +31,20 @@ struct RecvQueue {
 
 impl RecvHalf {
     pub(crate) fn new(stream: RecvStream) -> Self {
-        Self(Mutex::new(RecvQueue { stream, backlog: VecDeque::new() }))
+        Self(Mutex::new(RecvQueue {
+            stream,
+            backlog: VecDeque::new(),
+        }))
     }
 
-    /// Runs `reader`, and copies the frames that it leaves unread into the backlog whenever it is blocked.
+    /// Runs `reader`, and copies the frames that it leaves unread into the backlog whenever it is
+    /// blocked.
     ///
     /// If they were left with h2, each frame of one byte could keep a whole read buffer alive.
-    pub(crate) fn coalesce_during<F: Future>(&self, mut reader: Pin<&mut F>) -> impl Future<Output = F::Output> {
+    pub(crate) fn coalesce_during<F: Future>(
+        &self,
+        mut reader: Pin<&mut F>,
+    ) -> impl Future<Output = F::Output> {
         poll_fn(move |cx| {
             let poll = reader.as_mut().poll(cx);
             if poll.is_pending() {
@@ -48,13 +56,17 @@ impl RecvHalf {
 }
 
 impl RecvQueue {
-    /// Moves all available data to the backlog. The end of the stream or an error stays with h2, which repeats it.
+    /// Moves all available data to the backlog. The end of the stream or an error stays with h2,
+    /// which repeats it.
     fn coalesce(&mut self, cx: &mut Context<'_>) {
         while let Poll::Ready(Some(Ok(data))) = self.stream.poll_data(cx) {
             let mut remaining = &data[..];
             while !remaining.is_empty() {
-                let partial_block = self.backlog.pop_back_if(|block| block.len() < BACKLOG_BLOCK_BYTES);
-                let mut block = partial_block.unwrap_or_else(|| Vec::with_capacity(BACKLOG_BLOCK_BYTES));
+                let partial_block = self
+                    .backlog
+                    .pop_back_if(|block| block.len() < BACKLOG_BLOCK_BYTES);
+                let mut block =
+                    partial_block.unwrap_or_else(|| Vec::with_capacity(BACKLOG_BLOCK_BYTES));
                 let length = remaining.len().min(BACKLOG_BLOCK_BYTES - block.len());
                 block.extend_from_slice(&remaining[..length]);
                 self.backlog.push_back(block);
@@ -64,7 +76,8 @@ impl RecvQueue {
     }
 }
 
-/// Reads a body from an HTTP/2 stream. A frame's flow-control window is released only when the next frame is requested.
+/// Reads a body from an HTTP/2 stream. A frame's flow-control window is released only when the next
+/// frame is requested.
 pub(crate) struct Http2Body<'a> {
     recv: &'a RecvHalf,
     limits: &'a Limits,
@@ -81,7 +94,12 @@ enum OwnedFrame {
 
 impl<'a> Http2Body<'a> {
     pub(crate) fn new(recv: &'a RecvHalf, limits: &'a Limits) -> Self {
-        Self { recv, limits, next: None, current: Bytes::new() }
+        Self {
+            recv,
+            limits,
+            next: None,
+            current: Bytes::new(),
+        }
     }
 
     /// Stores the next frame in `self.next`, unless one is already there.
@@ -107,7 +125,10 @@ impl<'a> Http2Body<'a> {
 impl BodySource for Http2Body<'_> {
     fn try_next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
         let consumed = std::mem::take(&mut self.current).len();
-        lock(&self.recv.0).stream.flow_control().release_capacity(consumed)?;
+        lock(&self.recv.0)
+            .stream
+            .flow_control()
+            .release_capacity(consumed)?;
 
         if let Poll::Ready(result) = self.poll_frame(&mut Context::from_waker(Waker::noop())) {
             result?;

@@ -1,7 +1,7 @@
 //! This module adapts the sending half of an HTTP/2 stream to [`BodySink`] and [`ResponseWriter`].
 //!
-//! h2 queues frames and writes them from the connection's task. Each queued frame carries its permits with it, so they
-//! are released only when h2 has written or discarded the frame.
+//! h2 queues frames and writes them from the connection's task. Each queued frame carries its
+//! permits with it, so they are released only when h2 has written or discarded the frame.
 
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
@@ -23,7 +23,8 @@ use crate::admission::streams::StreamPermit;
 use crate::body::{BodySink, ResponseWriter};
 use crate::error::StreamError;
 
-/// The sending half of a stream. The request's reader shares it with the writer, in order to see a reset by the peer.
+/// The sending half of a stream. The request's reader shares it with the writer, in order to see a
+/// reset by the peer.
 pub(crate) struct SendHalf(Mutex<SendState>);
 
 enum SendState {
@@ -46,7 +47,8 @@ impl SendHalf {
         Self(Mutex::new(SendState::after_head(stream, end_of_stream)))
     }
 
-    /// Resets the stream, so that the peer does not take what it has received for a complete message.
+    /// Resets the stream, so that the peer does not take what it has received for a complete
+    /// message.
     pub(crate) fn reset(&self) {
         match &mut *lock(&self.0) {
             SendState::AwaitingHead(respond) => respond.send_reset(Reason::INTERNAL_ERROR),
@@ -66,7 +68,11 @@ impl SendHalf {
 
 impl SendState {
     fn after_head(stream: SendStream<Bytes>, end_of_stream: bool) -> Self {
-        if end_of_stream { Self::Ended(stream) } else { Self::Open(stream) }
+        if end_of_stream {
+            Self::Ended(stream)
+        } else {
+            Self::Open(stream)
+        }
     }
 }
 
@@ -74,7 +80,8 @@ impl SendState {
 pub(crate) struct Http2Writer<'a> {
     send: &'a SendHalf,
     limits: &'a Limits,
-    /// Every queued frame shares this permit, so that a client's stream stays counted until its last frame is written.
+    /// Every queued frame shares this permit, so that a client's stream stays counted until its
+    /// last frame is written.
     stream_permit: Option<Arc<StreamPermit>>,
     /// This semaphore bounds the number of queued DATA frames.
     frame_permits: Arc<Semaphore>,
@@ -97,9 +104,19 @@ impl AsRef<[u8]> for QueuedBytes {
 
 impl<'a> Http2Writer<'a> {
     /// Creates a writer. `stream_permit` is `None` for a stream to an upstream.
-    pub(crate) fn new(send: &'a SendHalf, stream_permit: Option<StreamPermit>, limits: &'a Limits) -> Self {
+    pub(crate) fn new(
+        send: &'a SendHalf,
+        stream_permit: Option<StreamPermit>,
+        limits: &'a Limits,
+    ) -> Self {
         let frame_permits = Arc::new(Semaphore::new(limits.size(QUEUED_FRAMES)));
-        Self { send, limits, stream_permit: stream_permit.map(Arc::new), frame_permits, interim_bytes: 0 }
+        Self {
+            send,
+            limits,
+            stream_permit: stream_permit.map(Arc::new),
+            frame_permits,
+            interim_bytes: 0,
+        }
     }
 
     fn copy_with_permits(&self, bytes: &[u8], frame_permit: Option<OwnedSemaphorePermit>) -> Bytes {
@@ -110,11 +127,13 @@ impl<'a> Http2Writer<'a> {
         })
     }
 
-    /// Makes one header value carry the stream permit, for a stream that ends with headers and not with a DATA frame.
+    /// Makes one header value carry the stream permit, for a stream that ends with headers and not
+    /// with a DATA frame.
     fn attach_stream_permit(&self, headers: &mut HeaderMap) {
         if self.stream_permit.is_some()
             && let Some(value) = headers.values_mut().next()
-            && let Ok(with_permit) = HeaderValue::from_maybe_shared(self.copy_with_permits(value.as_bytes(), None))
+            && let Ok(with_permit) =
+                HeaderValue::from_maybe_shared(self.copy_with_permits(value.as_bytes(), None))
         {
             *value = with_permit;
             // HPACK does not index a sensitive value, so its table cannot keep the permit alive.
@@ -139,7 +158,10 @@ impl<'a> Http2Writer<'a> {
         }
         let length = data.len().min(stream.capacity());
         let end_of_stream = false;
-        stream.send_data(self.copy_with_permits(&data[..length], frame_permit.take()), end_of_stream)?;
+        stream.send_data(
+            self.copy_with_permits(&data[..length], frame_permit.take()),
+            end_of_stream,
+        )?;
         Poll::Ready(Ok(length))
     }
 }
@@ -150,11 +172,17 @@ impl BodySink for Http2Writer<'_> {
     async fn write(&mut self, mut data: &[u8]) -> Result<(), StreamError> {
         let deadline = Deadline::idle(self.limits, STALL);
         while !data.is_empty() {
-            let mut frame_permit = deadline.run(Arc::clone(&self.frame_permits).acquire_owned()).await?.ok();
-            let queued_frames = self.limits.size(QUEUED_FRAMES) - self.frame_permits.available_permits();
+            let mut frame_permit = deadline
+                .run(Arc::clone(&self.frame_permits).acquire_owned())
+                .await?
+                .ok();
+            let queued_frames =
+                self.limits.size(QUEUED_FRAMES) - self.frame_permits.available_permits();
             self.limits.observe(QUEUED_FRAMES, queued_frames as u64);
 
-            let sent = deadline.run(poll_fn(|cx| self.poll_send(cx, data, &mut frame_permit))).await??;
+            let sent = deadline
+                .run(poll_fn(|cx| self.poll_send(cx, data, &mut frame_permit)))
+                .await??;
             data = &data[sent..];
         }
         Ok(())
@@ -166,7 +194,9 @@ impl BodySink for Http2Writer<'_> {
     }
 
     async fn finish(&mut self, trailers: Option<&Fields>) -> Result<(), StreamError> {
-        let SendState::Open(stream) = &mut *lock(&self.send.0) else { return Ok(()) };
+        let SendState::Open(stream) = &mut *lock(&self.send.0) else {
+            return Ok(());
+        };
         match trailers {
             Some(trailers) => {
                 let mut trailers = encode_fields(trailers, Framing::None)?;
@@ -185,7 +215,8 @@ impl BodySink for Http2Writer<'_> {
 impl ResponseWriter for Http2Writer<'_> {
     async fn send_interim(&mut self, response: &Response) -> Result<(), StreamError> {
         self.interim_bytes += response.fields.heap_bytes();
-        // Interim responses are only hints, so those that do not fit in the send buffer are dropped.
+        // Interim responses are only hints, so those that do not fit in the send buffer are
+        // dropped.
         if self.limits.check(SEND_BUFFER, self.interim_bytes).is_ok()
             && let SendState::AwaitingHead(respond) = &mut *lock(&self.send.0)
         {
@@ -196,7 +227,9 @@ impl ResponseWriter for Http2Writer<'_> {
 
     fn start(&mut self, response: &Response) -> Result<(), StreamError> {
         let mut state = lock(&self.send.0);
-        let SendState::AwaitingHead(respond) = &mut *state else { return Ok(()) };
+        let SendState::AwaitingHead(respond) = &mut *state else {
+            return Ok(());
+        };
         let end_of_stream = response.framing.is_empty();
         let mut head = encode_response(response)?;
         if end_of_stream {
@@ -212,10 +245,14 @@ impl ResponseWriter for Http2Writer<'_> {
         Ok(())
     }
 
-    /// Waits until h2 has released every DATA frame, because a reset discards the frames that are still queued.
+    /// Waits until h2 has released every DATA frame, because a reset discards the frames that are
+    /// still queued.
     async fn drain(&mut self) -> Result<(), StreamError> {
         // The semaphore is never closed, so this cannot fail.
-        let _all_permits = self.frame_permits.acquire_many(value_u32(self.limits, QUEUED_FRAMES)).await;
+        let _all_permits = self
+            .frame_permits
+            .acquire_many(value_u32(self.limits, QUEUED_FRAMES))
+            .await;
         Ok(())
     }
 }

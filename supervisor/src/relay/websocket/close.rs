@@ -1,4 +1,5 @@
-//! This module chooses the close code for an error, and closes the two sides of a WebSocket session.
+//! This module chooses the close code for an error, and closes the two sides of a WebSocket
+//! session.
 
 use weir_credentials::CredentialError;
 use weir_l7::websocket::{CloseCode, FrameError};
@@ -9,9 +10,10 @@ use weir_net::BufferedStream;
 use crate::error::{ErrorKind, StreamError};
 use crate::relay::direction::Direction;
 
-/// This is the only protocol error that is detected in the server's frames. It is detected at a frame boundary, so both
-/// peers can be sent a close frame.
-pub(super) const RESERVED_OPCODE: ErrorKind = ErrorKind::Upstream(StreamError::Frame(FrameError::Opcode));
+/// This is the only protocol error that is detected in the server's frames. It is detected at a
+/// frame boundary, so both peers can be sent a close frame.
+pub(super) const RESERVED_OPCODE: ErrorKind =
+    ErrorKind::Upstream(StreamError::Frame(FrameError::Opcode));
 
 /// Says how the connection to one peer is ended.
 #[derive(Clone, Copy)]
@@ -37,7 +39,8 @@ pub(super) async fn shut_down(
 }
 
 impl Shutdown {
-    /// Ends the connection to the peer that `direction` writes to. A frame to the server has to be masked.
+    /// Ends the connection to the peer that `direction` writes to. A frame to the server has to be
+    /// masked.
     async fn apply(self, mut stream: BufferedStream, direction: Direction) {
         let to_server = matches!(direction, Direction::ClientToUpstream);
         match self {
@@ -51,14 +54,19 @@ impl Shutdown {
     }
 }
 
-/// Returns the close code that the peers are sent for an error, or `None` if no close frame can be sent.
+/// Returns the close code that the peers are sent for an error, or `None` if no close frame can be
+/// sent.
 pub(super) fn close_code(error: ErrorKind) -> Option<CloseCode> {
     let limit = error.exceeded().map(|exceeded| exceeded.limit());
     let code = match error {
-        ErrorKind::Overloaded(_) | ErrorKind::Middleware(ChainErrorKind::Overloaded(_)) => CloseCode::TryAgainLater,
+        ErrorKind::Overloaded(_) | ErrorKind::Middleware(ChainErrorKind::Overloaded(_)) => {
+            CloseCode::TryAgainLater
+        }
         ErrorKind::Credentials(CredentialError::Limit(_)) => CloseCode::MessageTooBig,
         ErrorKind::Revoked(_) => CloseCode::ServiceRestart,
-        ErrorKind::Policy(_) | ErrorKind::Middleware(_) | ErrorKind::Credentials(_) => CloseCode::PolicyViolation,
+        ErrorKind::Policy(_) | ErrorKind::Middleware(_) | ErrorKind::Credentials(_) => {
+            CloseCode::PolicyViolation
+        }
         _ if limit == Some(TEXT_BYTES) => CloseCode::MessageTooBig,
         _ if limit == Some(ASSEMBLY_IDLE) || limit == Some(ASSEMBLY_TOTAL) => CloseCode::Protocol,
         ErrorKind::Client(StreamError::Frame(FrameError::Truncated)) => return None,

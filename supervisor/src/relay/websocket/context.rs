@@ -1,4 +1,5 @@
-//! This module defines the state that the two directions of an inspected WebSocket session share. A session is inspected when rules, middleware or secrets apply to its messages.
+//! This module defines the state that the two directions of an inspected WebSocket session share. A
+//! session is inspected when rules, middleware or secrets apply to its messages.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -54,20 +55,37 @@ impl<'a> RelayContext<'a> {
 
     /// Reads more from a peer while no message is buffered. Returns false at the end of the stream.
     ///
-    /// Between frames a session may be idle for as long as a tunnel, and within a frame for as long as a body.
-    pub(super) async fn fill(&self, reader: &mut BufferedReader, at_frame_boundary: bool) -> Result<bool, StreamError> {
-        let idle_timeout = if at_frame_boundary { TUNNEL_IDLE } else { STALL };
+    /// Between frames a session may be idle for as long as a tunnel, and within a frame for as long
+    /// as a body.
+    pub(super) async fn fill(
+        &self,
+        reader: &mut BufferedReader,
+        at_frame_boundary: bool,
+    ) -> Result<bool, StreamError> {
+        let idle_timeout = if at_frame_boundary {
+            TUNNEL_IDLE
+        } else {
+            STALL
+        };
         let has_more = self.idle_timer.run(idle_timeout, reader.fill()).await??;
         self.idle_timer.reset();
         Ok(has_more)
     }
 
-    /// Applies the policy's verdict on a message. The upgrade has an audit record, so an allowed message gets none.
-    pub(super) fn apply_verdict(&self, verdict: Verdict, rule: RuleSource) -> Result<(), ProxyError> {
+    /// Applies the policy's verdict on a message. The upgrade has an audit record, so an allowed
+    /// message gets none.
+    pub(super) fn apply_verdict(
+        &self,
+        verdict: Verdict,
+        rule: RuleSource,
+    ) -> Result<(), ProxyError> {
         match verdict {
             Verdict::Allow => Ok(()),
             Verdict::Audit(reason) => {
-                let context = AuditContext { violation: Some(reason), ..self.message_audit_context() };
+                let context = AuditContext {
+                    violation: Some(reason),
+                    ..self.message_audit_context()
+                };
                 self.session.reporter().record_allowed(&context, &rule);
                 Ok(())
             }

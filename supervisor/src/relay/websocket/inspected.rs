@@ -1,6 +1,8 @@
-//! This module runs the two directions of an inspected WebSocket session, and decides how the session ends.
+//! This module runs the two directions of an inspected WebSocket session, and decides how the
+//! session ends.
 //!
-//! A close frame may be sent only at a frame boundary. A peer whose stream is in the middle of a frame is reset.
+//! A close frame may be sent only at a frame boundary. A peer whose stream is in the middle of a
+//! frame is reset.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -53,7 +55,16 @@ pub(super) async fn relay(
         from_client: ClientDecoder::new(context.inspection.deflate),
         from_server: FrameTracker::default(),
     };
-    let Err(failure) = run(context, &mut client, &mut server, &mut frames, policy, stages).await else {
+    let Err(failure) = run(
+        context,
+        &mut client,
+        &mut server,
+        &mut frames,
+        policy,
+        stages,
+    )
+    .await
+    else {
         return shut_down(client, Shutdown::Close, server, Shutdown::Close).await;
     };
 
@@ -73,12 +84,16 @@ pub(super) async fn relay(
         Some(code) if !already_has_close_frame => Shutdown::SendCloseFrame(code),
         _ => Shutdown::Close,
     };
-    let for_client = shutdown(failure.client_at_frame_boundary, frames.from_server.is_closed());
+    let for_client = shutdown(
+        failure.client_at_frame_boundary,
+        frames.from_server.is_closed(),
+    );
     let for_server = shutdown(server_at_frame_boundary, frames.from_client.is_closed());
     shut_down(client, for_client, server, for_server).await;
 }
 
-/// Runs both directions. Returns `Ok` if the peers ended the session themselves, with or without close frames.
+/// Runs both directions. Returns `Ok` if the peers ended the session themselves, with or without
+/// close frames.
 async fn run(
     context: &RelayContext<'_>,
     client: &mut BufferedStream,
@@ -87,10 +102,14 @@ async fn run(
     policy: &SessionPolicy,
     mut stages: Option<MiddlewareSession>,
 ) -> Result<(), Failure> {
-    let FrameState { from_client, from_server } = frames;
+    let FrameState {
+        from_client,
+        from_server,
+    } = frames;
     let server_sent_close = AtomicBool::new(false);
     let mut server_to_client = pin!(async {
-        let result = relay_server_frames(context, &mut server.reader, &mut client.writer, from_server).await;
+        let result =
+            relay_server_frames(context, &mut server.reader, &mut client.writer, from_server).await;
         server_sent_close.store(from_server.is_closed(), Relaxed);
         result
     });
@@ -101,8 +120,13 @@ async fn run(
     };
     let first = match started {
         Ok(()) => {
-            let client_to_server =
-                ClientToServer::new(context, &mut client.reader, &mut server.writer, from_client, stages.as_mut());
+            let client_to_server = ClientToServer::new(
+                context,
+                &mut client.reader,
+                &mut server.writer,
+                from_client,
+                stages.as_mut(),
+            );
             first_to_stop(context, policy, client_to_server, &mut server_to_client).await
         }
         Err(error) => FirstToStop::ClientToServer(Err(error.into())),
@@ -113,22 +137,31 @@ async fn run(
             FirstToStop::ClientToServer(result) => result.as_ref().err().map(|error| error.kind),
             FirstToStop::ServerToClient(result) => result.err(),
         };
-        stages.end(end_reason(error, from_client.is_closed() || server_sent_close.load(Relaxed)));
+        stages.end(end_reason(
+            error,
+            from_client.is_closed() || server_sent_close.load(Relaxed),
+        ));
     }
 
     let server_result = match first {
         FirstToStop::ServerToClient(result) => result,
         // A client that has only half-closed must still get the server's close frame.
         FirstToStop::ClientToServer(Ok(())) => server_to_client.await,
-        FirstToStop::ClientToServer(Err(error)) => return Err(stop_session(context, error, server_to_client).await),
+        FirstToStop::ClientToServer(Err(error)) => {
+            return Err(stop_session(context, error, server_to_client).await);
+        }
     };
     server_result.map_err(|error| {
         record_error(context, &context.route.error(error));
-        Failure { error, client_at_frame_boundary: error == RESERVED_OPCODE }
+        Failure {
+            error,
+            client_at_frame_boundary: error == RESERVED_OPCODE,
+        }
     })
 }
 
-/// Runs both directions until one stops or a reload revokes the session. Other reloads replace the message rules.
+/// Runs both directions until one stops or a reload revokes the session. Other reloads replace the
+/// message rules.
 async fn first_to_stop(
     context: &RelayContext<'_>,
     policy: &SessionPolicy,
@@ -154,32 +187,46 @@ async fn first_to_stop(
     }
 }
 
-/// Records an error that stopped the client's direction, and tries to bring the server's direction to a frame boundary.
+/// Records an error that stopped the client's direction, and tries to bring the server's direction
+/// to a frame boundary.
 async fn stop_session(
     context: &RelayContext<'_>,
     mut error: ProxyError,
     server_to_client: impl Future<Output = Result<(), ErrorKind>>,
 ) -> Failure {
-    error.rule.get_or_insert_with(|| context.route.grant.source().clone());
+    error
+        .rule
+        .get_or_insert_with(|| context.route.grant.source().clone());
     record_error(context, &error);
 
     let keep_relaying = match error.kind {
-        // A server that has gone has often sent a close frame that says why, and the client should get it.
+        // A server that has gone has often sent a close frame that says why, and the client should
+        // get it.
         ErrorKind::Upstream(StreamError::Transport(TransportError::Io(_))) => true,
         kind if close_code(kind).is_some() => context.closing.set(()).is_ok(),
         _ => false,
     };
     let deadline = Deadline::total(context.session.limits(), CLOSE);
-    let client_at_frame_boundary =
-        keep_relaying && deadline.run(server_to_client).await.is_ok_and(|relayed| relayed.is_ok());
-    Failure { error: error.kind, client_at_frame_boundary }
+    let client_at_frame_boundary = keep_relaying
+        && deadline
+            .run(server_to_client)
+            .await
+            .is_ok_and(|relayed| relayed.is_ok());
+    Failure {
+        error: error.kind,
+        client_at_frame_boundary,
+    }
 }
 
-/// Records a policy violation as the denial of a message, and any other error as a reset of the connection.
+/// Records a policy violation as the denial of a message, and any other error as a reset of the
+/// connection.
 fn record_error(context: &RelayContext<'_>, error: &ProxyError) {
     match close_code(error.kind) {
         Some(CloseCode::PolicyViolation) => {
-            context.session.reporter().record_error(&context.message_audit_context(), error);
+            context
+                .session
+                .reporter()
+                .record_error(&context.message_audit_context(), error);
         }
         _ => context.session.record_reset(context.route, error),
     }

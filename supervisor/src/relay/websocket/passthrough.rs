@@ -1,6 +1,7 @@
 //! This module relays a WebSocket session whose messages nothing needs to see.
 //!
-//! Bytes pass unchanged. Only frame boundaries are tracked, so that a reload can end the session with a close frame.
+//! Bytes pass unchanged. Only frame boundaries are tracked, so that a reload can end the session
+//! with a close frame.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -33,8 +34,12 @@ pub(super) async fn relay(
     route: &Arc<Route>,
     policy: &SessionPolicy,
 ) {
-    let passthrough = Passthrough { idle_timer: IdleTimer::new(session.limits()), closing: SetOnce::new() };
-    // Rules cannot be applied to a session that is not being parsed, so it ends if a reload gives it any.
+    let passthrough = Passthrough {
+        idle_timer: IdleTimer::new(session.limits()),
+        closing: SetOnce::new(),
+    };
+    // Rules cannot be applied to a session that is not being parsed, so it ends if a reload gives
+    // it any.
     let recheck = |reloaded: &RouteSnapshot| match policy.recheck(reloaded)? {
         Some(_) => Err(reloaded.route.error(ErrorKind::Revoked(None))),
         None => Ok(()),
@@ -45,8 +50,16 @@ pub(super) async fn relay(
     let error = {
         let mut both_directions = pin!(async {
             tokio::try_join!(
-                passthrough.copy(Direction::UpstreamToClient, &mut server.reader, &mut client.writer),
-                passthrough.copy(Direction::ClientToUpstream, &mut client.reader, &mut server.writer),
+                passthrough.copy(
+                    Direction::UpstreamToClient,
+                    &mut server.reader,
+                    &mut client.writer
+                ),
+                passthrough.copy(
+                    Direction::ClientToUpstream,
+                    &mut client.reader,
+                    &mut server.writer
+                ),
             )
         });
         tokio::select! {
@@ -82,7 +95,10 @@ impl Passthrough<'_> {
         let mut tracker = Some(FrameTracker::default());
         loop {
             let length = self.advance(&mut tracker, reader.bytes());
-            writer.write(&reader.bytes()[..length], &[]).await.map_err(write_error)?;
+            writer
+                .write(&reader.bytes()[..length], &[])
+                .await
+                .map_err(write_error)?;
             reader.consume(length);
             writer.flush().await.map_err(write_error)?;
             if length > 0 && !reader.bytes().is_empty() {
@@ -93,7 +109,8 @@ impl Passthrough<'_> {
             let filled = tokio::select! {
                 biased;
                 _ = self.closing.wait(), if may_stop => {
-                    // No close frame can follow bytes that are not frames, or the peer's own close frame.
+                    // No close frame can follow bytes that are not frames, or the peer's own close
+                    // frame.
                     if tracker.is_none_or(|tracker| tracker.is_closed()) {
                         return Ok(Shutdown::Reset);
                     }
@@ -104,7 +121,10 @@ impl Passthrough<'_> {
             let filled = filled.map_err(TransportError::from).flatten();
             if !filled.map_err(|error| direction.read_error(error))? {
                 // A partial frame header may be left over, and it is passed on too.
-                writer.write(reader.bytes(), &[]).await.map_err(write_error)?;
+                writer
+                    .write(reader.bytes(), &[])
+                    .await
+                    .map_err(write_error)?;
                 writer.flush().await.map_err(write_error)?;
                 writer.shutdown().await.map_err(write_error)?;
                 return Ok(Shutdown::Reset);
@@ -115,9 +135,12 @@ impl Passthrough<'_> {
 
     /// Returns how many of `bytes` can be written now.
     ///
-    /// If they do not parse as frames, `tracker` is cleared, and from then on everything is passed on as it arrives.
+    /// If they do not parse as frames, `tracker` is cleared, and from then on everything is passed
+    /// on as it arrives.
     fn advance(&self, tracker: &mut Option<FrameTracker>, bytes: &[u8]) -> usize {
-        let Some(frames) = tracker else { return bytes.len() };
+        let Some(frames) = tracker else {
+            return bytes.len();
+        };
         if self.closing.initialized() {
             return frames.finish_frame(bytes);
         }

@@ -1,6 +1,8 @@
-//! This module injects secrets into a WebSocket client's text messages, and redacts them from the server's frames.
+//! This module injects secrets into a WebSocket client's text messages, and redacts them from the
+//! server's frames.
 //!
-//! The sandbox has only a placeholder for each secret. Injecting replaces the placeholder with the secret, and redacting does the reverse.
+//! The sandbox has only a placeholder for each secret. Injecting replaces the placeholder with the
+//! secret, and redacting does the reverse.
 
 use std::sync::Arc;
 
@@ -27,7 +29,8 @@ pub(crate) struct MessageSecrets {
 }
 
 impl MessageSecrets {
-    /// Returns the text to send upstream, and the reservation for the bytes that secrets have added to it.
+    /// Returns the text to send upstream, and the reservation for the bytes that secrets have added
+    /// to it.
     pub(super) async fn inject(
         &self,
         text: TextMessage,
@@ -38,24 +41,40 @@ impl MessageSecrets {
         }
         let Resources { limits, pools, .. } = session.resources();
         let length = text.as_str().len();
-        let mut scratch = pools.scratch(length + limits.size(GROWTH_BYTES)).await.map_err(ErrorKind::Overloaded)?;
+        let mut scratch = pools
+            .scratch(length + limits.size(GROWTH_BYTES))
+            .await
+            .map_err(ErrorKind::Overloaded)?;
 
-        // A session outlives reloads, and must not keep sending a secret that a reload has replaced or withdrawn.
-        let scope = self.scope.with_credentials(&session.router().generations.current().credentials);
-        let Some(injected) = scope.inject_message(text.as_str()).await? else { return Ok((text, None)) };
+        // A session outlives reloads, and must not keep sending a secret that a reload has replaced
+        // or withdrawn.
+        let scope = self
+            .scope
+            .with_credentials(&session.router().generations.current().credentials);
+        let Some(injected) = scope.inject_message(text.as_str()).await? else {
+            return Ok((text, None));
+        };
         scratch.shrink_to(injected.len().saturating_sub(length));
-        let text = text.with_text(injected, limits).map_err(ErrorKind::client)?;
+        let text = text
+            .with_text(injected, limits)
+            .map_err(ErrorKind::client)?;
         Ok((text, Some(scratch)))
     }
 
     /// Returns an error if the client may not send binary messages.
     pub(super) fn check_binary(&self) -> Result<(), ErrorKind> {
-        if self.rejects_binary { Err(CredentialError::BinaryMessage.into()) } else { Ok(()) }
+        if self.rejects_binary {
+            Err(CredentialError::BinaryMessage.into())
+        } else {
+            Ok(())
+        }
     }
 
-    /// Returns a redacted copy of the header `fields` of the server's response to the upgrade, or `None` if there is no secret that they could contain.
+    /// Returns a redacted copy of the header `fields` of the server's response to the upgrade, or
+    /// `None` if there is no secret that they could contain.
     pub(super) fn redact_fields(&self, fields: &Fields) -> Option<Fields> {
-        // Only an object store, such as S3, needs redaction that keeps lengths, and none speaks WebSocket.
+        // Only an object store, such as S3, needs redaction that keeps lengths, and none speaks
+        // WebSocket.
         let is_object_store = false;
         let redactor = self.scope.redactor(is_object_store)?;
         Some(redactor.redact_fields(fields))

@@ -1,6 +1,7 @@
 //! This module streams the server's frames to the client in an inspected WebSocket session.
 //!
-//! Frames are not buffered or evaluated. Their boundaries are tracked, and any secret that may be sent to this server is redacted from them.
+//! Frames are not buffered or evaluated. Their boundaries are tracked, and any secret that may be
+//! sent to this server is redacted from them.
 
 use weir_credentials::FrameRedactor;
 use weir_l7::websocket::{FrameError, FrameTracker};
@@ -9,7 +10,8 @@ use weir_net::{BufferedReader, BufferedWriter};
 use super::context::RelayContext;
 use crate::error::ErrorKind;
 
-/// Relays the server's frames until it closes the connection, or until a frame ends after `context.closing` is set.
+/// Relays the server's frames until it closes the connection, or until a frame ends after
+/// `context.closing` is set.
 pub(super) async fn relay_server_frames(
     context: &RelayContext<'_>,
     server: &mut BufferedReader,
@@ -17,18 +19,28 @@ pub(super) async fn relay_server_frames(
     tracker: &mut FrameTracker,
 ) -> Result<(), ErrorKind> {
     let buffers = &context.session.resources().buffers;
-    let secrets = context.inspection.secrets.as_ref().filter(|secrets| secrets.needs_redaction());
+    let secrets = context
+        .inspection
+        .secrets
+        .as_ref()
+        .filter(|secrets| secrets.needs_redaction());
     let mut redactor = FrameRedactor::default();
     loop {
         let length = if context.closing.initialized() {
             tracker.finish_frame(server.bytes())
         } else {
-            tracker.advance(server.bytes()).map_err(ErrorKind::upstream)?
+            tracker
+                .advance(server.bytes())
+                .map_err(ErrorKind::upstream)?
         };
 
         let frames = &server.bytes()[..length];
         let written = match secrets {
-            Some(secrets) => secrets.write_redacted(&mut redactor, frames, client, buffers).await,
+            Some(secrets) => {
+                secrets
+                    .write_redacted(&mut redactor, frames, client, buffers)
+                    .await
+            }
             None => client.write(frames, &[]).await,
         };
         written.map_err(ErrorKind::client)?;
@@ -45,7 +57,11 @@ pub(super) async fn relay_server_frames(
             filled = context.fill(server, at_frame_boundary) => filled.map_err(ErrorKind::Upstream)?,
         };
         if !has_more {
-            return if at_frame_boundary { Ok(()) } else { Err(ErrorKind::upstream(FrameError::Truncated)) };
+            return if at_frame_boundary {
+                Ok(())
+            } else {
+                Err(ErrorKind::upstream(FrameError::Truncated))
+            };
         }
     }
 }

@@ -12,7 +12,8 @@ pub(crate) struct SessionPolicy {
     /// The target of the upgrade request.
     target: Target,
     chain: Option<Chain>,
-    /// Whether some secret may be sent to the destination, so that the server's frames are redacted.
+    /// Whether some secret may be sent to the destination, so that the server's frames are
+    /// redacted.
     has_bound_secret: bool,
     /// Whether secrets are injected into the client's messages.
     injects_secrets: bool,
@@ -29,16 +30,25 @@ impl SessionPolicy {
         }
     }
 
-    /// Returns the rules for the session's messages after a reload, or an error if the session must end.
+    /// Returns the rules for the session's messages after a reload, or an error if the session must
+    /// end.
     ///
-    /// Middleware and secrets are attached to a session only at its upgrade. If they have changed, the session ends, so
-    /// that the client opens a new one.
-    pub(crate) fn recheck(&self, reloaded: &RouteSnapshot) -> Result<Option<MessageRules>, ProxyError> {
+    /// Middleware and secrets are attached to a session only at its upgrade. If they have changed,
+    /// the session ends, so that the client opens a new one.
+    pub(crate) fn recheck(
+        &self,
+        reloaded: &RouteSnapshot,
+    ) -> Result<Option<MessageRules>, ProxyError> {
         let route = &reloaded.route;
         let is_websocket_upgrade = true;
-        let decision = route.grant.evaluate_request("GET", &self.target, is_websocket_upgrade);
+        let decision = route
+            .grant
+            .evaluate_request("GET", &self.target, is_websocket_upgrade);
         if let Verdict::Deny(reason) = decision.verdict {
-            return Err(ProxyError::new(ErrorKind::Policy(reason), Some(decision.source)));
+            return Err(ProxyError::new(
+                ErrorKind::Policy(reason),
+                Some(decision.source),
+            ));
         }
 
         let current = Self::new(reloaded, &self.target);

@@ -1,6 +1,8 @@
-//! This module takes one buffered WebSocket text message through the policy's rules and through middleware.
+//! This module takes one buffered WebSocket text message through the policy's rules and through
+//! middleware.
 //!
-//! A message owns its reservations, so that they move with it when a large message is processed on a worker thread.
+//! A message owns its reservations, so that they move with it when a large message is processed on
+//! a worker thread.
 
 use std::sync::Arc;
 
@@ -35,7 +37,10 @@ impl PartialText {
 
     /// Finishes decompressing the message, and validates its UTF-8.
     pub(super) fn finish(self, limits: &Limits) -> Result<BufferedText, FrameError> {
-        Ok(BufferedText { text: self.assembler.finish(limits)?, reservation: self.reservation })
+        Ok(BufferedText {
+            text: self.assembler.finish(limits)?,
+            reservation: self.reservation,
+        })
     }
 }
 
@@ -48,13 +53,17 @@ impl BufferedPayload for BufferedText {
 impl BufferedText {
     /// Shrinks the reservation to the message's length, but not below `min_bytes`.
     pub(super) fn shrink_reservation(&mut self, min_bytes: usize) {
-        self.reservation.shrink_to(self.bytes().len().max(min_bytes));
+        self.reservation
+            .shrink_to(self.bytes().len().max(min_bytes));
     }
 
-    /// Evaluates the message under the session's current rules, and returns it if it may be forwarded.
+    /// Evaluates the message under the session's current rules, and returns it if it may be
+    /// forwarded.
     pub(super) async fn evaluate(self, context: &RelayContext<'_>) -> Result<Self, ProxyError> {
         let Resources { limits, pools, .. } = context.session.resources();
-        let Some(rules) = lock(&context.inspection.rules).clone() else { return Ok(self) };
+        let Some(rules) = lock(&context.inspection.rules).clone() else {
+            return Ok(self);
+        };
         let Some(scratch_bytes) = rules.scratch_bytes(&self.text, limits) else {
             // These rules do not parse the message.
             let (verdict, rule) = rules.evaluate_text(&self.text, limits);
@@ -65,13 +74,16 @@ impl BufferedText {
         let length = self.bytes().len();
         let limits = limits.clone();
         let job = move || (rules.evaluate_text(&self.text, &limits), self);
-        let output = Box::pin(pools.compute(&context.route.authority.host, length, scratch_bytes, job)).await;
+        let output =
+            Box::pin(pools.compute(&context.route.authority.host, length, scratch_bytes, job))
+                .await;
         let ((verdict, rule), message) = output.map_err(ErrorKind::Overloaded)?;
         context.apply_verdict(verdict, rule)?;
         Ok(message)
     }
 
-    /// Runs each middleware stage on the message, and evaluates the message again after each change.
+    /// Runs each middleware stage on the message, and evaluates the message again after each
+    /// change.
     pub(super) async fn run_middleware(
         self,
         context: &RelayContext<'_>,
@@ -85,23 +97,34 @@ impl BufferedText {
             let payload = Arc::clone(&shared) as SharedPayload;
             let change = evaluation.next_change(&payload, &mut findings).await;
             drop(payload);
-            context.session.reporter().record_findings(&context.message_audit_context(), &mut findings);
+            context
+                .session
+                .reporter()
+                .record_findings(&context.message_audit_context(), &mut findings);
             let change = change?;
 
-            // A worker still has a reference only after a timeout, and that has ended the session above.
+            // A worker still has a reference only after a timeout, and that has ended the session
+            // above.
             message = Arc::into_inner(shared).ok_or(ErrorKind::Cancelled)?;
-            let Some(replacement) = change else { return Ok(message) };
+            let Some(replacement) = change else {
+                return Ok(message);
+            };
             message = if replacement.len() > TURN_BYTES {
                 on_worker(context, |limits| message.with_text(replacement, limits)).await?
             } else {
-                message.with_text(replacement, context.session.limits()).map_err(ErrorKind::client)?
+                message
+                    .with_text(replacement, context.session.limits())
+                    .map_err(ErrorKind::client)?
             };
             message = message.evaluate(context).await?;
         }
     }
 
     fn with_text(self, bytes: Vec<u8>, limits: &Limits) -> Result<Self, FrameError> {
-        Ok(Self { text: self.text.with_text(bytes, limits)?, reservation: self.reservation })
+        Ok(Self {
+            text: self.text.with_text(bytes, limits)?,
+            reservation: self.reservation,
+        })
     }
 }
 
@@ -112,6 +135,13 @@ pub(super) async fn on_worker<T: Send + 'static>(
 ) -> Result<T, ErrorKind> {
     let limits = context.session.limits();
     let job_limits = limits.clone();
-    let output = Box::pin(limits.workers().run(&context.route.authority.host, move || job(&job_limits))).await;
-    output.map_err(ErrorKind::Overloaded)?.map_err(ErrorKind::client)
+    let output = Box::pin(
+        limits
+            .workers()
+            .run(&context.route.authority.host, move || job(&job_limits)),
+    )
+    .await;
+    output
+        .map_err(ErrorKind::Overloaded)?
+        .map_err(ErrorKind::client)
 }

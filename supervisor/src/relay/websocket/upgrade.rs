@@ -13,7 +13,8 @@ use crate::error::ErrorKind;
 use crate::response::filter::{FilterChain, FilterStep, ResponseFilter};
 use crate::routing::route::Route;
 
-/// Everything that applies to the messages of one WebSocket session, and what its handshake agreed on.
+/// Everything that applies to the messages of one WebSocket session, and what its handshake agreed
+/// on.
 pub(crate) struct MessageInspection {
     /// The policy's rules for messages. A reload replaces them.
     pub(super) rules: Mutex<Option<Arc<MessageRules>>>,
@@ -25,13 +26,15 @@ pub(crate) struct MessageInspection {
     pub(super) subprotocol: Vec<u8>,
     /// Whether permessage-deflate was agreed.
     pub(super) deflate: bool,
-    /// The audit log shows each message as this request: the upgrade's target under the method `WEBSOCKET_TEXT`.
+    /// The audit log shows each message as this request: the upgrade's target under the method
+    /// `WEBSOCKET_TEXT`.
     pub(super) audited_as: Request,
     pub(super) tls: bool,
 }
 
 impl MessageInspection {
-    /// Returns the inspection for an allowed upgrade request, or `None` if nothing needs to see its messages.
+    /// Returns the inspection for an allowed upgrade request, or `None` if nothing needs to see its
+    /// messages.
     ///
     /// If they will be parsed, this removes the extensions that weir cannot parse from `request`.
     pub(crate) fn prepare(
@@ -55,19 +58,34 @@ impl MessageInspection {
             offer,
             subprotocol: Vec::new(),
             deflate: false,
-            audited_as: Request::new(method, request.target.clone(), Fields::default(), Framing::None),
+            audited_as: Request::new(
+                method,
+                request.target.clone(),
+                Fields::default(),
+                Framing::None,
+            ),
             tls,
         })))
     }
 
     /// Validates the upstream's 101 response to `request`, and stores what it agrees on.
     fn accept(&mut self, request: &Request, response: &mut Response) -> Result<(), ErrorKind> {
-        self.deflate = self.offer.check_response(&request.fields, &mut response.fields).map_err(ErrorKind::upstream)?;
+        self.deflate = self
+            .offer
+            .check_response(&request.fields, &mut response.fields)
+            .map_err(ErrorKind::upstream)?;
 
         // Middleware is told the subprotocol, so an echoed secret has to be redacted from it first.
-        let redacted = self.secrets.as_ref().and_then(|secrets| secrets.redact_fields(&response.fields));
+        let redacted = self
+            .secrets
+            .as_ref()
+            .and_then(|secrets| secrets.redact_fields(&response.fields));
         let fields = redacted.as_ref().unwrap_or(&response.fields);
-        self.subprotocol = fields.list("Sec-WebSocket-Protocol").next().unwrap_or_default().into();
+        self.subprotocol = fields
+            .list("Sec-WebSocket-Protocol")
+            .next()
+            .unwrap_or_default()
+            .into();
         Ok(())
     }
 }
@@ -80,7 +98,11 @@ pub(crate) struct HandshakeFilter<'a> {
 }
 
 impl<W: ResponseWriter> ResponseFilter<W> for HandshakeFilter<'_> {
-    fn head<'a>(&'a mut self, head: &'a Response, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+    fn head<'a>(
+        &'a mut self,
+        head: &'a Response,
+        mut next: FilterChain<'a, '_, W>,
+    ) -> FilterStep<'a> {
         if head.status != 101 {
             return FilterStep::Pass;
         }

@@ -1,6 +1,7 @@
 //! This module provides a supervisor whose middleware stages are mock services.
 //!
-//! A stage is one middleware entry of the policy. Its `on_error` mode says whether traffic passes (fails open) or is denied (fails closed) when its service fails.
+//! A stage is one middleware entry of the policy. Its `on_error` mode says whether traffic passes
+//! (fails open) or is denied (fails closed) when its service fails.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -31,7 +32,8 @@ pub(super) const FAIL_CLOSED: &str = "fail_closed";
 pub(super) const FAIL_OPEN: &str = "fail_open";
 pub(super) const MIB: usize = 1 << 20;
 
-/// A supervisor whose middleware stages `s0`, `s1`, ... call the mock services `g0`, `g1`, ... for every host.
+/// A supervisor whose middleware stages `s0`, `s1`, ... call the mock services `g0`, `g1`, ... for
+/// every host.
 pub(super) struct MiddlewareHarness {
     pub(super) proxy: TestHarness,
     pub(super) services: Vec<MockService>,
@@ -39,7 +41,8 @@ pub(super) struct MiddlewareHarness {
     log: NamedTempFile,
 }
 
-/// This is the head and body that the upstream received, or else the status and JSON of the client's error response.
+/// This is the head and body that the upstream received, or else the status and JSON of the
+/// client's error response.
 type PostOutcome = Result<(String, String), (u16, Value)>;
 
 impl MiddlewareHarness {
@@ -48,19 +51,35 @@ impl MiddlewareHarness {
         Self::with_config(modes, "", &[]).await
     }
 
-    /// Like `new`, but adds `registration_keys` to each service's TOML table, and sets the operator's `limits`.
-    pub(super) async fn with_config(modes: &[&str], registration_keys: &str, limits: &[(&str, &str)]) -> Self {
+    /// Like `new`, but adds `registration_keys` to each service's TOML table, and sets the
+    /// operator's `limits`.
+    pub(super) async fn with_config(
+        modes: &[&str],
+        registration_keys: &str,
+        limits: &[(&str, &str)],
+    ) -> Self {
         let stage = |(n, mode)| {
             let rest = "config: { level: 2 }, endpoints: { include: ['**'] }";
             format!("  s{n}: {{ middleware: g{n}, order: {n}, on_error: {mode}, {rest} }}\n")
         };
         let stages: String = modes.iter().enumerate().rev().map(stage).collect();
-        let policy = format!("{}network_middlewares:\n{stages}", policy_allowing(ENDPOINTS));
+        let policy = format!(
+            "{}network_middlewares:\n{stages}",
+            policy_allowing(ENDPOINTS)
+        );
         let log = NamedTempFile::new().unwrap();
         let proxy = TestHarness::with_parts(&policy, limits, |parts| {
-            parts.log = Some(AuditLog::start(log.reopen().unwrap(), "box", "host", parts.buffers.limits()).unwrap());
+            parts.log = Some(
+                AuditLog::start(log.reopen().unwrap(), "box", "host", parts.buffers.limits())
+                    .unwrap(),
+            );
         });
-        let mut harness = Self { proxy, services: Vec::new(), policy, log };
+        let mut harness = Self {
+            proxy,
+            services: Vec::new(),
+            policy,
+            log,
+        };
         harness.services = modes.iter().map(|_| MockService::default()).collect();
         assert_eq!(harness.register(registration_keys).await, []);
         harness
@@ -68,12 +87,21 @@ impl MiddlewareHarness {
 
     /// Starts a generation with a new registry of `self.services`.
     ///
-    /// For each service that is not ready, this returns the error and whether it is a misconfiguration.
+    /// For each service that is not ready, this returns the error and whether it is a
+    /// misconfiguration.
     pub(super) async fn register(&self, registration_keys: &str) -> Vec<(String, bool)> {
-        let size = if registration_keys.contains("max_payload_bytes") { "" } else { "max_payload_bytes = 4194304" };
+        let size = if registration_keys.contains("max_payload_bytes") {
+            ""
+        } else {
+            "max_payload_bytes = 4194304"
+        };
         let registration = |n| {
-            let text = format!("name = 'g{n}'\ngrpc_endpoint = 'http://g:{}'\nallow_insecure_transport = true", n + 1);
-            let section: RegistrationConfig = toml::from_str(&format!("{text}\n{size}\n{registration_keys}")).unwrap();
+            let text = format!(
+                "name = 'g{n}'\ngrpc_endpoint = 'http://g:{}'\nallow_insecure_transport = true",
+                n + 1
+            );
+            let section: RegistrationConfig =
+                toml::from_str(&format!("{text}\n{size}\n{registration_keys}")).unwrap();
             Arc::new(section.register(Path::new(""), [].into_iter()).unwrap())
         };
         let registrations: Vec<_> = (0..self.services.len()).map(registration).collect();
@@ -83,7 +111,8 @@ impl MiddlewareHarness {
             signing_key: None,
             connector: Arc::new(MockConnector(self.services.clone())),
         };
-        let policy = Policy::parse("test.yaml", self.policy.as_bytes(), &Settings::default()).unwrap();
+        let policy =
+            Policy::parse("test.yaml", self.policy.as_bytes(), &Settings::default()).unwrap();
         let registry = Registry::new(&policy, &registrations, &context).unwrap();
         let failures = registry
             .prepare()
@@ -101,8 +130,14 @@ impl MiddlewareHarness {
     }
 
     /// Spawns a client that sends a POST. Its task returns the whole response.
-    pub(super) async fn start_post(&self, host: &str, headers: &str, body: &str) -> JoinHandle<String> {
-        self.start_raw(host, post_head(host, headers, body.len()) + body).await
+    pub(super) async fn start_post(
+        &self,
+        host: &str,
+        headers: &str,
+        body: &str,
+    ) -> JoinHandle<String> {
+        self.start_raw(host, post_head(host, headers, body.len()) + body)
+            .await
     }
 
     pub(super) async fn start_raw(&self, host: &str, request: String) -> JoinHandle<String> {
@@ -114,7 +149,8 @@ impl MiddlewareHarness {
         })
     }
 
-    /// Serves the client's request if it reaches an upstream, and otherwise parses the client's error response.
+    /// Serves the client's request if it reaches an upstream, and otherwise parses the client's
+    /// error response.
     pub(super) async fn outcome(&mut self, mut client: JoinHandle<String>) -> PostOutcome {
         tokio::select! {
             upstream = self.proxy.accept_upstream() => {
@@ -140,9 +176,13 @@ impl MiddlewareHarness {
         self.outcome(client).await
     }
 
-    /// Posts `body`. Returns the body that the upstream receives, or the status of the error response.
+    /// Posts `body`. Returns the body that the upstream receives, or the status of the error
+    /// response.
     pub(super) async fn forwarded_body(&mut self, body: &str) -> Result<String, u16> {
-        self.post(body).await.map(|(_, body)| body).map_err(|(status, _)| status)
+        self.post(body)
+            .await
+            .map(|(_, body)| body)
+            .map_err(|(status, _)| status)
     }
 
     pub(super) async fn open_websocket(&mut self) -> WebSocketPair {
@@ -166,12 +206,20 @@ impl MiddlewareHarness {
         self.proxy.meter(id).in_use
     }
 
-    /// Asserts that every permit has been released and that no text of a service was kept. Returns the audit log.
+    /// Asserts that every permit has been released and that no text of a service was kept. Returns
+    /// the audit log.
     pub(super) async fn finish_and_read_log(self) -> String {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         run_until_idle().await;
         let tracked = Limit::all().filter(|limit| {
-            ["middleware.", "websocket.", "memory.scratch", "memory.bodies"].iter().any(|id| limit.id().starts_with(id))
+            [
+                "middleware.",
+                "websocket.",
+                "memory.scratch",
+                "memory.bodies",
+            ]
+            .iter()
+            .any(|id| limit.id().starts_with(id))
                 || limit.row().kind == LimitKind::Share
         });
         for limit in tracked {
@@ -179,8 +227,15 @@ impl MiddlewareHarness {
         }
         assert!(self.proxy.close_log());
         let log = std::fs::read_to_string(self.log.path()).unwrap();
-        assert!(log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{log}");
-        assert!(!log.contains(SERVICE_TEXT) && !self.proxy.summary().contains(SERVICE_TEXT), "{log}");
+        assert!(
+            log.lines()
+                .all(|line| serde_json::from_str::<Value>(line).is_ok()),
+            "{log}"
+        );
+        assert!(
+            !log.contains(SERVICE_TEXT) && !self.proxy.summary().contains(SERVICE_TEXT),
+            "{log}"
+        );
         log
     }
 }
@@ -195,9 +250,13 @@ pub(super) fn post_head(host: &str, headers: &str, length: usize) -> String {
 /// Reads one request, responds with 204, and returns the head and the body.
 pub(super) async fn serve_one_request(mut upstream: Peer) -> (String, String) {
     let head = upstream.read_head().await;
-    let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: "));
+    let length = head
+        .lines()
+        .find_map(|line| line.strip_prefix("Content-Length: "));
     let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
     upstream.stream.read_exact(&mut body).await.unwrap();
-    upstream.send("HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n").await;
+    upstream
+        .send("HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
+        .await;
     (head, String::from_utf8(body).unwrap())
 }

@@ -1,4 +1,5 @@
-//! This module provides an in-memory tonic middleware service, which follows a script and records what it is sent.
+//! This module provides an in-memory tonic middleware service, which follows a script and records
+//! what it is sent.
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
@@ -26,7 +27,8 @@ use weir_proto::middleware::*;
 use super::results::{SERVICE_TEXT, allow};
 use crate::tests::harness::PIPE_BYTES;
 
-/// The size of the largest gRPC message in the middleware protocol: a payload of 4 MiB and everything around it.
+/// The size of the largest gRPC message in the middleware protocol: a payload of 4 MiB and
+/// everything around it.
 pub(super) const MAX_ENVELOPE_BYTES: usize = 4_493_376;
 
 /// A middleware service. Clones share one script.
@@ -65,7 +67,8 @@ pub(super) enum Availability {
 
 #[derive(Clone)]
 pub(super) enum Behavior {
-    /// The service returns this result. In a session, its fields are copied into the kind of result that is due.
+    /// The service returns this result. In a session, its fields are copied into the kind of result
+    /// that is due.
     Respond(HttpRequestResult),
     /// The service sends these results, whatever kind is due.
     Send(Vec<Outcome>),
@@ -86,9 +89,12 @@ impl Default for Script {
             availability: Availability::Up,
             manifest: MiddlewareManifest {
                 name: SERVICE_TEXT.into(),
-                bindings: [SupervisorMiddlewareOperation::HttpRequest, SupervisorMiddlewareOperation::WebsocketMessage]
-                    .map(binding)
-                    .into(),
+                bindings: [
+                    SupervisorMiddlewareOperation::HttpRequest,
+                    SupervisorMiddlewareOperation::WebsocketMessage,
+                ]
+                .map(binding)
+                .into(),
                 ..<_>::default()
             },
             accepts_config: true,
@@ -105,7 +111,10 @@ impl Default for Script {
 }
 
 impl ServiceConnector for MockConnector {
-    fn connect<'a>(&'a self, to: &'a Authority) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>> {
+    fn connect<'a>(
+        &'a self,
+        to: &'a Authority,
+    ) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>> {
         let service = &self.0[usize::from(to.port) - 1];
         let availability = service.script().availability;
         Box::pin(async move {
@@ -129,7 +138,13 @@ impl MockService {
 
     /// Returns the reason in each `session_end` event so far.
     pub(super) fn end_reasons(&self) -> Vec<WebSocketSessionEndReason> {
-        let reason = |event: &Event| if let Event::SessionEnd(end) = event { Some(end.reason()) } else { None };
+        let reason = |event: &Event| {
+            if let Event::SessionEnd(end) = event {
+                Some(end.reason())
+            } else {
+                None
+            }
+        };
         self.script().events.iter().filter_map(reason).collect()
     }
 
@@ -137,7 +152,9 @@ impl MockService {
         let (client, mut client_side) = duplex(PIPE_BYTES);
         let (mut server_side, server) = duplex(PIPE_BYTES);
         let incoming = stream::iter([Ok::<_, Infallible>(server)]).chain(stream::pending());
-        tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(self.clone(), incoming));
+        tokio::spawn(
+            tonic::transport::Server::builder().serve_with_incoming(self.clone(), incoming),
+        );
         let freeze = Arc::clone(&self.script().freeze);
         let relay = tokio::spawn(async move {
             tokio::select! {
@@ -149,7 +166,8 @@ impl MockService {
         client
     }
 
-    /// Waits for the scripted delay, and then carries out a failure. A behaviour that sends results is returned to the caller.
+    /// Waits for the scripted delay, and then carries out a failure. A behaviour that sends results
+    /// is returned to the caller.
     async fn perform(&self, behavior: Behavior) -> Result<Behavior, Status> {
         let delay = self.script().delay;
         if !delay.is_zero() {
@@ -158,24 +176,40 @@ impl MockService {
         match behavior {
             Behavior::Respond(_) | Behavior::Send(_) => return Ok(behavior),
             Behavior::Error => return Err(Status::internal(SERVICE_TEXT)),
-            Behavior::Crash => self.script().connections.iter().for_each(AbortHandle::abort),
+            Behavior::Crash => self
+                .script()
+                .connections
+                .iter()
+                .for_each(AbortHandle::abort),
             Behavior::Hang => {}
         }
         std::future::pending().await
     }
 
-    async fn evaluate_request(self, request: HttpRequestEvaluation) -> Result<HttpRequestResult, Status> {
-        let is_upgrade = request.headers.iter().any(|header| header.name == "sec-websocket-key");
+    async fn evaluate_request(
+        self,
+        request: HttpRequestEvaluation,
+    ) -> Result<HttpRequestResult, Status> {
+        let is_upgrade = request
+            .headers
+            .iter()
+            .any(|header| header.name == "sec-websocket-key");
         self.script().requests.push(request);
         if is_upgrade {
             return Ok(allow());
         }
         let behavior = self.script().behavior.clone();
-        let Behavior::Respond(result) = self.perform(behavior).await? else { panic!("that is for sessions") };
+        let Behavior::Respond(result) = self.perform(behavior).await? else {
+            panic!("that is for sessions")
+        };
         Ok(result)
     }
 
-    async fn evaluate_session(self, mut events: Streaming<WebSocketSessionEvent>, results: ResultSender) {
+    async fn evaluate_session(
+        self,
+        mut events: Streaming<WebSocketSessionEvent>,
+        results: ResultSender,
+    ) {
         while let Ok(Some(WebSocketSessionEvent { event: Some(event) })) = events.message().await {
             self.script().events.push(event.clone());
             let (behavior, sequence) = match event {
@@ -192,7 +226,13 @@ impl MockService {
                 }
             };
             for outcome in outcomes {
-                drop(results.send(Ok(WebSocketSessionEventResult { result: Some(outcome) })).await);
+                drop(
+                    results
+                        .send(Ok(WebSocketSessionEventResult {
+                            result: Some(outcome),
+                        }))
+                        .await,
+                );
             }
         }
         if self.script().lingers {
@@ -203,11 +243,25 @@ impl MockService {
 
 type ResultSender = mpsc::Sender<Result<WebSocketSessionEventResult, Status>>;
 
-/// Converts `result` into the result for message number `sequence`, or for a preflight if that is `None`.
+/// Converts `result` into the result for message number `sequence`, or for a preflight if that is
+/// `None`.
 pub(super) fn session_result(result: HttpRequestResult, sequence: Option<u64>) -> Outcome {
-    let HttpRequestResult { decision, reason, reason_code, findings, metadata, body, has_body, .. } = result;
+    let HttpRequestResult {
+        decision,
+        reason,
+        reason_code,
+        findings,
+        metadata,
+        body,
+        has_body,
+        ..
+    } = result;
     let Some(sequence) = sequence else {
-        let action = if decision == Decision::Deny as i32 { WebSocketPreflightAction::Deny as i32 } else { decision };
+        let action = if decision == Decision::Deny as i32 {
+            WebSocketPreflightAction::Deny as i32
+        } else {
+            decision
+        };
         return Outcome::PreflightDecision(WebSocketPreflightDecision {
             action,
             reason,
@@ -216,8 +270,20 @@ pub(super) fn session_result(result: HttpRequestResult, sequence: Option<u64>) -
             metadata,
         });
     };
-    let replacement = if has_body { Some(Replacement::Text(String::from_utf8(body.into()).unwrap())) } else { None };
-    let result = WebSocketMessageResult { sequence, decision, replacement, reason, reason_code, findings, metadata };
+    let replacement = if has_body {
+        Some(Replacement::Text(String::from_utf8(body.into()).unwrap()))
+    } else {
+        None
+    };
+    let result = WebSocketMessageResult {
+        sequence,
+        decision,
+        replacement,
+        reason,
+        reason_code,
+        findings,
+        metadata,
+    };
     Outcome::MessageResult(result)
 }
 
@@ -241,7 +307,8 @@ impl<A, R, F: FnMut(A) -> Answer, Answer: Future<Output = Result<R, Status>> + S
     }
 }
 
-fn grpc<R: prost::Message + 'static, A: prost::Message + Default + 'static>() -> Grpc<ProstCodec<R, A>> {
+fn grpc<R: prost::Message + 'static, A: prost::Message + Default + 'static>()
+-> Grpc<ProstCodec<R, A>> {
     Grpc::new(ProstCodec::default()).max_decoding_message_size(MAX_ENVELOPE_BYTES)
 }
 
@@ -269,15 +336,27 @@ impl tower_service::Service<http::Request<Body>> for MockService {
                 tokio::spawn(service.clone().evaluate_session(events, sender));
                 std::future::ready(Ok(stream::poll_fn(move |cx| results.poll_recv(cx))))
             };
-            Ok(match call.uri().path().strip_prefix("/openshell.middleware.v1.SupervisorMiddleware/").unwrap() {
-                "Describe" => grpc().unary(Method(describe), call).await,
-                "ValidateConfig" => grpc().unary(Method(validate), call).await,
-                "EvaluateHttpRequest" => {
-                    grpc().unary(Method(|request| service.clone().evaluate_request(request)), call).await
-                }
-                "EvaluateWebSocketSession" => grpc().streaming(Method(session), call).await,
-                other => panic!("no method {other}"),
-            })
+            Ok(
+                match call
+                    .uri()
+                    .path()
+                    .strip_prefix("/openshell.middleware.v1.SupervisorMiddleware/")
+                    .unwrap()
+                {
+                    "Describe" => grpc().unary(Method(describe), call).await,
+                    "ValidateConfig" => grpc().unary(Method(validate), call).await,
+                    "EvaluateHttpRequest" => {
+                        grpc()
+                            .unary(
+                                Method(|request| service.clone().evaluate_request(request)),
+                                call,
+                            )
+                            .await
+                    }
+                    "EvaluateWebSocketSession" => grpc().streaming(Method(session), call).await,
+                    other => panic!("no method {other}"),
+                },
+            )
         })
     }
 }

@@ -1,4 +1,5 @@
-//! These tests cover what middleware stages, which are the policy's middleware entries, are sent of an HTTP request, and how their results are applied.
+//! These tests cover what middleware stages, which are the policy's middleware entries, are sent of
+//! an HTTP request, and how their results are applied.
 
 use serde_json::json;
 use weir_proto::middleware::{Finding, HttpRequestResult, HttpRequestTarget};
@@ -18,8 +19,16 @@ fn rpc_call(id: &str, method: &str) -> String {
 #[tokio::test(start_paused = true)]
 async fn each_stage_sees_the_previous_output_and_no_protected_header() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED, FAIL_CLOSED]).await;
-    let header_mutations = vec![remove_header("x-gone"), write_header("X-OpenShell-Middleware-Seen", "yes")];
-    let finding = Finding { r#type: SERVICE_TEXT.into(), label: SERVICE_TEXT.into(), count: 3, ..<_>::default() };
+    let header_mutations = vec![
+        remove_header("x-gone"),
+        write_header("X-OpenShell-Middleware-Seen", "yes"),
+    ];
+    let finding = Finding {
+        r#type: SERVICE_TEXT.into(),
+        label: SERVICE_TEXT.into(),
+        count: 3,
+        ..<_>::default()
+    };
     harness.services[0].respond_with(HttpRequestResult {
         header_mutations,
         findings: vec![finding],
@@ -32,27 +41,57 @@ async fn each_stage_sees_the_previous_output_and_no_protected_header() {
         "POST /a/../b?c=%20 HTTP/1.1\r\nHost: {HOST}\r\n\
          Connection: close, x-hop\r\n{fields}\r\n"
     );
-    let client =
-        harness.start_raw(HOST, start + "Transfer-Encoding: chunked\r\n\r\n2\r\nse\r\n2\r\nnt\r\n0\r\n\r\n").await;
+    let client = harness
+        .start_raw(
+            HOST,
+            start + "Transfer-Encoding: chunked\r\n\r\n2\r\nse\r\n2\r\nnt\r\n0\r\n\r\n",
+        )
+        .await;
     let (head, body) = harness.outcome(client).await.unwrap();
     assert_eq!(body, "second!");
     assert!(
-        head.contains("Authorization: a") && head.contains("middleware-seen: yes") && !head.contains("Gone"),
+        head.contains("Authorization: a")
+            && head.contains("middleware-seen: yes")
+            && !head.contains("Gone"),
         "{head}"
     );
 
     let [first, second] = [0, 1].map(|n| harness.services[n].script().requests.remove(0));
     let headers = [&first, &second].map(|seen| {
-        seen.headers.iter().map(|header| format!("{}={}", header.name, header.value)).collect::<Vec<_>>().join(" ")
+        seen.headers
+            .iter()
+            .map(|header| format!("{}={}", header.name, header.value))
+            .collect::<Vec<_>>()
+            .join(" ")
     });
     assert_eq!(
         headers,
-        ["x-api-key=1 x-gone=2 x-api-key=3", "x-api-key=1 x-api-key=3 x-openshell-middleware-seen=yes"]
+        [
+            "x-api-key=1 x-gone=2 x-api-key=3",
+            "x-api-key=1 x-api-key=3 x-openshell-middleware-seen=yes"
+        ]
     );
-    assert_eq!((&first.body[..], &second.body[..]), (&b"sent"[..], &b"first"[..]));
-    let [scheme, host, method, path, query] = ["http", HOST, "POST", "/b", "c=%20"].map(String::from);
-    assert_eq!(first.target, Some(HttpRequestTarget { scheme, host, port: 80, method, path, query }));
-    assert_eq!((first.phase, &*first.middleware_name, &first.context), (1, "g0", &second.context));
+    assert_eq!(
+        (&first.body[..], &second.body[..]),
+        (&b"sent"[..], &b"first"[..])
+    );
+    let [scheme, host, method, path, query] =
+        ["http", HOST, "POST", "/b", "c=%20"].map(String::from);
+    assert_eq!(
+        first.target,
+        Some(HttpRequestTarget {
+            scheme,
+            host,
+            port: 80,
+            method,
+            path,
+            query
+        })
+    );
+    assert_eq!(
+        (first.phase, &*first.middleware_name, &first.context),
+        (1, "g0", &second.context)
+    );
     assert_eq!(first.config.unwrap().fields["level"], 2.0.into());
     assert!(
         harness
@@ -66,12 +105,27 @@ async fn each_stage_sees_the_previous_output_and_no_protected_header() {
 async fn a_stage_can_empty_or_add_a_body() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
     harness.services[0].respond_with(replace(""));
-    assert!(harness.post("sent").await.unwrap().0.contains("Content-Length: 0\r\n"));
-    harness.services[0].respond_with(HttpRequestResult { has_body: false, ..replace("ignored") });
+    assert!(
+        harness
+            .post("sent")
+            .await
+            .unwrap()
+            .0
+            .contains("Content-Length: 0\r\n")
+    );
+    harness.services[0].respond_with(HttpRequestResult {
+        has_body: false,
+        ..replace("ignored")
+    });
     assert_eq!(harness.forwarded_body("sent").await, Ok("sent".into()));
     drop(harness.proxy.start_get(HOST).await);
     harness.services[0].respond_with(replace("given"));
-    let client = harness.start_raw(HOST, get_request(HOST).replace("\r\n\r\n", "\r\nConnection: close\r\n\r\n")).await;
+    let client = harness
+        .start_raw(
+            HOST,
+            get_request(HOST).replace("\r\n\r\n", "\r\nConnection: close\r\n\r\n"),
+        )
+        .await;
     assert_eq!(harness.outcome(client).await.unwrap().1, "given");
     harness.finish_and_read_log().await;
 }
@@ -84,11 +138,20 @@ async fn a_denial_ends_the_chain_whatever_on_error_says() {
         let mut client = harness.proxy.connect(host).await;
         client.send(get_request(host)).await;
         let (status, json) = client.read_error().await;
-        let keys = ["error", "middleware", "reason_code", "policy"].map(|key| json[key].as_str().unwrap());
-        assert_eq!((status, keys), (403, ["middleware_denied", "s0", "not_today", "all"]));
+        let keys =
+            ["error", "middleware", "reason_code", "policy"].map(|key| json[key].as_str().unwrap());
+        assert_eq!(
+            (status, keys),
+            (403, ["middleware_denied", "s0", "not_today", "all"])
+        );
     }
     assert!(harness.services[1].script().requests.is_empty());
-    assert!(harness.finish_and_read_log().await.contains("\"middleware_denied:s0:not_today\""));
+    assert!(
+        harness
+            .finish_and_read_log()
+            .await
+            .contains("\"middleware_denied:s0:not_today\"")
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -98,18 +161,45 @@ async fn the_policy_runs_again_after_each_change() {
     harness.services[1].respond_with(replace(&allowed));
     for changed in [rpc_call(SERVICE_TEXT, "write"), SERVICE_TEXT.into()] {
         harness.services[0].respond_with(replace(&changed));
-        let (status, json) = harness.post_to("rpc.test", JSON, &allowed).await.unwrap_err();
+        let (status, json) = harness
+            .post_to("rpc.test", JSON, &allowed)
+            .await
+            .unwrap_err();
         assert_eq!((status, &json["id"]), (200, &"mine".into()));
         assert_eq!(json["error"]["data"]["error"], "middleware_failed");
     }
-    assert!(harness.post_to("audit.test", JSON, &allowed).await.is_err(), "audit forgives no body that can't be read");
-    assert!(harness.post_to("rpc.test", JSON, &rpc_call("mine", "write")).await.is_err());
-    assert_eq!([0, 1].map(|n| harness.services[n].script().requests.len()), [3, 0]);
+    assert!(
+        harness.post_to("audit.test", JSON, &allowed).await.is_err(),
+        "audit forgives no body that can't be read"
+    );
+    assert!(
+        harness
+            .post_to("rpc.test", JSON, &rpc_call("mine", "write"))
+            .await
+            .is_err()
+    );
+    assert_eq!(
+        [0, 1].map(|n| harness.services[n].script().requests.len()),
+        [3, 0]
+    );
 
     harness.services[0].respond_with(replace(&rpc_call("mine", "write")));
-    assert_eq!(harness.post_to("audit.test", JSON, &allowed).await.unwrap().1, allowed);
+    assert_eq!(
+        harness
+            .post_to("audit.test", JSON, &allowed)
+            .await
+            .unwrap()
+            .1,
+        allowed
+    );
     assert!(
-        harness.finish_and_read_log().await.lines().last().unwrap().contains("status_detail"),
+        harness
+            .finish_and_read_log()
+            .await
+            .lines()
+            .last()
+            .unwrap()
+            .contains("status_detail"),
         "the violation is on record"
     );
 }
@@ -118,14 +208,25 @@ async fn the_policy_runs_again_after_each_change() {
 async fn a_denied_call_is_answered_with_its_own_id() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
     harness.services[0].respond_with(deny());
-    // An id is kept for the error response only if it has at most 1024 bytes, including its two quotes.
+    // An id is kept for the error response only if it has at most 1024 bytes, including its two
+    // quotes.
     let id = "i".repeat(1024 - 2);
-    let (status, json) = harness.post_to("rpc.test", JSON, &rpc_call(&id, "read")).await.unwrap_err();
+    let (status, json) = harness
+        .post_to("rpc.test", JSON, &rpc_call(&id, "read"))
+        .await
+        .unwrap_err();
     assert_eq!(
         (status, &json["id"], &json["error"]["data"]["reason_code"]),
         (200, &id[..].into(), &"not_today".into())
     );
-    assert_eq!(harness.post_to("rpc.test", JSON, &rpc_call(&(id + "i"), "read")).await.unwrap_err().0, 403);
+    assert_eq!(
+        harness
+            .post_to("rpc.test", JSON, &rpc_call(&(id + "i"), "read"))
+            .await
+            .unwrap_err()
+            .0,
+        403
+    );
     harness.finish_and_read_log().await;
 }
 
@@ -133,10 +234,18 @@ async fn a_denied_call_is_answered_with_its_own_id() {
 async fn trailers_are_rejected_under_both_modes() {
     for mode in [FAIL_CLOSED, FAIL_OPEN] {
         let mut harness = MiddlewareHarness::new(&[mode]).await;
-        let start = format!("POST / HTTP/1.1\r\nHost: {HOST}\r\nTransfer-Encoding: chunked\r\n\r\n");
-        let client = harness.start_raw(HOST, start + "1\r\na\r\n0\r\nX-Unseen: b\r\n\r\n").await;
+        let start =
+            format!("POST / HTTP/1.1\r\nHost: {HOST}\r\nTransfer-Encoding: chunked\r\n\r\n");
+        let client = harness
+            .start_raw(HOST, start + "1\r\na\r\n0\r\nX-Unseen: b\r\n\r\n")
+            .await;
         assert_eq!(harness.outcome(client).await.unwrap_err().0, 403);
-        assert!(harness.finish_and_read_log().await.contains("request_trailers_unsupported"));
+        assert!(
+            harness
+                .finish_and_read_log()
+                .await
+                .contains("request_trailers_unsupported")
+        );
     }
 }
 
@@ -144,7 +253,9 @@ async fn trailers_are_rejected_under_both_modes() {
 async fn continue_is_sent_and_the_response_streams_without_a_permit() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
     let mut client = harness.proxy.connect(HOST).await;
-    client.send(post_head(HOST, "Expect: 100-continue\r\n", 4)).await;
+    client
+        .send(post_head(HOST, "Expect: 100-continue\r\n", 4))
+        .await;
     assert!(client.read_head().await.starts_with("HTTP/1.1 100 "));
     client.send("sent").await;
     let mut upstream = harness.proxy.accept_upstream().await;
@@ -179,7 +290,11 @@ async fn http2_streams_pass_through_the_same_chain() {
     assert_eq!(client.get().await.unwrap().status(), 403);
 
     let mut streams = None;
-    for (result, expected) in [(replace("longer"), "longer"), (replace(""), ""), (allow(), "sent")] {
+    for (result, expected) in [
+        (replace("longer"), "longer"),
+        (replace(""), ""),
+        (allow(), "sent"),
+    ] {
         harness.services[0].respond_with(result);
         let response = post();
         if streams.is_none() {
@@ -207,8 +322,18 @@ async fn other_protocols_follow_on_error() {
     let mut harness = MiddlewareHarness::new(&[FAIL_OPEN]).await;
     let mut client = harness.proxy.connect("plain.test:25").await;
     client.send("\0\0 not HTTP").await;
-    harness.proxy.accept_upstream().await.expect("\0\0 not HTTP").await;
-    assert!(harness.finish_and_read_log().await.contains("openshell.middleware.traffic_uninspectable"));
+    harness
+        .proxy
+        .accept_upstream()
+        .await
+        .expect("\0\0 not HTTP")
+        .await;
+    assert!(
+        harness
+            .finish_and_read_log()
+            .await
+            .contains("openshell.middleware.traffic_uninspectable")
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -224,7 +349,12 @@ async fn a_service_without_the_binding_is_skipped() {
         (script.requests.is_empty(), script.events.is_empty())
     };
     assert_eq!([0, 1].map(seen), [(true, false), (false, true)]);
-    assert!(harness.finish_and_read_log().await.contains("binding_not_selected"));
+    assert!(
+        harness
+            .finish_and_read_log()
+            .await
+            .contains("binding_not_selected")
+    );
 }
 
 #[tokio::test(start_paused = true)]

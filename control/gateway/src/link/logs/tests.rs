@@ -17,21 +17,34 @@ struct SendAttempt {
 
 /// Returns one log line for each number in `range`.
 fn numbered_lines(range: Range<u32>) -> Vec<u8> {
-    range.flat_map(|number| format!("{number}\n").into_bytes()).collect()
+    range
+        .flat_map(|number| format!("{number}\n").into_bytes())
+        .collect()
 }
 
-/// Delivers `queue` to a mock gateway that is down for the first `outage`, closes it when `scenario` ends, and returns every attempt.
-async fn deliver_during(queue: &LogQueue, outage: Duration, scenario: impl Future) -> Vec<SendAttempt> {
+/// Delivers `queue` to a mock gateway that is down for the first `outage`, closes it when
+/// `scenario` ends, and returns every attempt.
+async fn deliver_during(
+    queue: &LogQueue,
+    outage: Duration,
+    scenario: impl Future,
+) -> Vec<SendAttempt> {
     let started = Instant::now();
     let attempts = RefCell::new(Vec::new());
     let closing = SetOnce::new();
     let send = async |batch| {
         let at = started.elapsed();
         if at < outage {
-            attempts.borrow_mut().push(SendAttempt { at, delivered: None });
+            attempts.borrow_mut().push(SendAttempt {
+                at,
+                delivered: None,
+            });
             return Err(Status::unavailable("").into());
         }
-        attempts.borrow_mut().push(SendAttempt { at, delivered: Some(batch) });
+        attempts.borrow_mut().push(SendAttempt {
+            at,
+            delivered: Some(batch),
+        });
         Ok(())
     };
     let run_and_close = async {
@@ -55,21 +68,44 @@ async fn an_outage_keeps_the_oldest_records_and_counts_the_rest() {
     };
     let attempts = deliver_during(&queue, Duration::from_secs(600), scenario).await;
 
-    // During an outage the queue keeps 200 lines, which make four batches. The first reports the other 300 as dropped.
-    let batches: Vec<_> = attempts.iter().filter_map(|attempt| attempt.delivered.as_ref()).collect();
+    // During an outage the queue keeps 200 lines, which make four batches. The first reports the
+    // other 300 as dropped.
+    let batches: Vec<_> = attempts
+        .iter()
+        .filter_map(|attempt| attempt.delivered.as_ref())
+        .collect();
     let lines = batches.iter().flat_map(|batch| &batch.lines);
     let text: Vec<_> = lines.flat_map(|line| [line, &b"\n"[..]].concat()).collect();
     assert_eq!(text, numbered_lines(0..200));
-    assert_eq!(batches.iter().map(|batch| batch.dropped).collect::<Vec<_>>(), [300, 0, 0, 0]);
+    assert_eq!(
+        batches
+            .iter()
+            .map(|batch| batch.dropped)
+            .collect::<Vec<_>>(),
+        [300, 0, 0, 0]
+    );
 
-    let retries = attempts.windows(2).filter(|pair| pair[0].delivered.is_none());
-    let delays: Vec<_> = retries.map(|pair| (pair[1].at - pair[0].at).as_secs_f64()).collect();
-    // The delay doubles up to 30 s, and jitter shortens each by up to half. The timer may round up by a millisecond.
-    let max_delays = [1.0, 2.0, 4.0, 8.0, 16.0].into_iter().chain(std::iter::repeat(30.0));
+    let retries = attempts
+        .windows(2)
+        .filter(|pair| pair[0].delivered.is_none());
+    let delays: Vec<_> = retries
+        .map(|pair| (pair[1].at - pair[0].at).as_secs_f64())
+        .collect();
+    // The delay doubles up to 30 s, and jitter shortens each by up to half. The timer may round up
+    // by a millisecond.
+    let max_delays = [1.0, 2.0, 4.0, 8.0, 16.0]
+        .into_iter()
+        .chain(std::iter::repeat(30.0));
     for (delay, max_delay) in delays.iter().zip(max_delays) {
-        assert!((max_delay / 2.0..=max_delay + 0.001).contains(delay), "{delays:?}");
+        assert!(
+            (max_delay / 2.0..=max_delay + 0.001).contains(delay),
+            "{delays:?}"
+        );
     }
-    assert!(delays[6..].iter().any(|delay| *delay != delays[5]), "no jitter");
+    assert!(
+        delays[6..].iter().any(|delay| *delay != delays[5]),
+        "no jitter"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -82,8 +118,15 @@ async fn a_batch_is_sent_at_fifty_lines_or_after_half_a_second_or_on_close() {
     };
     let attempts = deliver_during(&queue, Duration::ZERO, scenario).await;
 
-    let times_and_sizes: Vec<_> =
-        attempts.into_iter().map(|attempt| (attempt.at.as_millis(), attempt.delivered.unwrap().lines.len())).collect();
+    let times_and_sizes: Vec<_> = attempts
+        .into_iter()
+        .map(|attempt| {
+            (
+                attempt.at.as_millis(),
+                attempt.delivered.unwrap().lines.len(),
+            )
+        })
+        .collect();
     assert_eq!(times_and_sizes, [(0, 50), (500, 49), (1000, 1)]);
 }
 

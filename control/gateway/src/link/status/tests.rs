@@ -14,15 +14,27 @@ struct SentReport {
 }
 
 fn workspace_revision(version: u64) -> RevisionId {
-    RevisionId { own: false, version }
+    RevisionId {
+        own: false,
+        version,
+    }
 }
 
 fn outcome_versions(report: &Report) -> Vec<u64> {
-    report.outcomes.iter().map(|outcome| outcome.revision.unwrap().version).collect()
+    report
+        .outcomes
+        .iter()
+        .map(|outcome| outcome.revision.unwrap().version)
+        .collect()
 }
 
-/// Delivers `outbox` to a mock gateway while `scenario` runs, and returns every report that was sent. `code_at` gives the gateway's status code for each second.
-async fn deliver_during(outbox: &StatusOutbox, code_at: fn(u64) -> Code, scenario: impl Future) -> Vec<SentReport> {
+/// Delivers `outbox` to a mock gateway while `scenario` runs, and returns every report that was
+/// sent. `code_at` gives the gateway's status code for each second.
+async fn deliver_during(
+    outbox: &StatusOutbox,
+    code_at: fn(u64) -> Code,
+    scenario: impl Future,
+) -> Vec<SentReport> {
     let started = Instant::now();
     let sent = RefCell::new(Vec::new());
     let closing = SetOnce::new();
@@ -57,16 +69,26 @@ async fn the_outbox_keeps_the_newest_in_order_through_an_outage() {
         }
         sleep(Duration::from_secs(60)).await;
     };
-    let down_for_two_minutes = |second| if second < 120 { Code::Unavailable } else { Code::Ok };
+    let down_for_two_minutes = |second| {
+        if second < 120 {
+            Code::Unavailable
+        } else {
+            Code::Ok
+        }
+    };
     let sent = deliver_during(&outbox, down_for_two_minutes, scenario).await;
 
-    // The delay between retries doubles up to 32 s. The ninth report gets through, and a heartbeat follows 30 s later.
+    // The delay between retries doubles up to 32 s. The ninth report gets through, and a heartbeat
+    // follows 30 s later.
     let seconds: Vec<_> = sent.iter().map(|sent| sent.second).collect();
     assert_eq!(seconds, [0, 1, 3, 7, 15, 31, 63, 95, 127, 157]);
 
     // The outbox has kept the newest 64 outcomes, with each error cut to 1,024 bytes.
     let first_delivered = &sent[8].report;
-    assert_eq!(outcome_versions(first_delivered), Vec::from_iter(937..=1000));
+    assert_eq!(
+        outcome_versions(first_delivered),
+        Vec::from_iter(937..=1000)
+    );
     assert_eq!(first_delivered.in_force, Some(workspace_revision(900)));
     assert_eq!(first_delivered.outcomes[63].error.len(), 1024);
 
@@ -82,10 +104,19 @@ async fn the_outbox_keeps_the_newest_in_order_through_an_outage() {
 async fn a_rejected_report_is_dropped_and_a_revoked_token_ends_reporting() {
     let outbox = StatusOutbox::new(&Limits::default());
     outbox.record_loaded(workspace_revision(1));
-    let code_at = |second| if second == 0 { Code::InvalidArgument } else { Code::Unauthenticated };
+    let code_at = |second| {
+        if second == 0 {
+            Code::InvalidArgument
+        } else {
+            Code::Unauthenticated
+        }
+    };
     let sent = deliver_during(&outbox, code_at, std::future::pending::<()>()).await;
 
     // The heartbeat at 30 s no longer carries the rejected outcome, and nothing is sent after it.
-    let seconds_and_versions: Vec<_> = sent.iter().map(|sent| (sent.second, outcome_versions(&sent.report))).collect();
+    let seconds_and_versions: Vec<_> = sent
+        .iter()
+        .map(|sent| (sent.second, outcome_versions(&sent.report)))
+        .collect();
     assert_eq!(seconds_and_versions, [(0, vec![1]), (30, vec![])]);
 }

@@ -1,4 +1,5 @@
-//! This module decides, from the start of a terminal control string, whether the string asks for the clipboard or a file.
+//! This module decides, from the start of a terminal control string, whether the string asks for
+//! the clipboard or a file.
 
 /// The kinds of control string that can carry such a request.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,7 +51,9 @@ impl StringKind {
             StringKind::Dcs => drop_prefix(header, b"@kitty-", has_ended),
             // kitty's images may name a file for the terminal to read, in place of direct data.
             StringKind::Apc => match header.strip_prefix(b"G") {
-                Some(keys) => classify_by_key(keys, b',', b"t=", has_ended, |medium| medium == b"d"),
+                Some(keys) => {
+                    classify_by_key(keys, b',', b"t=", has_ended, |medium| medium == b"d")
+                }
                 None => FilterAction::Pass,
             },
         }
@@ -59,19 +62,35 @@ impl StringKind {
 
 fn classify_osc(header: &[u8], has_ended: bool) -> FilterAction {
     // Some terminals read the number as leniently as `atoi` does.
-    let padding = header.iter().take_while(|byte| matches!(byte, b' ' | b'+' | b'-')).count();
+    let padding = header
+        .iter()
+        .take_while(|byte| matches!(byte, b' ' | b'+' | b'-'))
+        .count();
     let header = &header[padding..];
-    let (digits, rest) = header.split_at(header.iter().take_while(|byte| byte.is_ascii_digit()).count());
+    let (digits, rest) = header.split_at(
+        header
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count(),
+    );
     if rest.is_empty() {
-        return if has_ended { FilterAction::Pass } else { FilterAction::NeedMore };
+        return if has_ended {
+            FilterAction::Pass
+        } else {
+            FilterAction::NeedMore
+        };
     }
     if digits.is_empty() {
         return FilterAction::Pass;
     }
 
     // A larger number could wrap round to one of those below.
-    let number = str::from_utf8(digits).ok().and_then(|digits| digits.parse::<u16>().ok());
-    let (Some(number), Some(arguments)) = (number, rest.strip_prefix(b";")) else { return FilterAction::Drop };
+    let number = str::from_utf8(digits)
+        .ok()
+        .and_then(|digits| digits.parse::<u16>().ok());
+    let (Some(number), Some(arguments)) = (number, rest.strip_prefix(b";")) else {
+        return FilterAction::Drop;
+    };
     match number {
         52 => classify_clipboard(arguments, has_ended),
         // This is iTerm2's request for a file, under its old number and its new one.
@@ -86,13 +105,19 @@ fn classify_osc(header: &[u8], has_ended: bool) -> FilterAction {
     }
 }
 
-/// Classifies OSC 52. It names its selections, and then has base64 to copy, `!` or nothing to clear, or `?` to read.
+/// Classifies OSC 52. It names its selections, and then has base64 to copy, `!` or nothing to
+/// clear, or `?` to read.
 fn classify_clipboard(arguments: &[u8], has_ended: bool) -> FilterAction {
-    let selections = arguments.iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
+    let selections = arguments
+        .iter()
+        .take_while(|byte| byte.is_ascii_alphanumeric())
+        .count();
     match arguments[selections..] {
         [] | [b';'] if !has_ended => FilterAction::NeedMore,
         [b';'] => FilterAction::Pass,
-        [b';', first, ..] if first.is_ascii_alphanumeric() || matches!(first, b'+' | b'/' | b'=' | b'!') => {
+        [b';', first, ..]
+            if first.is_ascii_alphanumeric() || matches!(first, b'+' | b'/' | b'=' | b'!') =>
+        {
             FilterAction::Pass
         }
         _ => FilterAction::Drop,
@@ -101,7 +126,11 @@ fn classify_clipboard(arguments: &[u8], has_ended: bool) -> FilterAction {
 
 /// Drops a string that begins with `prefix`, ignoring case.
 fn drop_prefix(header: &[u8], prefix: &[u8], has_ended: bool) -> FilterAction {
-    if !header.iter().zip(prefix).all(|(byte, expected)| byte.eq_ignore_ascii_case(expected)) {
+    if !header
+        .iter()
+        .zip(prefix)
+        .all(|(byte, expected)| byte.eq_ignore_ascii_case(expected))
+    {
         FilterAction::Pass
     } else if header.len() >= prefix.len() {
         FilterAction::Drop
@@ -112,7 +141,8 @@ fn drop_prefix(header: &[u8], prefix: &[u8], has_ended: bool) -> FilterAction {
     }
 }
 
-/// Classifies a list of `key=value` pairs that ends at a semicolon. It passes only if every value of `key` is harmless.
+/// Classifies a list of `key=value` pairs that ends at a semicolon. It passes only if every value
+/// of `key` is harmless.
 fn classify_by_key(
     header: &[u8],
     separator: u8,
@@ -125,7 +155,9 @@ fn classify_by_key(
         None if has_ended => header,
         None => return FilterAction::NeedMore,
     };
-    let mut values = pairs.split(|byte| *byte == separator).filter_map(|pair| pair.strip_prefix(key));
+    let mut values = pairs
+        .split(|byte| *byte == separator)
+        .filter_map(|pair| pair.strip_prefix(key));
     if pairs.iter().all(u8::is_ascii_graphic) && values.all(is_harmless) {
         FilterAction::Pass
     } else {

@@ -60,7 +60,9 @@ impl Signing {
         if !self.uses_ssh {
             return is_shared(&home.join(".gnupg"));
         }
-        self.keys.iter().any(|key| is_shared(key) && private_key_for(key).is_none_or(|private| is_shared(&private)))
+        self.keys.iter().any(|key| {
+            is_shared(key) && private_key_for(key).is_none_or(|private| is_shared(&private))
+        })
     }
 
     /// Returns the flags that would share the signing key, for a message.
@@ -80,20 +82,37 @@ impl Signing {
 
 /// Returns the private key that ssh-keygen would use next to `key`, if `key` is a public key.
 fn private_key_for(key: &Path) -> Option<PathBuf> {
-    if key.extension()? == "pub" { Some(key.with_extension("")) } else { None }
+    if key.extension()? == "pub" {
+        Some(key.with_extension(""))
+    } else {
+        None
+    }
 }
 
-/// Reads the user's system and global settings. The repository's `local_entries` only add to what is known about signing and LFS.
+/// Reads the user's system and global settings. The repository's `local_entries` only add to what
+/// is known about signing and LFS.
 ///
-/// If `/etc/gitconfig` contains a secret, this also overlays it in `layout` with a copy that does not.
+/// If `/etc/gitconfig` contains a secret, this also overlays it in `layout` with a copy that does
+/// not.
 pub(super) fn load(layout: &mut MountTable, home: &Path, local_entries: &[Entry]) -> Loaded {
-    let settings = UserGitSettings { home: home.into(), ..UserGitSettings::default() };
-    let mut loader = Loader { layout, settings, signing: Signing::default() };
+    let settings = UserGitSettings {
+        home: home.into(),
+        ..UserGitSettings::default()
+    };
+    let mut loader = Loader {
+        layout,
+        settings,
+        signing: Signing::default(),
+    };
     let lines = loader.load_all();
     for entry in local_entries {
         loader.record_setting(entry);
     }
-    Loaded { lines, settings: loader.settings, signing: loader.signing }
+    Loaded {
+        lines,
+        settings: loader.settings,
+        signing: loader.signing,
+    }
 }
 
 struct Loader<'a> {
@@ -104,18 +123,38 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     fn load_all(&mut self) -> Vec<Line> {
-        let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let variable = |name: &str| {
+            env::var_os(name)
+                .filter(|value| !value.is_empty())
+                .map(PathBuf::from)
+        };
         let home = self.settings.home.clone();
-        let xdg = variable("XDG_CONFIG_HOME").unwrap_or_else(|| home.join(".config")).join("git");
+        let xdg = variable("XDG_CONFIG_HOME")
+            .unwrap_or_else(|| home.join(".config"))
+            .join("git");
         let mut lines = Vec::new();
 
-        // git reads these two files by default, but the sandbox's home does not have them, so they become explicit settings.
+        // git reads these two files by default, but the sandbox's home does not have them, so they
+        // become explicit settings.
         for (name, file) in [("excludesfile", "ignore"), ("attributesfile", "attributes")] {
-            self.settings.named_paths.extend(ResolvedPath::new(&xdg.join(file)).hops().cloned());
+            self.settings
+                .named_paths
+                .extend(ResolvedPath::new(&xdg.join(file)).hops().cloned());
             if xdg.join(file).is_file() {
-                let key = Key { section: "core".into(), subsection: None, name: name.into() };
-                let entry = Entry { key, value: Some(xdg.join(file).into_os_string().into_vec()) };
-                lines.push(Line { entry, included: None, is_untrusted: false });
+                let key = Key {
+                    section: "core".into(),
+                    subsection: None,
+                    name: name.into(),
+                };
+                let entry = Entry {
+                    key,
+                    value: Some(xdg.join(file).into_os_string().into_vec()),
+                };
+                lines.push(Line {
+                    entry,
+                    included: None,
+                    is_untrusted: false,
+                });
             }
         }
 
@@ -130,15 +169,25 @@ impl Loader<'_> {
         for file in global.unwrap_or_else(|| vec![xdg.join("config"), home.join(".gitconfig")]) {
             lines.extend(self.load(&file));
         }
-        lines.extend(entries_from_environment().map(|entry| Line { entry, included: None, is_untrusted: false }));
+        lines.extend(entries_from_environment().map(|entry| Line {
+            entry,
+            included: None,
+            is_untrusted: false,
+        }));
         lines
     }
 
-    /// Returns only the lines of `/etc/gitconfig` that name a path. The sandbox reads that file itself, but cannot see the files that it names.
+    /// Returns only the lines of `/etc/gitconfig` that name a path. The sandbox reads that file
+    /// itself, but cannot see the files that it names.
     fn load_system_paths(&mut self) -> Vec<Line> {
         let file = Path::new("/etc/gitconfig");
-        if let Some(text) = read_host_file(file).ok().as_deref().and_then(without_secrets) {
-            self.layout.insert(&ResolvedPath::new(file).path, MountSource::File(text));
+        if let Some(text) = read_host_file(file)
+            .ok()
+            .as_deref()
+            .and_then(without_secrets)
+        {
+            self.layout
+                .insert(&ResolvedPath::new(file).path, MountSource::File(text));
         }
         let mut lines = self.load(file);
         lines.retain(|line| names_path(&line.entry.key));
@@ -156,24 +205,39 @@ impl Loader<'_> {
         }
         let is_untrusted = resolved.hops().any(|hop| self.layout.is_writable(hop));
         self.settings.sources.push(resolved.path.clone());
-        self.settings.named_paths.extend(resolved.link_paths().cloned());
+        self.settings
+            .named_paths
+            .extend(resolved.link_paths().cloned());
 
         let text = match read_host_file(&resolved.path) {
             Ok(text) => text,
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Vec::new(),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Vec::new();
+            }
             Err(error) => return self.unreadable(file, error),
         };
-        let Some(config) = Config::parse(&text) else { return self.unreadable(file, "it is not valid") };
+        let Some(config) = Config::parse(&text) else {
+            return self.unreadable(file, "it is not valid");
+        };
 
         let folder = file.parent().unwrap_or(file);
         let mut lines = Vec::new();
         for mut entry in config.entries() {
             self.record_setting(&entry);
             if !is_include(&entry.key) {
-                lines.push(Line { entry, included: None, is_untrusted });
+                lines.push(Line {
+                    entry,
+                    included: None,
+                    is_untrusted,
+                });
                 continue;
             }
-            let Some(path) = entry.value.as_deref().map(|value| folder.join(expand_home(value, &self.settings.home)))
+            let Some(path) = entry
+                .value
+                .as_deref()
+                .map(|value| folder.join(expand_home(value, &self.settings.home)))
             else {
                 continue;
             };
@@ -182,13 +246,26 @@ impl Loader<'_> {
                 lines.extend(included);
                 continue;
             };
-            // In a condition, `./` means the directory of the file that has it, and the copy is not in that directory.
+            // In a condition, `./` means the directory of the file that has it, and the copy is not
+            // in that directory.
             for prefix in [&b"gitdir:"[..], b"gitdir/i:"] {
-                if let Some(rest) = condition.strip_prefix(prefix).and_then(|rest| rest.strip_prefix(b"./")) {
-                    *condition = [prefix, resolved.path.with_file_name("").as_os_str().as_bytes(), rest].concat();
+                if let Some(rest) = condition
+                    .strip_prefix(prefix)
+                    .and_then(|rest| rest.strip_prefix(b"./"))
+                {
+                    *condition = [
+                        prefix,
+                        resolved.path.with_file_name("").as_os_str().as_bytes(),
+                        rest,
+                    ]
+                    .concat();
                 }
             }
-            lines.push(Line { entry, included: Some(included), is_untrusted });
+            lines.push(Line {
+                entry,
+                included: Some(included),
+                is_untrusted,
+            });
         }
         lines
     }
@@ -196,7 +273,10 @@ impl Loader<'_> {
     /// Adds a notice that `file` could not be used, and returns no lines.
     fn unreadable(&mut self, file: &Path, cause: impl std::fmt::Display) -> Vec<Line> {
         let file = file.to_string_lossy();
-        let notice = format!("git inside lacks the settings in {}: {cause}", Escaped(&file));
+        let notice = format!(
+            "git inside lacks the settings in {}: {cause}",
+            Escaped(&file)
+        );
         if !self.settings.notices.contains(&notice) {
             self.settings.notices.push(notice);
         }
@@ -206,8 +286,13 @@ impl Loader<'_> {
     /// Records what a setting says about signing or Git LFS.
     fn record_setting(&mut self, Entry { key, value }: &Entry) {
         match (key.section.as_str(), key.name.as_str(), value.as_deref()) {
-            ("user", "signingkey", Some(value)) => self.signing.keys.push(expand_home(value, &self.settings.home)),
-            ("filter", "clean", Some(value)) => self.settings.uses_lfs |= value.starts_with(b"git-lfs "),
+            ("user", "signingkey", Some(value)) => self
+                .signing
+                .keys
+                .push(expand_home(value, &self.settings.home)),
+            ("filter", "clean", Some(value)) => {
+                self.settings.uses_lfs |= value.starts_with(b"git-lfs ")
+            }
             ("gpg", "format", Some(value)) => self.signing.uses_ssh = value == b"ssh",
             _ => {}
         }
@@ -216,24 +301,39 @@ impl Loader<'_> {
 
 /// Returns the settings that `GIT_CONFIG_COUNT` and its companion variables give.
 fn entries_from_environment() -> impl Iterator<Item = Entry> {
-    let count: usize = env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0);
+    let count: usize = env::var("GIT_CONFIG_COUNT")
+        .ok()
+        .and_then(|count| count.parse().ok())
+        .unwrap_or(0);
     let entries = (0..count).map_while(|index| {
         let name = env::var(format!("GIT_CONFIG_KEY_{index}")).ok()?;
         let (section, rest) = name.split_once('.')?;
-        let (subsection, name) =
-            rest.rsplit_once('.').map_or((None, rest), |(middle, name)| (Some(middle.into()), name));
-        let key = Key { section: section.to_ascii_lowercase(), subsection, name: name.to_ascii_lowercase() };
-        Some(Entry { key, value: Some(env::var_os(format!("GIT_CONFIG_VALUE_{index}"))?.into_vec()) })
+        let (subsection, name) = rest
+            .rsplit_once('.')
+            .map_or((None, rest), |(middle, name)| (Some(middle.into()), name));
+        let key = Key {
+            section: section.to_ascii_lowercase(),
+            subsection,
+            name: name.to_ascii_lowercase(),
+        };
+        Some(Entry {
+            key,
+            value: Some(env::var_os(format!("GIT_CONFIG_VALUE_{index}"))?.into_vec()),
+        })
     });
     // Writing an entry out and parsing it again rejects a name that is not valid.
-    entries
-        .filter(|entry| !is_include(&entry.key) && Config::parse(&config::write(std::slice::from_ref(entry))).is_some())
+    entries.filter(|entry| {
+        !is_include(&entry.key)
+            && Config::parse(&config::write(std::slice::from_ref(entry))).is_some()
+    })
 }
 
 /// Returns whether `key` is `include.path` or `includeIf.CONDITION.path`.
 pub(super) fn is_include(key: &Key) -> bool {
-    matches!((key.section.as_str(), key.subsection.is_some()), ("include", false) | ("includeif", true))
-        && key.name == "path"
+    matches!(
+        (key.section.as_str(), key.subsection.is_some()),
+        ("include", false) | ("includeif", true)
+    ) && key.name == "path"
 }
 
 /// Returns whether `key` is a setting that names a file or a directory which git reads.

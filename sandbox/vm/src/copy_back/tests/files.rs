@@ -1,4 +1,5 @@
-//! Tests of copying ordinary files back from a guest to the host: every kind of change, conflicts with the host, hostile entries, and the limits.
+//! Tests of copying ordinary files back from a guest to the host: every kind of change, conflicts
+//! with the host, hostile entries, and the limits.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -45,14 +46,19 @@ fn every_kind_of_change_is_copied_back() {
 
 #[test]
 fn a_newer_edit_on_the_host_wins_and_the_other_is_saved() {
-    let mut harness = TestHarness::new("mkdir dir; for f in both removed theirs dropped dir/f; do echo old >$f; done");
+    let mut harness = TestHarness::new(
+        "mkdir dir; for f in both removed theirs dropped dir/f; do echo old >$f; done",
+    );
     harness.shell(
         "guest",
         "for f in both new dropped; do echo guest >$f; done
          rm -r removed dir; mkdir made; : >made/a",
     );
     // This edit keeps the file's size and modification time, so only its change time reveals it.
-    harness.shell("host", "sleep 0.05; touch -r both ../then; echo OLD >both; touch -r ../then both");
+    harness.shell(
+        "host",
+        "sleep 0.05; touch -r both ../then; echo OLD >both; touch -r ../then both",
+    );
     harness.shell(
         "host",
         "for f in new removed theirs dir/added; do echo host >$f; done
@@ -66,7 +72,10 @@ fn a_newer_edit_on_the_host_wins_and_the_other_is_saved() {
         "OLD\nhost\nhost\nhost\nhost\n\
          .:\nboth\ndir\nmade\nnew\nremoved\ntheirs\n\nmade:\na\n"
     );
-    assert_eq!(["both", "new", "dropped"].map(|name| harness.saved(name)), ["guest\n"; 3]);
+    assert_eq!(
+        ["both", "new", "dropped"].map(|name| harness.saved(name)),
+        ["guest\n"; 3]
+    );
     // The conflicts are `both`, `new`, `dropped`, `removed` and `dir`.
     assert_eq!((report.count, report.listed.len()), (5, 4));
     assert!(report.to_string().contains("and 1 more"));
@@ -80,10 +89,22 @@ fn nothing_is_written_through_a_link() {
     fs::set_permissions(harness.root.join("outside"), Permissions::from_mode(0o750)).unwrap();
     let before = harness.describe("outside");
 
-    // The links are one that was always there, one that the guest creates, and one that the host created meanwhile.
-    let mut entries =
-        vec![("new", Change::Link { target: harness.root.join("outside").into() }), ("key", forged_empty_file())];
-    for (written, removed) in [("old/new", "old/key"), ("new/new", "new/key"), ("swapped/new", "swapped/key")] {
+    // The links are one that was always there, one that the guest creates, and one that the host
+    // created meanwhile.
+    let mut entries = vec![
+        (
+            "new",
+            Change::Link {
+                target: harness.root.join("outside").into(),
+            },
+        ),
+        ("key", forged_empty_file()),
+    ];
+    for (written, removed) in [
+        ("old/new", "old/key"),
+        ("new/new", "new/key"),
+        ("swapped/new", "swapped/key"),
+    ] {
         entries.extend([(written, forged_empty_file()), (removed, Change::Removed)]);
     }
     entries.push(("swapped", Change::Directory { mode: 0o777 }));
@@ -101,8 +122,18 @@ fn nothing_is_written_through_a_link() {
 #[test]
 fn a_path_that_leaves_the_tree_ends_the_copy() {
     let harness = TestHarness::new("mkdir a");
-    for path in ["../outside/key", "/tmp/x", "a/../../outside/key", "a//b", "./a", "a/", "a\0b"] {
-        let error = harness.copy_back_forged(vec![(path, forged_empty_file())]).unwrap_err();
+    for path in [
+        "../outside/key",
+        "/tmp/x",
+        "a/../../outside/key",
+        "a//b",
+        "./a",
+        "a/",
+        "a\0b",
+    ] {
+        let error = harness
+            .copy_back_forged(vec![(path, forged_empty_file())])
+            .unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::InvalidData, "{path}");
     }
     assert_eq!(harness.shell("outside", "cat key"), "secret\n");
@@ -119,14 +150,23 @@ fn read_only_paths_and_the_root_are_not_changed() {
         ("", Change::Link { target: "/".into() }),
     ];
     let report = harness.copy_back_forged(entries).unwrap();
-    assert_eq!(report.listed.iter().filter(|(_, conflict)| matches!(conflict, Conflict::ReadOnly)).count(), 4);
+    assert_eq!(
+        report
+            .listed
+            .iter()
+            .filter(|(_, conflict)| matches!(conflict, Conflict::ReadOnly))
+            .count(),
+        4
+    );
     assert_eq!(harness.describe("host"), before);
 }
 
 #[test]
 fn a_symlink_cannot_replace_the_parent_of_a_read_only_path() {
     let mut harness = TestHarness::new("");
-    harness.manifest.trees[0].writable.insert(harness.root.join("host/.husky/_"), false);
+    harness.manifest.trees[0]
+        .writable
+        .insert(harness.root.join("host/.husky/_"), false);
     harness.shell("guest", "mkdir -p elsewhere/_; ln -s elsewhere .husky");
     assert_eq!(harness.copy_back().count, 1);
     assert_eq!(harness.shell("host", "ls -A"), "elsewhere\n");
@@ -136,7 +176,9 @@ fn a_symlink_cannot_replace_the_parent_of_a_read_only_path() {
 fn a_truncated_copy_leaves_the_old_file_intact() {
     let harness = TestHarness::new("echo old >file");
     let before = harness.describe("host");
-    let error = harness.copy_back_forged(vec![("file", forged_file(1000))]).unwrap_err();
+    let error = harness
+        .copy_back_forged(vec![("file", forged_file(1000))])
+        .unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
     assert_eq!(harness.describe("host"), before);
 }
@@ -144,7 +186,8 @@ fn a_truncated_copy_leaves_the_old_file_intact() {
 #[test]
 fn a_tree_is_limited_in_entries_and_bytes() {
     let mut harness = TestHarness::new(": >a; : >b");
-    let scan_error = |harness: &TestHarness| harness.scan("host").err().map(|error| error.to_string());
+    let scan_error =
+        |harness: &TestHarness| harness.scan("host").err().map(|error| error.to_string());
 
     // The root counts as an entry, and a removal does not.
     harness.set_limit("vm.tree_entries", "3");
@@ -157,8 +200,16 @@ fn a_tree_is_limited_in_entries_and_bytes() {
     ];
     assert!(harness.copy_back_forged(at_limit).is_ok());
     assert!(scan_error(&harness).unwrap().contains("vm.tree_entries"));
-    let over_limit = ["f", "g", "h", "i"].map(|name| (name, forged_empty_file())).into();
-    assert!(harness.copy_back_forged(over_limit).unwrap_err().to_string().contains("vm.tree_entries"));
+    let over_limit = ["f", "g", "h", "i"]
+        .map(|name| (name, forged_empty_file()))
+        .into();
+    assert!(
+        harness
+            .copy_back_forged(over_limit)
+            .unwrap_err()
+            .to_string()
+            .contains("vm.tree_entries")
+    );
 
     // `b` fills the limit exactly, and `a` is all hole, so it counts for nothing.
     harness.set_limit("resources.disk", "64MiB");
@@ -167,7 +218,13 @@ fn a_tree_is_limited_in_entries_and_bytes() {
     harness.shell("host", "printf x >c");
     assert!(scan_error(&harness).unwrap().contains("resources.disk"));
     let over_limit = vec![("big", forged_file(64 * MIB + 1))];
-    assert!(harness.copy_back_forged(over_limit).unwrap_err().to_string().contains("resources.disk"));
+    assert!(
+        harness
+            .copy_back_forged(over_limit)
+            .unwrap_err()
+            .to_string()
+            .contains("resources.disk")
+    );
 }
 
 #[test]
@@ -175,9 +232,18 @@ fn nothing_changes_unless_every_change_fits_the_limits() {
     let create_data = "mkdir data; for n in $(seq 20); do echo $n >data/$n; done";
     let mut harness = TestHarness::new(&format!("{INIT_REPOSITORY}; {create_data}"));
     let before = harness.describe("host");
-    harness.shell("guest", "git gc -q; mv data zdata; mkdir zz; cd zz; seq 200 | xargs touch");
+    harness.shell(
+        "guest",
+        "git gc -q; mv data zdata; mkdir zz; cd zz; seq 200 | xargs touch",
+    );
     harness.set_limit("vm.tree_entries", "200");
-    assert!(harness.try_copy_back(&harness).unwrap_err().to_string().contains("vm.tree_entries"));
+    assert!(
+        harness
+            .try_copy_back(&harness)
+            .unwrap_err()
+            .to_string()
+            .contains("vm.tree_entries")
+    );
     assert_eq!(harness.describe("host"), before);
 }
 
@@ -191,11 +257,20 @@ fn holes_stay_holes_both_ways_and_do_not_count() {
     );
     assert_eq!(harness.copy_back().to_string(), "");
 
-    for (name, size) in [("moved", 9 * GIB + "end\n".len() as u64), ("made", 10 * GIB)] {
+    for (name, size) in [
+        ("moved", 9 * GIB + "end\n".len() as u64),
+        ("made", 10 * GIB),
+    ] {
         let metadata = harness.root.join("host").join(name).metadata().unwrap();
         let allocated_bytes = metadata.blocks() * STAT_BLOCK_BYTES;
-        assert!(metadata.len() == size && allocated_bytes < 2 * MIB, "{metadata:?}");
+        assert!(
+            metadata.len() == size && allocated_bytes < 2 * MIB,
+            "{metadata:?}"
+        );
     }
-    let data = harness.shell("host", "tail -c4 moved; head -c6 made; tail -c1G made | head -c7");
+    let data = harness.shell(
+        "host",
+        "tail -c4 moved; head -c6 made; tail -c1G made | head -c7",
+    );
     assert_eq!(data, "end\nstart\nmiddle\n");
 }

@@ -1,4 +1,5 @@
-//! Tests of copying git repositories back from a guest to the host: interruptions, changes on both sides, and planted hooks and settings. A step is one change to the host's files.
+//! Tests of copying git repositories back from a guest to the host: interruptions, changes on both
+//! sides, and planted hooks and settings. A step is one change to the host's files.
 
 use std::cell::Cell;
 use std::io;
@@ -29,14 +30,19 @@ fn a_copy_that_stops_at_any_step_leaves_a_working_repository_and_is_finished_by_
             Ok(())
         };
         if harness.attempt(&harness, &fail_at_step).is_ok() {
-            // The copy ended before the failing step, so every step has been tried. Too few would make the test vacuous.
+            // The copy ended before the failing step, so every step has been tried. Too few would
+            // make the test vacuous.
             assert!(failing_step > 15, "only {failing_step} steps");
             return;
         }
 
         assert_eq!(harness.shell("host", check), "one\n", "step {failing_step}");
         assert_eq!(harness.copy_back().to_string(), "", "step {failing_step}");
-        assert_eq!(harness.describe("host"), harness.describe("guest"), "step {failing_step}");
+        assert_eq!(
+            harness.describe("host"),
+            harness.describe("guest"),
+            "step {failing_step}"
+        );
     }
 }
 
@@ -60,17 +66,32 @@ fn a_repository_that_both_sides_rewrote_stays_the_hosts_and_gains_the_guests_com
         let refs_before = harness.shell("host", print_refs);
 
         let report = harness.copy_back().to_string();
-        assert!(report.contains("git for-each-ref refs/weir/run"), "{report}");
-        assert_eq!(harness.shell("host", &format!("git fsck; {print_refs}")), refs_before);
-        assert_eq!(harness.shell("host", "git rev-parse refs/weir/run/heads/other"), guest_commit);
+        assert!(
+            report.contains("git for-each-ref refs/weir/run"),
+            "{report}"
+        );
+        assert_eq!(
+            harness.shell("host", &format!("git fsck; {print_refs}")),
+            refs_before
+        );
+        assert_eq!(
+            harness.shell("host", "git rev-parse refs/weir/run/heads/other"),
+            guest_commit
+        );
         assert!(!harness.saved(".git/config").contains("fsmonitor"));
-        assert!(harness.saved(".git/config.from-sandbox").contains("fsmonitor"));
+        assert!(
+            harness
+                .saved(".git/config.from-sandbox")
+                .contains("fsmonitor")
+        );
     }
 }
 
 #[test]
 fn deleting_a_branch_on_the_host_while_the_guest_packs_loses_no_other_branch() {
-    let harness = TestHarness::new(&format!("{INIT_REPOSITORY}; git branch unpushed other; git branch doomed"));
+    let harness = TestHarness::new(&format!(
+        "{INIT_REPOSITORY}; git branch unpushed other; git branch doomed"
+    ));
     harness.shell("guest", "echo guest >a; git commit -qam guest; git gc -q");
     harness.shell("host", "git branch -qD doomed");
 
@@ -84,13 +105,16 @@ fn deleting_a_branch_on_the_host_while_the_guest_packs_loses_no_other_branch() {
 #[test]
 fn work_on_the_host_that_does_not_touch_the_guests_is_no_conflict() {
     for index_version in ["2", "4"] {
-        let harness = TestHarness::new(&format!("{INIT_REPOSITORY}; git update-index --index-version {index_version}"));
+        let harness = TestHarness::new(&format!(
+            "{INIT_REPOSITORY}; git update-index --index-version {index_version}"
+        ));
         harness.shell(
             "guest",
             "echo guest >new; git add new; git commit -qm guest
              git remote add a https://a.test",
         );
-        // The host refreshes its index, changes another setting, and gains a remote branch as a fetch would give it.
+        // The host refreshes its index, changes another setting, and gains a remote branch as a
+        // fetch would give it.
         harness.shell(
             "host",
             "touch a; git status; git config commit.gpgsign true
@@ -112,7 +136,8 @@ fn work_on_the_host_that_does_not_touch_the_guests_is_no_conflict() {
 
 #[test]
 fn no_hook_or_unsafe_setting_of_the_guests_reaches_the_host_at_any_step() {
-    // `early/config` is a file that an earlier run could have planted while `early` was not a git directory.
+    // `early/config` is a file that an earlier run could have planted while `early` was not a git
+    // directory.
     let plant_early = r"mkdir early; printf '[core]\nfsmonitor = early\n' >early/config";
     let harness = TestHarness::new(&format!("{INIT_REPOSITORY}; {plant_early}"));
     let guest_work = r"
@@ -139,37 +164,58 @@ fn no_hook_or_unsafe_setting_of_the_guests_reaches_the_host_at_any_step() {
         }
         Ok(())
     };
-    let report = harness.attempt(&harness, &check_each_step).unwrap().to_string();
+    let report = harness
+        .attempt(&harness, &check_each_step)
+        .unwrap()
+        .to_string();
 
-    assert!(report.contains("core.fsmonitor") && report.contains("post-checkout"), "{report}");
-    let remotes = harness.shell("host", "git remote; git -C bare remote; git -C node_modules/deep remote");
+    assert!(
+        report.contains("core.fsmonitor") && report.contains("post-checkout"),
+        "{report}"
+    );
+    let remotes = harness.shell(
+        "host",
+        "git remote; git -C bare remote; git -C node_modules/deep remote",
+    );
     assert_eq!(remotes, "a\na\na\n");
-    assert_eq!(harness.saved("bare/hooks/post-checkout.from-sandbox"), "planted\n");
+    assert_eq!(
+        harness.saved("bare/hooks/post-checkout.from-sandbox"),
+        "planted\n"
+    );
     assert_eq!(harness.saved("via/.git.symlink"), "../apart");
 }
 
 #[test]
 fn a_submodule_that_the_guest_adds_works_on_the_host() {
-    let harness = TestHarness::new(&format!("{INIT_REPOSITORY}; git clone -q . ../outside/library"));
+    let harness = TestHarness::new(&format!(
+        "{INIT_REPOSITORY}; git clone -q . ../outside/library"
+    ));
     let library = harness.root.join("outside/library");
-    let add_submodule = format!("git -c protocol.file.allow=always submodule -q add {library:?} lib");
+    let add_submodule =
+        format!("git -c protocol.file.allow=always submodule -q add {library:?} lib");
     harness.shell("guest", &format!("{add_submodule}; git commit -qm library"));
 
     assert_eq!(harness.copy_back().to_string(), "");
-    let print_state = "git status -s; git -C lib rev-parse --show-prefix; git -C lib log --format=%s";
+    let print_state =
+        "git status -s; git -C lib rev-parse --show-prefix; git -C lib log --format=%s";
     assert_eq!(harness.shell("host", print_state), "\nfirst\n");
 }
 
 #[test]
 fn a_configuration_over_its_limit_is_saved_and_not_applied() {
     let max_bytes = weir_git_guard::max_config_bytes(&Limits::default());
-    for (size, expected_conflicts, expected_remotes) in [(max_bytes, 0, "a\n"), (max_bytes + 1, 1, "")] {
+    for (size, expected_conflicts, expected_remotes) in
+        [(max_bytes, 0, "a\n"), (max_bytes + 1, 1, "")]
+    {
         let harness = TestHarness::new(INIT_REPOSITORY);
         let pad_config = format!(
             "head -c $(({size} - $(wc -c <.git/config))) /dev/zero | \
              tr '\\0' '#' >>.git/config"
         );
-        harness.shell("guest", &format!("git remote add a https://a.test; {pad_config}"));
+        harness.shell(
+            "guest",
+            &format!("git remote add a https://a.test; {pad_config}"),
+        );
         assert_eq!(harness.copy_back().count, expected_conflicts);
         assert_eq!(harness.shell("host", "git remote"), expected_remotes);
     }
@@ -177,11 +223,19 @@ fn a_configuration_over_its_limit_is_saved_and_not_applied() {
 
 #[test]
 fn withheld_settings_survive_when_the_guest_moves_the_repository() {
-    let mut harness = TestHarness::new(&format!("{INIT_REPOSITORY}; git config http.extraHeader secret"));
-    harness.manifest.substitutes.insert(harness.root.join("host/.git/config"), Vec::new());
+    let mut harness = TestHarness::new(&format!(
+        "{INIT_REPOSITORY}; git config http.extraHeader secret"
+    ));
+    harness
+        .manifest
+        .substitutes
+        .insert(harness.root.join("host/.git/config"), Vec::new());
     harness.shell("guest", ": >.git/config; mkdir moved; mv .git moved");
     assert_eq!(harness.copy_back().count, 1);
-    assert_eq!(harness.shell("host", "git config -f .git/config http.extraHeader"), "secret\n");
+    assert_eq!(
+        harness.shell("host", "git config -f .git/config http.extraHeader"),
+        "secret\n"
+    );
 }
 
 #[test]
@@ -197,11 +251,17 @@ fn a_failed_step_sets_its_repository_aside_and_other_files_are_still_copied_back
     ];
     let report = harness.copy_back_forged(entries).unwrap();
     assert_eq!((report.count, report.failed), (1, 1), "{report}");
-    assert_eq!(harness.shell("host", "git fsck; git status -s"), "?? work\n");
+    assert_eq!(
+        harness.shell("host", "git fsck; git status -s"),
+        "?? work\n"
+    );
 
     // A step also fails if the host commits after the check phase.
     let harness = TestHarness::new(INIT_REPOSITORY);
-    let guest_commit = harness.shell("guest", "echo guest >a; git commit -qam guest; git rev-parse HEAD");
+    let guest_commit = harness.shell(
+        "guest",
+        "echo guest >a; git commit -qam guest; git rev-parse HEAD",
+    );
     let has_committed = Cell::new(false);
     let commit_meanwhile = |phase| {
         if phase == Phase::Apply && !has_committed.replace(true) {
@@ -209,7 +269,22 @@ fn a_failed_step_sets_its_repository_aside_and_other_files_are_still_copied_back
         }
         Ok(())
     };
-    assert!(harness.attempt(&harness, &commit_meanwhile).unwrap().to_string().contains("at most some"));
-    assert_eq!(harness.shell("host", "git fsck --no-dangling; git log -1 --format=%s; cat a"), "host\nguest\n");
-    assert_eq!(harness.shell("host", "git rev-parse refs/weir/run/heads/main"), guest_commit);
+    assert!(
+        harness
+            .attempt(&harness, &commit_meanwhile)
+            .unwrap()
+            .to_string()
+            .contains("at most some")
+    );
+    assert_eq!(
+        harness.shell(
+            "host",
+            "git fsck --no-dangling; git log -1 --format=%s; cat a"
+        ),
+        "host\nguest\n"
+    );
+    assert_eq!(
+        harness.shell("host", "git rev-parse refs/weir/run/heads/main"),
+        guest_commit
+    );
 }
