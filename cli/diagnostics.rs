@@ -16,6 +16,33 @@ const VARIABLE: &str = "WEIR_LOG";
 /// The prefix that the names of all of weir's crates share. `Targets` matches an event's target by
 /// prefix.
 const OWN_TARGETS: &str = "weir";
+/// The library crates, without `weir_`. They are listed so that a misspelt one is an error.
+const LIBRARIES: &[&str] = &[
+    "advisor",
+    "agent",
+    "audit",
+    "backend",
+    "credentials",
+    "daemon",
+    "delegate",
+    "files",
+    "gateway",
+    "git_guard",
+    "l7",
+    "limits",
+    "middleware",
+    "native",
+    "net",
+    "policy",
+    "proto",
+    "secrets",
+    "store",
+    "supervisor",
+    "sys",
+    "temporal",
+    "text",
+    "vm",
+];
 
 /// The reason why the value of `WEIR_LOG` is invalid.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -58,8 +85,11 @@ fn parse_filter(text: &str) -> Result<Targets, FilterError> {
 }
 
 fn is_own_target(target: &str) -> bool {
-    let rest = target.strip_prefix(OWN_TARGETS);
-    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('_') || rest.starts_with("::"))
+    let crate_name = target.split("::").next().unwrap_or(target);
+    match crate_name.strip_prefix("weir_") {
+        Some(library) => LIBRARIES.contains(&library),
+        None => crate_name == OWN_TARGETS,
+    }
 }
 
 fn parse_level(name: &str) -> Result<LevelFilter, FilterError> {
@@ -101,11 +131,32 @@ mod tests {
     }
 
     #[test]
+    fn every_library_in_the_workspace_can_be_selected() {
+        let manifest = include_str!("../Cargo.toml");
+        let libraries: Vec<String> = manifest
+            .lines()
+            .filter_map(|line| line.strip_prefix("weir-")?.split_once(" = { path"))
+            .map(|(name, _)| name.replace('-', "_"))
+            .collect();
+        assert_eq!(libraries.len(), LIBRARIES.len());
+        for library in libraries {
+            assert!(
+                parse_filter(&format!("weir_{library}::module=debug")).is_ok(),
+                "{library}"
+            );
+        }
+    }
+
+    #[test]
     fn an_unknown_level_or_another_crate_is_rejected() {
         for (text, expected) in [
             ("verbose", FilterError::UnknownLevel("verbose".into())),
             ("weir_net=", FilterError::UnknownLevel(String::new())),
             ("debug,h2=trace", FilterError::ForeignTarget("h2".into())),
+            (
+                "weir_deamon=debug",
+                FilterError::ForeignTarget("weir_deamon".into()),
+            ),
             ("=trace", FilterError::ForeignTarget(String::new())),
         ] {
             assert_eq!(parse_filter(text).unwrap_err(), expected, "{text}");
