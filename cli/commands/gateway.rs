@@ -87,8 +87,13 @@ impl Args {
                 .admin_access(&self.advertised_address(address), &identity, previous_access)
                 .await
                 .map_err(CliError::new)?;
-            access.write(&admin_file).map_err(CliError::cannot(format!("write {}", admin_file.display())))?;
+            access
+                .write(&admin_file)
+                .map_err(CliError::cannot(format!("write {}", admin_file.display())))?;
 
+            // The hint below must still work after the user changes directory.
+            let admin_file = std::path::absolute(&admin_file)
+                .map_err(CliError::cannot("find the current directory"))?;
             let listener = listen(socket)?;
             let serving = async {
                 let admin_file = admin_file.display();
