@@ -225,7 +225,8 @@ impl TurnContext {
                 "the sandbox started cold: its files are whole, and its variables are gone",
             );
         }
-        Ok(connected.backend)
+        let sandbox = connected.backend;
+        Ok(sandbox)
     }
 
     /// Creates a sandbox and stores its id. If the id cannot be stored, the sandbox is killed
@@ -382,6 +383,7 @@ impl TurnContext {
     }
 
     fn lock_file(&self, purpose: &str) -> PathBuf {
+        // `key.owner` is the conversation's user, and not the process that owns the turn.
         self.state
             .conversations
             .lock_file(purpose, &[&self.key.owner, &self.key.id])

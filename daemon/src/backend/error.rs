@@ -5,8 +5,10 @@ use crate::error::{BoxError, DaemonError};
 /// A failure to start or finish a sandbox. The `Display` text is written for the user.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum BackendError {
+    /// An image was given for a native `weir run`.
     #[error("--image needs --backend vm")]
     ImageForNativeRun,
+    /// An image was given for a long-lived native sandbox.
     #[error("a native sandbox has the host's programs, and no image; use --backend vm")]
     ImageForNativeSandbox,
     /// A VM run failed, and its changes can still be recovered from its disk.

@@ -100,9 +100,10 @@ pub struct RefreshSpec {
     pub scopes: Vec<String>,
     /// Says how long before its expiry a token is renewed. It is zero if the key is omitted.
     pub refresh_before_seconds: u64,
-    /// Caps the lifetime of a token. It is zero if the key is omitted.
+    /// Caps the lifetime of a token. Zero, the default, sets no cap of its own.
     pub max_lifetime_seconds: u64,
-    /// Lists the names in `material` that a provider must supply.
+    /// Names the inputs to a refresh, such as `client_secret`, that the profile's `material` list
+    /// marks as required.
     pub required_material: Vec<String>,
 }
 
@@ -113,9 +114,9 @@ pub struct TokenGrant {
     pub token_endpoint: String,
     /// Holds `jwt_svid_audience`, the audience of the SPIFFE token that is presented there.
     pub svid_audience: Option<String>,
-    /// Holds `client_assertion_type`.
+    /// Gives the OAuth `client_assertion_type` to send. `None` means RFC 7523's default.
     pub assertion_type: Option<String>,
-    /// Caps how long a token is cached. It is zero if the key is omitted.
+    /// Caps how long a token is cached. Zero, the default, sets no cap of its own.
     pub cache_ttl_seconds: u64,
     /// Has an item for each endpoint, followed by one for each override on each endpoint.
     pub audiences: Vec<TokenAudience>,
@@ -181,8 +182,12 @@ impl Profile {
 }
 
 /// Returns the scope that covers the literal path `root` and everything below it.
+///
+/// A scope has three globs: `selector` picks the endpoint, `narrow` limits its allow rules, and
+/// `wide` extends its deny rules.
 fn subtree_scope(root: &str) -> PathScope {
     let text = format!("{root}/**");
+    // Compiling cannot fail, because the caller has rejected metacharacters in `root`.
     let compile = |dialect| Glob::new(&text, dialect).unwrap_or_else(|_| Glob::subtree(root));
     PathScope {
         selector: Glob::subtree(root),

@@ -80,9 +80,9 @@ impl ChildProcess {
         }
 
         match i32::try_from(pid?).ok().and_then(Pid::from_raw) {
-            // SAFETY: the kernel has just made this descriptor for us.
             Some(pid) => Ok(ChildProcess {
                 pid,
+                // SAFETY: the kernel has just made this descriptor for us.
                 pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) },
             }),
             // SAFETY: `_exit` runs none of the parent's destructors or handlers.

@@ -19,6 +19,11 @@ use crate::qemu::Hardware;
 
 const SNAPSHOT_FORMAT: u32 = 1;
 
+// weir writes both of these itself, so the bounds only guard against a damaged file. Each borrows a
+// limit that is ample.
+const MAX_GENERATION_FILE_BYTES: u64 = MESSAGE_BYTES.row().default;
+const MAX_HEADER_BYTES: u64 = FILE_BYTES.row().default;
+
 /// Everything that must be unchanged for saved memory to be valid.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Preconditions {
@@ -96,7 +101,7 @@ impl SnapshotStore {
     ) -> io::Result<SnapshotStore> {
         let generation_path = path.with_file_name("generation");
         let disk_generation =
-            match weir_files::read_to_string(&generation_path, MESSAGE_BYTES.row().default) {
+            match weir_files::read_to_string(&generation_path, MAX_GENERATION_FILE_BYTES) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => 0,
                 text => text?.trim().parse().map_err(io::Error::other)?,
             };
@@ -203,7 +208,7 @@ impl Drop for PendingSnapshot {
 fn read_header(mut file: File) -> io::Result<Snapshot> {
     let mut line = Vec::new();
     let length = BufReader::new(&file)
-        .take(FILE_BYTES.row().default)
+        .take(MAX_HEADER_BYTES)
         .read_until(b'\n', &mut line)?;
     // The buffered reader has read past the line.
     file.seek(SeekFrom::Start(length as u64))?;
