@@ -118,6 +118,7 @@ fn allowed_hosts(supervisor: &Supervisor) -> Vec<String> {
 #[test]
 fn start_up_returns_a_typed_error_for_each_kind_of_mistake() {
     let harness = TestHarness::new();
+    // The key should be `network_policies`, and an unknown key makes a policy invalid.
     harness.write("policy.yaml", "version: 1\nnetwork_policy: {}\n");
     assert!(matches!(harness.load(), Err(DaemonError::InvalidFile(_))));
 
@@ -129,6 +130,7 @@ fn start_up_returns_a_typed_error_for_each_kind_of_mistake() {
         source.downcast_ref::<std::io::Error>().unwrap().kind(),
         std::io::ErrorKind::NotFound
     );
+    // An error at start-up is returned to the caller, and is not reported as well.
     assert_eq!(*harness.reports.lock().unwrap(), []);
 }
 
@@ -152,6 +154,7 @@ fn a_new_policy_applies_although_the_operator_file_is_broken() {
 fn a_broken_policy_leaves_the_last_good_one_in_effect_until_it_is_fixed() {
     let harness = TestHarness::new();
     harness.run(async |supervisor| {
+        // The key on line 2 should be `network_policies`.
         harness.write("policy.yaml", "version: 1\nnetwork_policy: {}\n");
         harness
             .wait_for_note("not reloaded: the last good policy stays in force")
@@ -169,6 +172,8 @@ fn a_broken_policy_leaves_the_last_good_one_in_effect_until_it_is_fixed() {
 fn a_setting_that_needs_a_restart_is_reported_and_the_rest_applies() {
     let harness = TestHarness::new();
     harness.run(async |supervisor| {
+        // The `process` section is fixed when a sandbox starts, whereas the network rules can
+        // change.
         harness.write(
             "policy.yaml",
             &(policy_allowing("new.test") + "process: { run_as_user: '1500' }\n"),

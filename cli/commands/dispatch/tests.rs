@@ -24,6 +24,7 @@ fn examples(help: &str) -> Vec<Vec<String>> {
         .replace("\\\n", "")
         .replace("$(", " ")
         .replace(')', " ");
+    // An indented line that starts with a quote is an example of JSON, so it is skipped.
     let lines = help
         .lines()
         .filter(|line| line.starts_with("  ") && !line.starts_with("  \""));
@@ -88,6 +89,8 @@ fn the_help_lists_every_command_once_under_a_heading() {
         .flat_map(|(_, names)| names.iter().copied())
         .collect();
     let mut expected = command_names();
+    // clap adds the `help` command only when it builds the definition, so it is not among the
+    // names.
     expected.push("help".into());
     grouped.sort_unstable();
     expected.sort_unstable();
@@ -132,10 +135,12 @@ fn the_man_pages_and_the_completions_include_every_command() {
             dir.path().join(format!("weir-{name}.1")).exists(),
             "{name} has no man page"
         );
+        // A man page's source writes a hyphen as `\-`.
         assert!(
             index.contains(&format!("weir\\-{name}(1)")),
             "weir.1 does not refer to {name}"
         );
+        // A fish script offers a word for completion with `-a`.
         assert!(
             completions.contains(&format!("-a \"{name}\"")),
             "{name} is not completed"

@@ -176,6 +176,7 @@ async fn owners_and_deployments_do_not_share_a_conversation() {
 async fn conversation_names_are_bounded_and_have_no_control_characters() {
     let database = TestDatabase::new().await;
     let store = database.open(&[]).await;
+    // A name may have 128 bytes, and characters that are special in SQL or in a path.
     for good in ["x".repeat(128), "it's; -- ../é".into()] {
         assert_eq!(
             store.begin_turn(&key(&good), at(0)).await.unwrap().key.id,
@@ -187,6 +188,7 @@ async fn conversation_names_are_bounded_and_have_no_control_characters() {
         Err(StoreError::Limit(_))
     ));
     for bad in ["", "a\nb", "\0"] {
+        // The error calls the name a thread, because users give it with `--thread`.
         assert!(matches!(
             store.begin_turn(&key(bad), at(0)).await,
             Err(StoreError::Name("thread"))
@@ -295,6 +297,7 @@ async fn idle_conversations_are_listed_oldest_first_in_a_bounded_batch() {
         )
         .await
         .unwrap();
+    // A conversation is idle if it was last used strictly before the given time.
     assert_eq!(
         ids(&store
             .idle_conversations("default", at(2), None)
@@ -316,6 +319,7 @@ async fn idle_conversations_are_listed_oldest_first_in_a_bounded_batch() {
             .unwrap()),
         ["a", "b"]
     );
+    // A host's list leaves out conversations whose sandbox is elsewhere, and keeps those with none.
     assert_eq!(
         ids(&store
             .idle_conversations("default", at(9), Some("near"))
@@ -347,6 +351,8 @@ async fn pending_claims_do_not_count_towards_the_batch() {
             .await
             .unwrap();
     }
+    // This claims the first batch, `a` and `b`. They then wait for their host, and make way for
+    // `c`.
     for conversation in store
         .unclaimed_conversations("default", at(9))
         .await
@@ -429,6 +435,7 @@ async fn a_ledger_keeps_the_newest_of_each_kind() {
     let database = TestDatabase::new().await;
     let store = database.open(&[(LEDGER_TOOLS, 3)]).await;
     store.begin_turn(&key("a"), at(0)).await.unwrap();
+    // By default a ledger keeps 30 episodes and 40 receipts. `LEDGER_TOOLS` bounds the disclosures.
     for (kind, kept) in [
         (LedgerKind::Episode, 30),
         (LedgerKind::Receipt, 40),
@@ -447,6 +454,7 @@ async fn a_ledger_keeps_the_newest_of_each_kind() {
             .collect();
         assert_eq!(store.ledger(&key("a"), kind).await.unwrap(), expected);
     }
+    // Filling the other kinds has evicted no episode.
     assert_eq!(
         store
             .ledger(&key("a"), LedgerKind::Episode)
@@ -469,6 +477,7 @@ async fn a_ledger_entry_is_truncated_at_a_character_boundary() {
         ..entry(LedgerKind::Episode, "x".repeat(1024))
     };
     store.append_to_ledger(&key("a"), &long).await.unwrap();
+    // The NUL becomes a space, because PostgreSQL rejects it in text.
     let expected = LedgerEntry {
         detail: format!(" {}", "é".repeat(511)),
         ..long
@@ -509,6 +518,7 @@ async fn processes_that_start_together_migrate_once_and_lose_no_entry() {
 async fn a_store_from_a_newer_version_is_rejected() {
     let database = TestDatabase::new().await;
     let store = database.open(&[]).await;
+    // A migration that this build does not know means that a newer version has written the store.
     let sql = "UPDATE _sqlx_migrations SET version = 9999 WHERE version = 1";
     sqlx::query(sql).execute(&store.pool).await.unwrap();
     let reopened = Store::open(
@@ -547,6 +557,7 @@ async fn the_files_are_private_and_each_state_directory_is_a_host() {
     let database = TestDatabase::sqlite();
     let other = TestDatabase::sqlite();
     let _store = database.open(&[]).await;
+    // A host id is random, and is kept in a file in the state directory.
     let host = host_id(database.dir.path()).unwrap();
     assert_eq!(host, host_id(database.dir.path()).unwrap());
     assert_ne!(host, host_id(other.dir.path()).unwrap());

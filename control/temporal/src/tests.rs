@@ -104,6 +104,8 @@ fn a_sweep_claims_then_visits_each_host_and_outlives_one_that_is_gone() {
     let queues_before_each_event: Vec<_> = (0..6)
         .map(|length| next_queues(&history[..length]).join(" "))
         .collect();
+    // A sweep first schedules the claim on the shared queue. The claim returns the hosts to visit,
+    // each of which has a queue `q@HOST`. Nothing is scheduled while an activity is running.
     assert_eq!(queues_before_each_event, ["q", "", "q@a q@b", "", "", ""]);
 
     let completion = next_commands(&history).remove(0).complete_workflow.unwrap();
@@ -133,6 +135,8 @@ fn hosts_with_claims_come_first_in_a_bounded_sweep() {
     let limits = Limits::default();
     // A sweep visits at most 500 hosts by default.
     let hosts = |ids: Range<u32>| ids.map(|id| id.to_string()).collect::<Vec<_>>();
+    // The arguments are the hosts with claims and the hosts that are polling. A host that appears
+    // more than once is chosen only once.
     let polling_with_duplicates = [hosts(0..500), hosts(0..9)].concat();
     assert_eq!(
         choose_hosts(hosts(0..2), polling_with_duplicates, &limits).len(),
@@ -226,6 +230,8 @@ async fn a_failed_call_is_retried_with_exponential_backoff() {
     };
     worker.retry("call", fail_eight_times).await;
 
+    // The delay doubles up to 30 s, and jitter shortens each by up to half. The timer may round up
+    // by a millisecond.
     let max_delays = [1, 2, 4, 8, 16, 30, 30, 30].map(Duration::from_secs);
     for (pair, max_delay) in attempts.borrow().windows(2).zip(max_delays) {
         let delay = pair[1] - pair[0];

@@ -43,6 +43,7 @@ async fn a_delegation_that_times_out_gives_its_receipts_and_work() {
         &harness.ledger(LedgerKind::Episode).await[0].detail,
         "delegate.time",
     );
+    // A delegation that times out does not fail its turn, so the sandbox is kept with its files.
     assert_eq!(harness.stored_sandbox().await.unwrap(), "s1");
     assert_eq!(harness.sandboxes.states(), ["s1 suspended"]);
 }
@@ -50,6 +51,7 @@ async fn a_delegation_that_times_out_gives_its_receipts_and_work() {
 #[tokio::test]
 async fn a_model_that_never_answers_is_stopped() {
     let harness = TestHarness::new(&[("delegate.model_calls", "3")]).await;
+    // Two replies call a tool, and the third and last that is allowed is the mock's "done".
     assert_eq!(
         harness
             .run([db_get(json!({})), db_get(json!({}))])
@@ -59,6 +61,7 @@ async fn a_model_that_never_answers_is_stopped() {
     );
     assert_contains(harness.last_prompt(), "this is your last reply");
 
+    // Here the third reply calls a tool too, so the delegation stops without an answer.
     assert_contains(
         harness
             .run((0..4).map(|_| db_get(json!({}))))
@@ -88,8 +91,10 @@ async fn a_task_and_its_answer_are_bounded() {
         harness.run_task(Task::new(" "), []).await.unwrap_err(),
         "`task` is empty",
     );
+    // A task is checked before a sandbox is opened for it.
     assert!(harness.sandboxes.states().is_empty());
 
+    // The limit on an inline result also bounds the final answer.
     let longest_answer = "a".repeat(256);
     let answer = harness
         .run_task(Task::new("t".repeat(1024)), [text_reply(&longest_answer)])
@@ -102,6 +107,8 @@ async fn a_task_and_its_answer_are_bounded() {
     );
 
     assert_eq!(harness.last_prompt()["max_completion_tokens"], 16);
+    // A `finish_reason` of "length" means that the model ran out of tokens. Its text is still
+    // returned, with a note that names the limit.
     let truncated = json_response(
         json!({"choices": [{"message": {"content": "half"}, "finish_reason": "length"}]}),
     );
@@ -146,6 +153,7 @@ async fn malformed_calls_are_reported_to_the_model_and_then_end_the_delegation()
             tool_call("run_python", json!({"code": 1})),
         ]
     };
+    // Three replies in a row may be malformed, so the model gets each error and goes on.
     harness.run(malformed_calls()).await.unwrap();
     harness.assert_results_contain(&["not a JSON object", "`code` is missing", "must be a string"]);
 
@@ -155,6 +163,7 @@ async fn malformed_calls_are_reported_to_the_model_and_then_end_the_delegation()
         .chain(malformed_calls())
         .chain([db_get(json!([]))]);
     let error = harness.run(script).await.unwrap_err();
+    // The error names the limit and the last mistake, and lists the file that the first call saved.
     for part in [
         "delegate.malformed_replies",
         "not a JSON object",
@@ -167,6 +176,8 @@ async fn malformed_calls_are_reported_to_the_model_and_then_end_the_delegation()
 #[tokio::test]
 async fn null_arguments_are_dropped_and_other_empty_ones_are_kept() {
     let harness = TestHarness::new(&[]).await;
+    // Models write null for an argument that they do not supply, and some servers reject it. Only
+    // top-level nulls are removed.
     let arguments =
         json!({"sort": null, "zero": 0, "no": false, "blank": "", "inner": {"a": null}});
     harness.run([db_get(arguments)]).await.unwrap();
@@ -178,6 +189,9 @@ async fn null_arguments_are_dropped_and_other_empty_ones_are_kept() {
 
 #[tokio::test]
 async fn a_repeated_failed_call_is_answered_from_the_cache() {
+    // A call is cached if it found nothing or failed for a lasting reason. The code -32602 and the
+    // status 422 blame the request, and an error's text counts as lasting unless it suggests
+    // otherwise.
     let invalid_params = json!({"rpc": -32602});
     let not_worth_repeating = [
         json!({"error": "no such repo"}),
@@ -195,6 +209,7 @@ async fn a_repeated_failed_call_is_answered_from_the_cache() {
         assert_eq!(harness.tool_call_count(), 1, "{results:?}");
         assert_contains(&results[1], "already made");
         assert_contains(&results[1], &results[0]);
+        // The third repeat in a row, which is the fourth call, also tells the model to stop.
         assert_lacks(&results[2], "Stop calling");
         assert_contains(&results[3], "Stop calling");
     }
@@ -202,6 +217,8 @@ async fn a_repeated_failed_call_is_answered_from_the_cache() {
 
 #[tokio::test]
 async fn a_transient_failure_is_not_cached() {
+    // Each text has a phrase or an HTTP status that suggests a passing failure. The match ignores
+    // case, and reads `_` as a space.
     let texts = [
         "429 try again in 6.9s",
         "upstream said 503",
@@ -234,9 +251,12 @@ async fn data_is_never_cached_and_the_cache_ends_with_its_delegation() {
             json!({"rows": 0}),
         ]
     };
+    // Results with data are fetched each time. The empty result is cached, but it is asked for only
+    // once in each delegation.
     harness.run(script().map(db_get)).await.unwrap();
     harness.run(script().map(db_get)).await.unwrap();
     assert_eq!(harness.tool_call_count(), 2 * script().len());
+    // A repeat of a large result is not answered from the file that it was saved to either.
     assert!(harness.sandboxes.calls("read").is_empty());
 }
 
@@ -252,6 +272,7 @@ async fn the_sub_agent_has_five_operations_with_fixed_names() {
         tool_call("preview_file", json!({"path": "b"})),
     ];
     harness.run(script).await.unwrap();
+    // The fake sandbox echoes Python code, and prints nothing for a shell command.
     let expected = [
         "wrote 3 bytes to /home/user/d/a",
         "abc",

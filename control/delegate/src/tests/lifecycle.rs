@@ -72,6 +72,7 @@ async fn a_turn_that_opened_nothing_leaves_the_stored_id_alone() {
     harness.begin_turn().await.end().await.unwrap();
     harness.begin_turn().await.fail().await.unwrap();
     assert_state(&harness, Some("s1"), &["s1 suspended"]).await;
+    // Resuming a sandbox would have called `connect`.
     assert!(harness.sandboxes.calls("connect").is_empty());
 }
 
@@ -79,6 +80,8 @@ async fn a_turn_that_opened_nothing_leaves_the_stored_id_alone() {
 async fn only_a_terminal_error_replaces_a_sandbox() {
     let harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
+    // The fake fails with "unreachable", which may pass. Only a sandbox that is known to be gone is
+    // replaced.
     harness.sandboxes.inner().fail = Some("connect");
     let turn = harness.begin_turn().await;
     assert_contains(turn.open().await.unwrap_err(), "cannot be reached just now");
@@ -94,6 +97,7 @@ async fn only_a_terminal_error_replaces_a_sandbox() {
 async fn a_cold_start_is_never_silent() {
     let harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
+    // A stopped sandbox has its files but not its memory, as after a reboot.
     harness.sandboxes.set_state("s1", SandboxState::Stopped);
     let turn = harness.begin_turn().await;
     assert_eq!(turn.read_file("kept.txt").await.unwrap().text, "kept");
@@ -130,6 +134,7 @@ async fn the_id_of_a_sandbox_that_is_gone_is_cleared() {
     turn.end().await.unwrap();
     assert_state(&harness, None, &[]).await;
 
+    // Without `persist`, the end of a turn destroys its sandbox.
     harness.config.persist = false;
     harness.run_turn("t").await;
     assert_state(&harness, None, &[]).await;
@@ -147,6 +152,7 @@ async fn a_failed_turn_destroys_a_new_sandbox_and_keeps_a_resumed_one() {
     run_failing_turn().await;
     assert_state(&harness, None, &[]).await;
 
+    // A resumed sandbox holds the work of earlier turns, so a failed turn only suspends it.
     harness.run_turn("t").await;
     run_failing_turn().await;
     assert_state(&harness, Some("s2"), &["s2 suspended"]).await;
@@ -206,6 +212,7 @@ async fn a_step_never_creates_or_resumes_a_sandbox_and_has_no_private_one() {
         Err(Error::NothingToAttach)
     ));
     assert!(harness.record("t").await.is_none());
+    // This leaves a suspended sandbox, and a step can attach only to one that is running.
     harness.run_turn("t").await;
     assert!(matches!(
         step.run_python("1").await,
@@ -247,6 +254,8 @@ async fn the_owner_suspends_only_once_its_steps_are_done() {
 async fn waiting_for_the_owner_times_out() {
     let harness = TestHarness::new(&[("delegate.attach_wait", "100ms")]).await;
     let turn = harness.begin_turn().await;
+    // The lock stands for another process that has become the owner but has no sandbox yet, so this
+    // turn can neither open one nor attach to one.
     let owner = FileLock::try_exclusive(
         &turn
             .context
@@ -265,6 +274,7 @@ async fn waiting_for_the_owner_times_out() {
 async fn removing_a_conversation_takes_its_record_first() {
     let harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
+    // The sandbox cannot be killed, so the removal fails, but only after the record has gone.
     harness.sandboxes.inner().fail = Some("kill");
     harness
         .open()

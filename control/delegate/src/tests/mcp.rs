@@ -103,8 +103,11 @@ async fn the_host_gets_four_direct_tools_and_no_shell_and_they_can_be_turned_off
         ]
     );
     let listed = host.request("tools/list", json!({})).await;
+    // The description of `delegate` names the tools that a sub-agent may be given, which are the
+    // read-only ones.
     assert_contains(&listed, "db__count");
     assert_lacks(&listed, "db__write");
+    // The sandbox isolates every effect, so no tool is marked as destructive.
     assert_lacks(&listed, r#""destructiveHint":true"#);
 
     let mut host = MockHost::start(harness.conversation().await.without_sandbox()).await;
@@ -160,6 +163,7 @@ async fn calls_from_the_host_are_bounded_and_can_be_cancelled() {
 
     host.send(json!({"method": "notifications/cancelled", "params": {"requestId": 1}}))
         .await;
+    // The cancellation is passed on to the tool server, for the call that is blocked there.
     wait_until(|| {
         harness
             .server
@@ -171,6 +175,7 @@ async fn calls_from_the_host_are_bounded_and_can_be_cancelled() {
     assert_eq!(host.run_python().await["content"][0]["text"], "1");
 
     host.disconnect().await;
+    // The file from the first call is kept, and the model was not called again after the second.
     assert_eq!(harness.ledger(LedgerKind::Receipt).await.len(), 1);
     assert_eq!(harness.server.state().prompts.len(), 2);
     assert_eq!(harness.sandboxes.states(), ["s1 suspended"]);
@@ -184,5 +189,7 @@ async fn a_slow_tool_server_does_not_delay_the_tool_list() {
     host.send(json!({"id": 1, "method": "tools/list"})).await;
     wait_until(|| !harness.server.state().methods.is_empty()).await;
     advance_clock(default_seconds(weir_limits::delegate::LISTING_WAIT)).await;
+    // The list of tool names ends the description of `delegate`. Without the server's answer, it
+    // has only the server's glob, which the closing quote shows.
     assert_contains(host.receive().await, "will need: db__*\"");
 }

@@ -29,10 +29,12 @@ async fn a_busy_model_is_retried_as_retry_after_says() {
         harness.run(vec![busy(0); 4]).await.unwrap_err(),
         "status 429: slow down",
     );
+    // A wait that would outlast the delegation's deadline fails at once.
     assert_contains(
         harness.run([busy(3600)]).await.unwrap_err(),
         "asks for a wait of 3600 s",
     );
+    // A 503 is retried even without `Retry-After`.
     harness.run([MockResponse::new(503, "")]).await.unwrap();
 
     assert_eq!(
@@ -66,6 +68,7 @@ async fn a_client_error_is_quoted_briefly_without_the_key_and_not_retried() {
         "authorization: Bearer sk-secret\r\n",
     );
 
+    // A redirect is not followed.
     let redirect = MockResponse::new(307, "").with_header("location", "/elsewhere");
     assert_contains(harness.run([redirect]).await.unwrap_err(), "status 307");
 }
@@ -124,6 +127,7 @@ async fn a_malformed_reply_names_its_cause_and_keeps_the_work() {
         ),
         (text_reply(""), "it is empty"),
     ] {
+        // The first call's result is large enough to be saved to a file, which the error must list.
         let error = harness
             .run([db_get(json!({"rows": 101})), reply])
             .await
@@ -135,6 +139,7 @@ async fn a_malformed_reply_names_its_cause_and_keeps_the_work() {
 
 #[tokio::test]
 async fn anthropic_gets_its_own_blocks_back_and_results_in_one_message() {
+    // With two model calls allowed, the second prompt ends with a note about the budget.
     let mut harness = TestHarness::new(&[("delegate.model_calls", "2")]).await;
     harness.write_file("key", "sk-secret");
     let model = harness.config.model.as_mut().unwrap();
@@ -159,6 +164,8 @@ async fn anthropic_gets_its_own_blocks_back_and_results_in_one_message() {
         json!({"type": "tool_result", "tool_use_id": "a", "content": "one", "is_error": false})
     );
     assert_eq!(results[1]["is_error"], true);
+    // The API caches a prompt up to this marker. The note changes with each call, so it follows the
+    // marker.
     assert_eq!(results[1]["cache_control"]["type"], "ephemeral");
     assert_contains(&results[2]["text"], "Budget");
 

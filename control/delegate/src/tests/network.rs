@@ -205,6 +205,7 @@ async fn https_is_tunnelled_through_the_corporate_proxy_with_its_login() {
         .unwrap();
     assert_contains(&proxy.heads()[0], "CONNECT model.invalid:443 HTTP/1.1\r\n");
     assert_contains(&proxy.heads()[0], BASIC_LOGIN);
+    // The login is for the proxy alone, and must not be sent through the tunnel.
     assert_lacks(&harness.server.state().heads[0], BASIC_LOGIN);
 }
 
@@ -237,6 +238,7 @@ async fn plain_http_is_sent_to_the_corporate_proxy_with_its_login() {
 async fn loopback_and_the_no_proxy_list_bypass_the_corporate_proxy() {
     let mut harness = TestHarness::new(&[]).await;
     let proxy = MockProxy::start(&harness).await;
+    // The harness's servers are at 127.0.0.1, so this succeeds without the proxy.
     delegate(
         &harness,
         NetworkConfig {
@@ -258,6 +260,7 @@ async fn loopback_and_the_no_proxy_list_bypass_the_corporate_proxy() {
         },
     )
     .await;
+    // The name has no pin, so a failure to resolve it shows that weir tried to connect directly.
     assert_contains(result.unwrap_err(), "does not resolve");
     assert!(proxy.heads().is_empty());
 }

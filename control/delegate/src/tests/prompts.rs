@@ -28,6 +28,8 @@ async fn advertised_tools_are_the_union_of_core_disclosed_and_named() {
         )
         .await
         .unwrap();
+    // `db__get` is core, the skill disclosed `db__count`, and the task names `db__search`. The last
+    // three are offered because a skill is configured.
     assert_eq!(
         harness.advertised_tools(),
         [
@@ -44,6 +46,7 @@ async fn advertised_tools_are_the_union_of_core_disclosed_and_named() {
 
 #[tokio::test]
 async fn under_progressive_disclosure_only_a_loaded_skill_unlocks_a_tool_and_there_is_no_search() {
+    // Progressive disclosure is on by default.
     let mut harness = TestHarness::new(&[]).await;
     harness.add_skill("tally", "allowed-tools: db__count");
     let call_tool = |name| {
@@ -76,6 +79,7 @@ async fn under_progressive_disclosure_only_a_loaded_skill_unlocks_a_tool_and_the
 #[tokio::test]
 async fn without_skills_there_are_no_discovery_tools() {
     let harness = TestHarness::new(&[]).await;
+    // With no skill to load, `call_tool` does not exist, so this call reaches no server.
     harness
         .run([tool_call("call_tool", json!({"name": "db__count"}))])
         .await
@@ -130,6 +134,7 @@ async fn trimming_keeps_to_the_budget_and_leaves_the_history_alone() {
     // The same delegation runs twice, to check that trimming is deterministic.
     let mut runs = Vec::new();
     for _ in 0..2 {
+        // A token is estimated at four bytes. Both the model's calls and their results count.
         let harness = TestHarness::new(&[
             ("delegate.history_tokens", "2000"),
             ("delegate.model_calls", "20"),
@@ -152,11 +157,13 @@ async fn trimming_keeps_to_the_budget_and_leaves_the_history_alone() {
         // first to be trimmed.
         assert_lacks(&prompts[7], "earlier calls");
         assert_contains(&prompts[8], "earlier calls");
+        // Trimmed calls are summarised in the first message, and the newest result stays whole.
         assert_contains(
             harness.first_message(),
             r#"db__get {"bytes":1000,"n":0} -> xxx"#,
         );
         assert_eq!(harness.results().last().unwrap().len(), 1000);
+        // The error's summary is made from the untrimmed history, so it has every call.
         assert_eq!(error.to_string().matches("db__get {").count(), 20);
         runs.push(
             prompts
@@ -179,6 +186,7 @@ async fn the_budget_note_appears_late_is_current_and_comes_last() {
         "delegate.tokens",
     );
     let prompts = harness.server.state().prompts.clone();
+    // Eight replies reach the limit without exceeding it, so the model is called a ninth time.
     assert_eq!(prompts.len(), 9);
 
     // Each reply uses 1,000 tokens, so three quarters are spent after six.

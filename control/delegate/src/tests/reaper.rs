@@ -99,6 +99,7 @@ async fn a_dry_run_changes_nothing() {
     create_orphan(&harness, Some(key("lost"))).await;
     let before = harness.record("t").await;
 
+    // A dry run works while the reaper is disabled. It lists the conversation and the orphan.
     let pass = run_pass(
         &harness,
         ReaperConfig::default(),
@@ -122,6 +123,7 @@ async fn idleness_counts_from_the_last_activity_and_not_from_creation() {
         .await
         .unwrap()
         .updated_at;
+    // A conversation is idle only once more than 30 days have passed.
     let expiry = last_used + Duration::from_hours(24 * 30);
     assert_eq!(reaped(&harness, ENABLED, expiry).await, []);
     assert_eq!(
@@ -181,6 +183,8 @@ async fn an_orphan_is_ours_old_enough_and_not_running() {
         .sandboxes
         .set_state(&create_orphan(&harness, None).await, SandboxState::Broken);
 
+    // An orphan with our tags must be older than `delegate.session`, which is 30 minutes. One
+    // without tags must be older than `reaper.idle`, and is removed only with `untagged`.
     assert_eq!(reaped(&harness, ENABLED, SystemTime::now()).await, []);
     assert_eq!(
         reaped(&harness, ENABLED, in_days(99)).await,
@@ -198,6 +202,8 @@ async fn an_orphan_is_ours_old_enough_and_not_running() {
         .await,
         [Reaped::Orphan(untagged)]
     );
+    // These are another deployment's sandbox, a running one, and a broken one. A broken sandbox has
+    // lost its tags, so it is removed only if this deployment had begun to remove it.
     assert_eq!(
         harness.sandboxes.states(),
         ["s3 suspended", "s4 running", "s5 broken"]
@@ -230,6 +236,7 @@ async fn a_pass_is_bounded_and_one_failure_does_not_stop_it() {
 #[tokio::test]
 async fn passes_do_not_overlap() {
     let harness = TestHarness::new(&[]).await;
+    // Holding the lock stands for a pass that is running in another process.
     let _other = FileLock::try_exclusive(
         &harness
             .open()
@@ -249,6 +256,7 @@ async fn passes_do_not_overlap() {
 async fn the_reaper_needs_nothing_of_delegation() {
     let mut harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
+    // The skills folder does not exist, so this configuration cannot be used to delegate.
     harness.config = Config {
         skills: vec!["absent".into()],
         direct_tools: false,
@@ -300,6 +308,7 @@ async fn a_returning_user_either_keeps_everything_or_is_rejected() {
         };
 
         let claimed = harness.record(&id).await.unwrap().retiring;
+        // The fake clears `fail` when the failure is used.
         let tried_to_kill = harness.sandboxes.inner().fail.take().is_none();
         assert_eq!(tried_to_kill, claimed);
         assert_eq!(turn.is_err(), claimed);
@@ -315,6 +324,9 @@ async fn a_returning_user_either_keeps_everything_or_is_rejected() {
 
 #[tokio::test]
 async fn a_pass_killed_at_each_step_is_finished_by_the_next() {
+    // Each step is a call in the fake's log. `s1` is the conversation's sandbox, which is removed
+    // first, and `s2` is the orphan. The reaper tries to attach to an orphan to see whether it is
+    // running.
     for step in [
         "kill s1",
         "delete s1",

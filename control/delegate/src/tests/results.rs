@@ -52,6 +52,7 @@ async fn rows_alone_send_a_result_to_a_file_in_structured_content_too() {
         .unwrap();
     assert_eq!(harness.receipt(0)["rows"], 101);
     assert_eq!(harness.receipt(0)["rows_at"], "items");
+    // The file is far below the limit in bytes, so only its rows can have caused it to be saved.
     assert!(saved_file(&harness, 0).len() < 300);
 }
 
@@ -75,6 +76,7 @@ async fn the_model_cannot_choose_to_save_a_result() {
 #[tokio::test]
 async fn small_results_go_to_files_once_the_budget_is_spent() {
     // The four results take 100, 100, 1 and 1 tokens. A budget of 0 means no limit.
+    // A result is saved if it takes the total past the budget, so the first two just fit in 200.
     for (budget, files) in [("200", 2), ("201", 1), ("0", 0)] {
         let harness = TestHarness::new(&[("result.inline_tokens", budget)]).await;
         harness
@@ -92,6 +94,7 @@ async fn small_results_go_to_files_once_the_budget_is_spent() {
 
 #[tokio::test]
 async fn result_files_are_under_the_home_whatever_the_tool_is_called() {
+    // A saved file is named after its tool, whose name the server chooses.
     let harness = TestHarness::new(&[]).await;
     harness
         .server
@@ -137,6 +140,7 @@ async fn a_file_is_bounded_and_stays_whole_json() {
         "201 rows and the limit result.file_rows",
     );
     assert_contains(&harness.receipt(3)["incomplete"], "result.file_bytes");
+    // Each oversized result is cut to the limit, which makes it equal to the one that just fitted.
     assert_eq!(saved_file(&harness, 1), saved_file(&harness, 0));
     assert_eq!(saved_file(&harness, 3), saved_file(&harness, 2));
 }
@@ -146,6 +150,7 @@ async fn a_result_that_cannot_be_saved_comes_back_cut_and_says_so() {
     let harness = TestHarness::new(&[]).await;
     harness.sandboxes.inner().fail = Some("write");
     harness.run([db_get(json!({"rows": 101}))]).await.unwrap();
+    // The model gets the first 100 rows instead, whose ids end at 99.
     for part in [
         "could not be saved",
         r#"{"id":99}]}"#,
@@ -180,11 +185,13 @@ async fn a_preview_cannot_pull_a_file_back_into_context() {
         harness.results()[1],
         "y".repeat(2000) + "\n[cut: 1 more bytes]"
     );
+    // A sub-agent has no `read_file`, and the preview reads no more than it shows.
     assert_contains(&harness.results()[2], "there is no tool");
     assert_eq!(harness.sandboxes.calls("read"), ["read 2000 a"]);
     assert_eq!(harness.receipt(3)["head"], "x".repeat(2000));
     assert_eq!(harness.receipt(3)["lines"], 1);
 
+    // A preview size of 0 gives the sub-agent `read_file` in place of `preview_file`.
     let harness = TestHarness::new(&[("result.preview_bytes", "0")]).await;
     harness
         .run([write()].into_iter().chain(reads()))
@@ -198,6 +205,8 @@ fn a_receipt_profiles_every_column_and_says_where_the_rows_are() {
     let rows = json!([{"epss": null, "level": "high"}, {"epss": 0.0068, "level": "low", "n": 1}]);
     let receipt = receipt(&json!({"data": 1, "results": rows}));
 
+    // A column is described by every Python type that it has, and by its first value that is not
+    // null. `missing` means that some row lacks the column.
     let columns =
         json!({"epss": "float|null = 0.0068", "level": "str = \"high\"", "n": "int|missing = 1"});
     assert_eq!(receipt["columns"], columns);
@@ -243,6 +252,7 @@ fn a_receipt_is_bounded_however_wide_the_rows() {
 #[test]
 fn rows_that_are_not_objects_get_a_sample() {
     let receipt = receipt(&json!([[1, 2], "b", 3]));
+    // A sample is the first two rows.
     assert_eq!(receipt["sample"], json!([[1, 2], "b"]));
     assert_eq!(receipt["rows"], 3);
     assert!(receipt["columns"].is_null());

@@ -34,6 +34,7 @@ async fn a_skill_with_scripts_opens_the_sandbox_and_its_marker_is_written_last()
         .unwrap()
         .strip_suffix("/SKILL.md")
         .unwrap();
+    // The directory is named after the version, with `_` for its dot, and a digest of the files.
     assert_contains(directory, "/home/user/weir_plugins/plot/1_2-");
     assert_eq!(
         written[1..],
@@ -64,6 +65,7 @@ async fn a_copy_that_was_cut_short_is_made_again() {
 #[tokio::test]
 async fn an_edit_gets_a_new_path_and_does_not_reach_a_turn_under_way() {
     let harness = harness_with_script().await;
+    // Skills are read when a delegator is opened, and each turn here opens its own.
     let turn = harness.begin_turn().await;
     harness.write_file("skills/plot/scripts/go.py", "print(2)");
     let before = turn.render_skill("plot", "sales").await.unwrap();
@@ -124,6 +126,7 @@ async fn only_a_skills_own_scripts_run_and_no_shell_sees_their_arguments() {
     turn.run_script("plot", "scripts/go.py", &["$(marker)".into()])
         .await
         .unwrap();
+    // The arguments are hex-encoded in the shell command, so their text does not appear in it.
     assert_lacks(&harness.sandboxes.calls("bash")[0], "marker");
 }
 
@@ -138,6 +141,7 @@ async fn skills_are_bounded_and_hold_no_links() {
     assert_contains(load(&[("skills.files", "3")]).unwrap_err(), "skills.files");
 
     let folder = harness.directory.path().join("skills/plot");
+    // `skills.bytes` bounds the files together, so the script gets what `SKILL.md` leaves of 1 KiB.
     let remaining = 1024 - std::fs::read(folder.join("SKILL.md")).unwrap().len();
     harness.write_file("skills/plot/scripts/go.py", &"#".repeat(remaining));
     load(&[("skills.bytes", "1KiB")]).unwrap();
@@ -155,6 +159,7 @@ async fn skills_are_bounded_and_hold_no_links() {
 async fn front_matter_is_bounded() {
     let harness = harness_with_script().await;
     let load = |bytes: usize| {
+        // The limit counts the opening `---`, but neither the closing one nor the body.
         let start = "---\ndescription: d\n";
         let front = format!("{start}{}\n", "#".repeat(bytes - start.len() - 1));
         harness.write_file(
@@ -190,6 +195,7 @@ async fn front_matter_is_read_as_editors_save_it_and_an_error_names_its_file() {
     let skill = skills.get("plot").unwrap();
     assert_eq!(skill.description, "Two lines");
     assert_eq!(skill.render(""), "Body");
+    // Other hosts name a tool `mcp__SERVER__TOOL`, and that prefix is removed.
     assert_eq!(skill.tools, ["a__b", "c__d"]);
 
     let nested =

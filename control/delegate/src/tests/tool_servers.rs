@@ -23,6 +23,8 @@ fn task_with_tools(tools: &[&str]) -> Task {
 #[tokio::test]
 async fn a_tool_that_may_write_is_denied_however_it_is_named() {
     let mut harness = TestHarness::new(&[]).await;
+    // Only a tool that its server marks as read-only is permitted. Naming `db__write` as a core
+    // tool, in a skill or in the task does not change that.
     harness.config.core_tools.push("db__write".into());
     harness.add_skill("edit", "allowed-tools: db__write");
     let indirect_write = || tool_call("call_tool", json!({"name": "db__write"}));
@@ -75,12 +77,15 @@ async fn treat_as_read_only_takes_exact_names_and_allow_and_deny_take_globs() {
     );
     harness.config.tool_servers = vec![toml::from_str(&entry).unwrap()];
     harness.run_task(task_with_tools(&["*"]), []).await.unwrap();
+    // A tool must be read-only, allowed and not denied. `count` is denied, `search` is not allowed,
+    // and `write` is not read-only, because `w*` is taken as a literal name.
     assert_eq!(harness.advertised_tools(), ["db__get", "db__unmarked"]);
 }
 
 #[test]
 fn an_invalid_entry_says_what_is_expected() {
     for (text, cause) in [
+        // A server's name cannot contain `__`, which separates it from a tool's name.
         (
             "tool_server = [{ name = 'a__b', command = ['x'] }]",
             "a tool server's name",
@@ -107,6 +112,7 @@ fn an_invalid_entry_says_what_is_expected() {
 async fn an_expired_login_is_not_mistaken_for_a_missing_tool() {
     let harness = TestHarness::new(&[]).await;
     harness.server.state().outage = Some(MockResponse::new(401, ""));
+    // The core tool is wanted and the only server is down, so the whole delegation fails.
     assert_contains(
         harness.run([]).await.unwrap_err(),
         "the tool server `db` answered with status 401",
@@ -259,5 +265,6 @@ async fn a_tool_server_that_will_not_exit_is_killed() {
     assert!(process.exists());
 
     delegator.close().await;
+    // A killed process loses its `exe` link at once, even before its parent has reaped it.
     wait_until(|| !process.join("exe").exists()).await;
 }

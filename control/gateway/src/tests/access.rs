@@ -98,6 +98,9 @@ async fn each_rpc_is_allowed_only_for_its_roles() {
         "{user} CreateWorkspace DeleteWorkspace ListWorkspaces \
          CreateToken ListTokens RevokeToken"
     );
+    // Enrolment issues a supervisor's token. A supervisor may get only its own sandbox's policy,
+    // and the request names `box` in `ours`. Tokens from `theirs` keep only the RPCs that name no
+    // workspace.
     let tokens_and_allowed_rpcs = [
         (
             gateway.enroll("ours", "box").await,
@@ -128,6 +131,7 @@ async fn each_rpc_is_allowed_only_for_its_roles() {
             sorted_names(&allowed),
             "{token:?}"
         );
+        // An allowed call may still fail, as when it names something that does not exist.
         let expected_codes = [Code::Ok, Code::NotFound, Code::FailedPrecondition];
         assert!(
             codes.values().all(|code| expected_codes.contains(code)),
@@ -144,6 +148,7 @@ async fn each_rpc_is_allowed_only_for_its_roles() {
         );
     }
 
+    // Every real secret starts with `weir_`, so the second is a prefix with nothing after it.
     for secret in ["", "weir_", "hunter2"] {
         assert!(
             call_every_rpc(&gateway.client(secret))
@@ -177,6 +182,7 @@ async fn revoking_a_token_ends_its_stream_on_another_replica() {
     let secret = first.enroll(IMPLIED_WORKSPACE, "box").await;
     let supervisor = second.client(&secret.secret);
     let mut updates = call!(supervisor, watch, Watching::default()).unwrap();
+    // A watch starts with the current state, which is empty because no policy has been pushed.
     assert_eq!(updates.message().await.unwrap(), Some(Update::default()));
     call!(
         first.admin,
@@ -199,9 +205,11 @@ async fn the_store_holds_no_secret_and_another_fleets_gateway_is_not_trusted() {
         .unwrap()
         .map(|entry| std::fs::read(entry.unwrap().path()).unwrap());
     let stored = String::from_utf8_lossy(&files.collect::<Vec<_>>().concat()).into_owned();
+    // The store keeps only a secret's hash. Finding it shows that the right files were searched.
     assert!(stored.contains(&crate::text::sha256_hex(secret.as_bytes())));
     assert!(!stored.contains(secret.strip_prefix("weir_").unwrap()));
 
+    // Each store has its own CA, and a client trusts only the one in its gateway file.
     let mut access = ours.access.clone();
     access.address = theirs.address.to_string();
     let client = Client::new(&access, &Limits::default()).unwrap();

@@ -18,6 +18,7 @@ async fn a_client_resolves_a_name_and_keeps_one_connection() {
     for client in [client.clone(), client] {
         call!(client, who_am_i, Empty {}).unwrap();
     }
+    // A client connects on its first call, so the gateway's unused admin client does not count.
     assert_eq!(gateway.limits.reading(CONNECTIONS).peak, 1);
 }
 

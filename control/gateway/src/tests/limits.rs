@@ -64,6 +64,7 @@ async fn an_unauthenticated_connection_is_closed_at_the_deadline() {
     let (_directory, gateway) = start(&[]).await;
     call!(gateway.admin, who_am_i, Empty {}).unwrap();
     let unauthenticated = gateway.client("weir_unknown");
+    // `GREETING` is the time that a connection has to make its first call with a valid token.
     gateway.limits.apply(&settings(&[(GREETING, 100)]));
 
     // One connection never starts TLS, and another has only a bad token. Both are closed, and the
@@ -85,6 +86,8 @@ async fn an_unauthenticated_connection_is_closed_at_the_deadline() {
 #[tokio::test]
 async fn a_peer_that_answers_no_ping_is_closed() {
     let (_directory, gateway) = start(&[(PING, 100), (GREETING, 60_000)]).await;
+    // An HTTP/2 connection answers pings only while it is polled. The long `GREETING` timeout
+    // leaves the ping as the only reason to close it.
     let _never_polled = connect_http2(&gateway).await;
     eventually(async || gateway.limits.reading(CONNECTIONS).in_use == 0).await;
     assert_eq!(gateway.limits.reading(CONNECTIONS).peak, 1);
@@ -97,6 +100,8 @@ async fn streams_and_heads_are_bounded() {
     let (mut sender, connection) = connect_http2(&gateway).await;
     tokio::spawn(connection);
     // A head may have 8 KiB, beyond which the status is 431 (Request Header Fields Too Large).
+    // Within the limit the status is 200 despite the empty token, because gRPC reports its errors
+    // in `grpc-status`.
     let end_of_stream = true;
     for (padding, status) in [(7000, 200), (8192, 431)] {
         let request = request_head("")
@@ -226,6 +231,8 @@ async fn lists_are_paginated() {
         );
         page.map(|page| (page.names.len(), page.next)).unwrap()
     };
+    // The cursor is the last name of a full page, and is empty after the end. A page has at most
+    // 1,000 names.
     assert_eq!(page("", 0).await, (100, "w098".into()));
     assert_eq!(page("", 1001).await, (1000, "w998".into()));
     assert_eq!(page("w998", 1000).await, (1, String::new()));
@@ -234,6 +241,7 @@ async fn lists_are_paginated() {
 #[tokio::test]
 async fn names_are_short_and_dns_style() {
     let (_directory, gateway) = start(&[]).await;
+    // A name has up to 19 bytes of lower-case letters and digits, with single hyphens between them.
     for name in ["a", "0-a-b", &"x".repeat(19)] {
         call!(
             gateway.admin,
@@ -275,6 +283,7 @@ async fn names_are_short_and_dns_style() {
             "sandbox",
         );
     }
+    // A workload that asks for GPUs must ask for at least one.
     let no_gpus = NewTemplate {
         workload: Some(Workload {
             gpus: Some(0),
@@ -305,6 +314,8 @@ async fn a_bad_policy_or_note_is_not_stored() {
         Code::InvalidArgument,
         "gateway.policy_bytes",
     );
+    // The key is misspelt. An error gives its place as the file's name, which defaults to `policy`,
+    // and the line.
     assert_fails(
         gateway
             .push(WHOLE_WORKSPACE, "version: 1\nnetwork_polices: {}")
@@ -346,6 +357,7 @@ async fn a_bad_policy_or_note_is_not_stored() {
         "control",
     );
 
+    // The first accepted push is version 1, so none of the rejected ones was stored.
     assert_eq!(
         gateway
             .push(WHOLE_WORKSPACE, &padded(max_bytes))
@@ -382,6 +394,7 @@ async fn a_log_batch_is_bounded_and_filed_under_its_token() {
         "line break",
     );
 
+    // A line may claim to be from another sandbox, but the token decides where it is filed.
     let kept = [
         batch(br#"{"sandbox":"other"}"#, 100),
         batch(&[0; 65_536], 1),
@@ -450,6 +463,7 @@ async fn a_proposal_is_bounded_and_its_own_review_is_not_trusted() {
     );
     offer("a.test", max_bytes).await.unwrap();
     let first_id = pending_id().await;
+    // No policy has been pushed yet, so the gateway has none to add the entry to.
     assert_fails(
         approve(first_id.clone()).await,
         Code::FailedPrecondition,
@@ -469,6 +483,8 @@ async fn a_proposal_is_bounded_and_its_own_review_is_not_trusted() {
     );
     let shown = call!(gateway.admin, get_proposal, by_name(&pending_id().await)).unwrap();
     assert!(String::from_utf8_lossy(&shown.json).contains("any program may reach b.test"));
+    // The approval creates the first revision of the sandbox's own policy.
     assert_eq!(approve(shown.id).await.unwrap().version, 1);
+    // A supervisor learns the verdict by offering the proposal again.
     assert!(offer("b.test", 0).await.unwrap().verdicts[0].approved);
 }

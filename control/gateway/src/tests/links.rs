@@ -59,9 +59,12 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
         wait_for("workspace:2").await;
         // The default selector rolls the workspace back to the revision before its newest.
         call!(first.admin, rollback_policy, RevisionSelector::default()).unwrap();
+        // A rollback is stored as a new revision.
         wait_for("workspace:3").await;
         first.push("box", "version: 1 # own").await.unwrap();
         wait_for("sandbox:1").await;
+        // The sandbox now has its own policy, so it does not load this `workspace:4` until it
+        // inherits.
         first
             .push(WHOLE_WORKSPACE, "version: 1 # overridden")
             .await
@@ -92,6 +95,7 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
         .iter()
         .map(|outcome| format!("{} {}", outcome.revision.unwrap(), outcome.error))
         .collect();
+    // Each outcome is a revision and its error, which is empty if the revision loaded.
     let expected = [
         "workspace:1 ",
         "workspace:2 it is bad",
@@ -160,6 +164,8 @@ async fn a_replica_that_missed_changes_catches_up() {
             .unwrap()
     });
 
+    // Only the lost change concerned `box`. A replica that finds a gap in the feed reads the policy
+    // of each of its sandboxes again.
     let revision = updates.message().await.unwrap().unwrap().revision.unwrap();
     assert_eq!(revision.id.unwrap().to_string(), "workspace:1");
 }
@@ -176,6 +182,7 @@ async fn a_member_starts_again_with_its_last_good_policy() {
         .push(WHOLE_WORKSPACE, "version: 1 # bad")
         .await
         .unwrap();
+    // A first start has no saved policy to fall back on.
     assert!(matches!(starting_policy().await, Err(JoinError::Policy(_))));
     gateway
         .push(WHOLE_WORKSPACE, "version: 1 # good")
@@ -214,6 +221,7 @@ async fn an_unresponsive_gateway_does_not_delay_exit() {
     .unwrap();
     let link = GatewayLink::new(member, &limits).unwrap();
     link.close(State::Ended);
+    // `run` returns whether everything that was queued reached the gateway.
     assert!(
         !link
             .run(async |revision| check_policy(revision), |_| {})

@@ -131,6 +131,7 @@ async fn only_one_concurrent_insert_gets_the_last_template_slot() {
             1000
         );
 
+        // A name that is taken is reported as such, even when the workspace is full.
         let duplicate = fleet.create_template(WORKSPACE, &template("t1")).await;
         assert!(matches!(duplicate, Err(FleetError::AlreadyExists { .. })));
         fleet
@@ -159,6 +160,8 @@ async fn templates_belong_to_one_workspace_and_come_in_byte_order() {
             .map(|template| template.name)
             .collect()
     };
+    // In byte order `-` comes before `0`, and `0` before `b`. A language's collation may ignore the
+    // hyphen.
     assert_eq!(names(FIRST_PAGE).await, ["a-c", "a0"]);
     assert_eq!(names("a0").await, ["ab"]);
     assert_eq!(
@@ -184,10 +187,12 @@ async fn templates_belong_to_one_workspace_and_come_in_byte_order() {
 #[tokio::test]
 async fn workspaces_tokens_and_sandboxes_are_counted() {
     let (_database, fleet) = open(&[(WORKSPACES, 2), (TOKENS, 1), (SANDBOXES, 1)]).await;
+    // The default workspace always exists, and counts as the first of the two.
     fleet.create_workspace("a").await.unwrap();
     assert!(exceeds(fleet.create_workspace("b").await, WORKSPACES));
     enroll(&fleet, "one").await.unwrap();
     assert!(exceeds(enroll(&fleet, "two").await, SANDBOXES));
+    // A sandbox's own token does not count towards `TOKENS`, so one more still fits.
     fleet
         .create_token(&token("x", NO_SANDBOX), "x")
         .await
@@ -213,6 +218,8 @@ async fn only_the_newest_startup_tokens_are_kept() {
         .create_token(&token("other", NO_SANDBOX), "other")
         .await
         .unwrap();
+    // A gateway creates such a token for itself when it starts. The ids run backwards, so that the
+    // oldest is not also the first in the list, which is ordered by id.
     for (offset, id, kept) in [
         (1, "c", vec!["c"]),
         (2, "b", vec!["b", "c"]),
@@ -260,6 +267,7 @@ async fn only_an_empty_workspace_is_deleted_and_its_tokens_go_with_it() {
     fleet.delete_template("a", "t").await.unwrap();
     fleet.delete_workspace("a").await.unwrap();
     assert_eq!(fleet.token_by_hash("x").await.unwrap(), None);
+    // The default workspace can never be deleted, even when it is empty.
     assert!(matches!(
         fleet.delete_workspace(WORKSPACE).await,
         Err(FleetError::Conflict(_))
@@ -269,6 +277,8 @@ async fn only_an_empty_workspace_is_deleted_and_its_tokens_go_with_it() {
 #[tokio::test]
 async fn the_first_authority_is_kept() {
     let (_database, fleet) = open(&[]).await;
+    // The authority is the gateways' CA. Each gateway offers one when it starts, and all must end
+    // up with the same.
     assert_eq!(fleet.get_or_init_authority("a").await.unwrap(), "a");
     assert_eq!(fleet.get_or_init_authority("b").await.unwrap(), "a");
 }
@@ -333,6 +343,8 @@ async fn only_ended_and_transient_sandboxes_expire() {
     };
     send(&fleet, "ended", MessageBody::Status(ended)).await;
 
+    // A record expires once it has been silent for longer than the retention time. Expired records
+    // are deleted when another sandbox enrols.
     let expiry = NOW + SANDBOX_RETENTION.row().default;
     assert_eq!(
         enroll_at("x", expiry, false).await,
@@ -379,6 +391,7 @@ async fn a_sandbox_revision_overrides_the_workspace_revision_until_it_inherits()
         })
     ));
 
+    // A sandbox's revisions are deleted with it, so a new one with the same name has none.
     fleet.delete_sandbox(WORKSPACE, "box").await.unwrap();
     enroll(&fleet, "box").await.unwrap();
     assert_eq!(
@@ -469,11 +482,14 @@ async fn a_report_counts_once_and_never_undoes_a_later_one() {
             .collect()
     };
 
+    // A supervisor sends its outcomes again until they are acknowledged, so reports overlap.
     for sent in [1..=2, 1..=2, 1..=3] {
         send(&fleet, "box", report("a", sent)).await;
     }
     assert_eq!(versions().await, [1, 2, 3]);
 
+    // Only three outcomes are kept, so 4 evicts 1. The late report is ignored, because its sequence
+    // number is below the last.
     send(&fleet, "box", report("a", 3..=4)).await;
     send(&fleet, "box", report("a", 1..=1)).await;
     assert_eq!(versions().await, [2, 3, 4]);
@@ -507,6 +523,7 @@ async fn a_report_counts_once_and_never_undoes_a_later_one() {
             },
         ),
     ];
+    // A rollout counts only the running sandboxes that have reported at or after the given time.
     assert_eq!(
         fleet
             .rollout(WORKSPACE, WHOLE_WORKSPACE, NOW)
@@ -522,6 +539,7 @@ async fn a_report_counts_once_and_never_undoes_a_later_one() {
             .is_empty()
     );
 
+    // Sequence numbers start again in a new run, so this report counts, and clears the failure.
     send(&fleet, "box", report("restarted", 1..=1)).await;
     assert_eq!(
         fleet.sandboxes(WORKSPACE, FIRST_PAGE, 1).await.unwrap()[0].failure,
@@ -555,6 +573,7 @@ async fn each_sandbox_keeps_its_newest_lines() {
         enroll(&fleet, name).await.unwrap();
     }
     send(&fleet, "quiet", batch(99, 1)).await;
+    // A batch from a sandbox that is not enrolled is discarded.
     send(&fleet, "not-enrolled", batch(98, 1)).await;
     // A sandbox keeps 2,000 lines. These batches reach that, so one more line evicts the first of
     // them.
@@ -568,6 +587,7 @@ async fn each_sandbox_keeps_its_newest_lines() {
         marks(WHOLE_WORKSPACE, 0).await,
         Vec::from_iter([99].into_iter().chain(1..=20))
     );
+    // A tail starts at a whole batch, so the last two lines need the last two batches.
     assert_eq!(
         marks("busy", fleet.log_tail(WORKSPACE, "busy", 2).await.unwrap()).await,
         [19, 20]
@@ -630,6 +650,7 @@ async fn a_proposal_is_decided_once_against_the_policy_that_was_read() {
     };
     // A sandbox may have 16 pending proposals.
     assert!(exceeds(offer(0..17).await, PROPOSALS));
+    // An offer returns each proposal's verdict, which is `None` while it is pending.
     assert_eq!(offer(0..16).await.unwrap(), vec![None; 16]);
 
     for text in ["a", "b"] {
@@ -652,6 +673,8 @@ async fn a_proposal_is_decided_once_against_the_policy_that_was_read() {
         own: false,
         version: 2,
     };
+    // An approval names the revision that it was based on, and fails if that is no longer the
+    // effective one. It returns the version of the sandbox's own new revision.
     assert!(matches!(
         approve(outdated).await,
         Err(FleetError::Conflict(_))
@@ -661,12 +684,14 @@ async fn a_proposal_is_decided_once_against_the_policy_that_was_read() {
         own: true,
         version: 1,
     };
+    // This base is current, but the proposal is no longer pending.
     assert!(matches!(
         approve(added_by_approval).await,
         Err(FleetError::NotFound { .. })
     ));
 
     fleet.reject_proposal(WORKSPACE, "1", "no").await.unwrap();
+    // An offer replaces the sandbox's whole set, so this one withdraws proposals 3 to 15.
     assert_eq!(
         offer(0..3).await.unwrap(),
         [

@@ -147,12 +147,14 @@ fn the_log_queue_is_bounded_in_records_and_bytes() {
     // The queue takes 1 MiB, which is sixteen of the longest lines. Four of those fill a batch.
     const MAX_LINE_BYTES: usize = 64 * 1024;
     let longest_line = "x".repeat(MAX_LINE_BYTES) + "\n";
+    // Line breaks do not count, so the final "x" is a line that exceeds the limit by one byte.
     let one_byte_too_many = longest_line.repeat(16) + "x";
     let state = state_after_push(one_byte_too_many.as_bytes());
     assert_eq!(state.lines.len(), 16);
     assert_eq!(state.dropped, 1);
     assert_eq!(state.next_batch().lines.len(), 4);
 
+    // A line that is too long is dropped whole, even when the queue is empty.
     let state = state_after_push("x".repeat(MAX_LINE_BYTES + 1).as_bytes());
     assert!(state.lines.is_empty());
     assert_eq!(state.dropped, 1);

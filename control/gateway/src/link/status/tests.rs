@@ -89,6 +89,7 @@ async fn the_outbox_keeps_the_newest_in_order_through_an_outage() {
         outcome_versions(first_delivered),
         Vec::from_iter(937..=1000)
     );
+    // Every revision after 900 failed to load, so 900 stays in force.
     assert_eq!(first_delivered.in_force, Some(workspace_revision(900)));
     assert_eq!(first_delivered.outcomes[63].error.len(), 1024);
 
@@ -97,6 +98,7 @@ async fn the_outbox_keeps_the_newest_in_order_through_an_outage() {
     assert!(heartbeat.outcomes.is_empty());
 
     assert_eq!(limits.reading(STATUS_OUTBOX).peak, 64);
+    // Each outcome that was evicted counts as one hit of the limit.
     assert_eq!(limits.reading(STATUS_OUTBOX).hits, 1000 - 64);
 }
 
@@ -104,6 +106,8 @@ async fn the_outbox_keeps_the_newest_in_order_through_an_outage() {
 async fn a_rejected_report_is_dropped_and_a_revoked_token_ends_reporting() {
     let outbox = StatusOutbox::new(&Limits::default());
     outbox.record_loaded(workspace_revision(1));
+    // `InvalidArgument` rejects a report for good, and `Unauthenticated` means that the token has
+    // been revoked.
     let code_at = |second| {
         if second == 0 {
             Code::InvalidArgument
