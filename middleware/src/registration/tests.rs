@@ -58,6 +58,8 @@ fn an_invalid_value_is_reported_with_its_span() {
 
 #[test]
 fn only_a_secure_service_gets_a_token() {
+    // The token is the JWT with which weir authenticates itself to the service. Only a registration
+    // that sends one has an audience, which by default ends with its name.
     let secure = register("timeout", "'30s'").unwrap();
     assert_eq!(
         secure.audience.as_deref(),
@@ -65,6 +67,7 @@ fn only_a_secure_service_gets_a_token() {
     );
     assert_eq!(secure.endpoint(), "https://guard.test:443");
     assert_eq!(secure.timeout, parse_timeout("30000ms"));
+    // `allow_insecure_transport` turns the token off, even for an `https://` endpoint.
     assert!(
         !register("allow_insecure_transport", "true")
             .unwrap()

@@ -42,6 +42,7 @@ fn lookup(table: &FakeIpTable, address: impl Into<IpAddr>) -> FakeIpLookup {
 fn a_full_table_evicts_from_the_largest_pattern() {
     // By default the table holds 8192 allowed names, and the names 0 to 8191 fill it exactly.
     let table = FakeIpTable::new(&Limits::default());
+    // A name without a pattern is one that the policy lists exactly.
     let exact = allow(&table, 0, None).unwrap();
     let other = allow(&table, 1, Some("*.other")).unwrap();
     let flood: Vec<_> = (2..8192)
@@ -50,6 +51,8 @@ fn a_full_table_evicts_from_the_largest_pattern() {
     assert_eq!(table.limits.reading(ALLOWED_NAMES).hits, 0);
     assert_eq!(lookup(&table, flood[0]), FakeIpLookup::Name(host(2)));
 
+    // `*.flood` has the most names, so it loses its least recently used one. The lookup above
+    // counted as a use of `flood[0]`. An address whose name has been evicted is `Stale`.
     assert!(allow(&table, 8192, Some("*.other")).is_some());
     assert_eq!(lookup(&table, flood[1]), FakeIpLookup::Stale);
     assert_eq!(
@@ -66,6 +69,8 @@ fn a_full_table_evicts_from_the_largest_pattern() {
 #[test]
 fn one_pattern_cannot_use_up_the_range() {
     let table = table("4");
+    // Allowed names get the lower half of the /16, which has 32,767 addresses, and an evicted
+    // name's address is not reused. A wildcard never takes more addresses than it leaves.
     let taken = (0..)
         .take_while(|n| allow(&table, *n, Some("*.flood")).is_some())
         .count();
@@ -89,6 +94,7 @@ fn a_denied_names_address_never_leads_to_another_host() {
     assert_eq!(lookup(&table, first), FakeIpLookup::Stale);
 
     // The addresses wrap around, so another name eventually gets the first one.
+    // It is then `Ambiguous`: its name may explain a denial, but never opens a connection.
     let next_owner = (1025..).find(|n| deny(*n) == first).unwrap();
     assert_eq!(
         lookup(&table, first),
@@ -139,6 +145,8 @@ fn no_address_maps_to_two_names_across_evictions_restarts_and_range_changes() {
             }
         }
     }
+    // An address that was once handed out must never be taken for a real (`Literal`) one, even if
+    // it is outside the current range.
     assert!(
         first_owners
             .keys()
@@ -190,6 +198,8 @@ async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_sma
         );
     }
 
+    // There is no version 3, and a name may appear only once. "Stand-in" is the stored format's
+    // word for a fake IP.
     for (text, cause) in [
         ("weir stand-ins 3\n", "unknown"),
         ("weir stand-ins 1\na.test\na.test\n", "line 3"),
@@ -234,6 +244,8 @@ fn version_1_keeps_its_addresses_in_a_journal_and_in_a_snapshot() {
     tables[2]
         .restore(["h0.test", "h1.test"].into_iter())
         .unwrap();
+    // Version 1 lists names whose addresses count up from 198.18.0.1, and it gave 198.19.0.0/16 to
+    // denied names. Old names keep their addresses, and a new one gets the current range's first.
     for table in &tables {
         assert_eq!(lookup(table, [198, 18, 0, 2]), FakeIpLookup::Name(host(1)));
         assert_eq!(

@@ -91,6 +91,8 @@ async fn nothing_is_resolved_until_the_user_allows_it_and_once_covers_one_reques
     let (mut harness, advisor) = harness_with_advisor(Some(AdvisorMode::Ask), &[]);
     let mut client = harness.connect("new.test").await;
     client.send(get_request("new.test")).await;
+    // `Always` has to add a rule to the policy, which the store rejects, so the question stays
+    // open.
     assert!(
         answer_first_question(&advisor, Answer::Always)
             .await
@@ -116,12 +118,15 @@ async fn nothing_is_resolved_until_the_user_allows_it_and_once_covers_one_reques
                 .contains("use the mirror"),
         "{document}"
     );
+    // The user's reason goes to the client, and is not recorded.
     assert!(upstream.is_silent().await && !harness.summary().contains("mirror"));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_question_ends_on_timeout_denial_or_disconnect() {
     let (harness, advisor) = harness_with_advisor(Some(AdvisorMode::Ask), &[]);
+    // The endpoint is read-only, so both requests raise a question. The second one's client
+    // disconnects, which withdraws its question.
     let mut waiting_client = send_request(&harness, "PUT http://rest.test/", 0, "").await;
     drop(send_request(&harness, "DELETE http://rest.test/", 0, "").await);
     run_until_idle().await;
@@ -147,6 +152,7 @@ async fn a_question_ends_on_timeout_denial_or_disconnect() {
         .await
         .unwrap();
     let reply = caller.read_to_end().await;
+    // A denied tool call gets status 200 and a JSON-RPC error with the call's id.
     assert!(
         reply.starts_with("HTTP/1.1 200")
             && reply.contains("not today")
@@ -160,6 +166,8 @@ async fn a_question_ends_on_timeout_denial_or_disconnect() {
 async fn neither_mode_bypasses_a_deny_rule_or_opens_loopback() {
     for mode in [AdvisorMode::Learn, AdvisorMode::Ask] {
         let (harness, advisor) = harness_with_advisor(Some(mode), &[]);
+        // The first URL matches the deny rule. The others all lead to the host's loopback
+        // interface.
         for url in [
             "rest.test/secret",
             "host.openshell.internal:8080/",
@@ -186,6 +194,7 @@ async fn a_silent_client_is_asked_about_as_a_connection() {
     let mut client = harness.open_connection(ListenerKind::Proxy);
     client.send("CONNECT db.test:3306 HTTP/1.1\r\n\r\n").await;
     client.read_head().await;
+    // After one second of silence (`advisor.first_bytes`), the server is assumed to speak first.
     assert_eq!(seconds_taken(advisor.changes().changed()).await, 1);
     answer_first_question(&advisor, Answer::Once).await.unwrap();
     harness.accept_upstream().await.send("hello").await;
@@ -199,6 +208,8 @@ async fn a_slow_client_is_learned_by_its_request_and_a_silent_one_as_a_connectio
         let client = harness.connect(host).await;
         (client, harness.accept_upstream().await)
     };
+    // Both clients stay silent until their upstreams are dialed. A whole connection is learned,
+    // with a warning, only if it is then relayed as something other than HTTP.
     let (mut silent_client, mut greeting_upstream) = connect("db.test:81").await;
     let (mut slow_client, _silent_upstream) = connect("slow.test:81").await;
 
@@ -238,6 +249,7 @@ async fn advisor_bodies_have_their_own_memory_share() {
 async fn a_policy_local_body_is_bounded_in_size_and_time() {
     let (harness, _) = harness_with_advisor(None, &[]);
     let line = "POST http://policy.local/v1/proposals";
+    // A body may have 64 KiB and take 15 seconds. This one is read, and fails only as a proposal.
     let mut full = send_request(&harness, line, 65_536, &" ".repeat(65_536)).await;
     assert_eq!(full.read_error_body().await["error"], "invalid_proposal");
     send_request(&harness, line, 65_537, "")
@@ -251,6 +263,7 @@ async fn a_policy_local_body_is_bounded_in_size_and_time() {
             .await
     };
     assert_eq!(seconds_taken(stalled).await, 15);
+    // policy.local is served only on port 80 and without TLS.
     for line in [
         "GET http://policy.local:81/v1/denials",
         "GET https://policy.local/v1/denials",
@@ -288,6 +301,7 @@ async fn pollers_and_local_requests_have_budgets_of_their_own() {
         "GET http://policy.local/v1/proposals/{}/wait",
         advisor.proposals()[0].id
     );
+    // A long poll counts only as a poller, so the stalled POST can take the one request permit.
     let poller = send_request(&harness, &wait, 0, "").await;
     let _slow = send_request(&harness, post, 2, "{").await;
     send_request(&harness, &wait, 0, "")

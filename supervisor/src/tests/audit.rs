@@ -52,6 +52,7 @@ async fn read_change_records(harness: &TestHarness, file: &NamedTempFile) -> Vec
 #[tokio::test(start_paused = true)]
 async fn a_slow_change_is_recorded_before_it_ends() {
     let (mut harness, file) = harness_with_log();
+    // A GET is not a change, so this one is not among the records, although it is slow.
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     tokio::time::sleep(Duration::from_secs(1)).await;
     upstream.send(EMPTY_RESPONSE).await;
@@ -86,6 +87,7 @@ async fn a_slow_change_is_recorded_before_it_ends() {
             ("/251", "Success")
         ]
     );
+    // The two records of one change share an id.
     let request = |index: usize| &changes[index]["metadata"]["correlation_uid"];
     assert!(request(0) != request(1) && request(1) == request(2));
 }
@@ -94,6 +96,8 @@ async fn a_slow_change_is_recorded_before_it_ends() {
 async fn a_tunnel_is_a_change_and_a_connection_that_only_reads_is_not() {
     let (mut harness, file) = harness_with_log();
     let _reading = harness.start_get("any.test").await;
+    // `tls: skip` makes a tunnel, which is a change from when it opens. The connection to port 25
+    // becomes one only when its traffic turns out not to be HTTP.
     for host in ["tunnel.test", "any.test:25"] {
         let mut client = harness.connect(host).await;
         client.send("\0not HTTP").await;

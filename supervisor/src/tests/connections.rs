@@ -23,6 +23,7 @@ async fn idle_client(harness: &mut TestHarness, host: &str) -> Peer {
 async fn connections_are_capped_and_the_longest_idle_is_evicted() {
     let mut harness = TestHarness::new(&[
         ("egress.connections", "3"),
+        // By default, one host may use only half of the connections.
         ("egress.destination_percent", "100"),
     ]);
     let (mut busy, _busy_upstream) = harness.start_get("rest.test").await;
@@ -58,6 +59,8 @@ async fn connections_past_the_cap_wait_and_then_are_shed() {
             .admission
             .has_capacity()
     );
+    // The first fills the queue, and waits for the one second of `egress.admission_wait`. The
+    // second finds the queue full.
     let mut waiter = harness.open_connection(ListenerKind::Proxy);
     let mut shed = harness.open_connection(ListenerKind::Proxy);
     assert_eq!(
@@ -69,6 +72,7 @@ async fn connections_past_the_cap_wait_and_then_are_shed() {
         1
     );
 
+    // A waiter is admitted if a connection closes in time, which `connect` asserts.
     let waiting = harness.connect("rest.test");
     let release_permit = async {
         run_until_idle().await;
@@ -87,6 +91,7 @@ async fn a_captured_connection_over_the_limit_gets_an_error_or_a_reset() {
         harness.start_get("rest.test").await,
         harness.start_get("other.test").await,
     );
+    // A captured connection is one that was intercepted, and not made to the proxy's own port.
     let listener = ListenerKind::Captured("192.0.2.7:80".parse().unwrap());
     // Four connections over the limit may stay open to read their error. The fifth is reset at
     // once.
@@ -148,6 +153,7 @@ async fn a_second_port_gives_a_host_no_second_share() {
 async fn a_half_close_is_relayed_and_the_permit_is_released() {
     for host in ["tunnel.test", "plain.test:25"] {
         let mut harness = TestHarness::new(&[("egress.connections", "4")]);
+        // Eight connections fit under a limit of four only if each releases its permit.
         for _ in 0..8 {
             let mut client = harness.connect(host).await;
             let mut upstream = harness.accept_upstream().await;
@@ -182,6 +188,8 @@ async fn a_disconnect_releases_the_permit_and_closes_the_upstream() {
 #[tokio::test(start_paused = true)]
 async fn an_empty_pool_slows_a_stream_and_sheds_a_large_head() {
     let mut harness = TestHarness::new(&[("memory.streams", "1MiB")]);
+    // With the pool used up, a connection has only its own 4 KiB buffer. A body of any size can
+    // pass through that, but a head has to fit in it.
     let _all = harness.resources().buffers.reserve(1 << 20).unwrap();
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     let response = format!(
@@ -203,6 +211,8 @@ async fn an_empty_pool_slows_a_stream_and_sheds_a_large_head() {
 async fn the_exit_waits_briefly_for_open_connections() {
     let harness = TestHarness::new(&[("audit.settle", "3s")]);
     let mut client = harness.open_connection(ListenerKind::Proxy);
+    // `settle` waits until open connections have been allowed or denied, so that the summary
+    // includes them. This client is silent at first, so the wait runs out.
     assert_eq!(seconds_taken(harness.supervisor.settle()).await, 3);
     client
         .send("CONNECT unlisted.test:443 HTTP/1.1\r\n\r\n")
@@ -261,6 +271,7 @@ async fn admin_connections_are_bounded_in_number_and_time() {
         .await;
     assert!(served.read_to_end().await.ends_with("\r\n\r\nready\n"));
 
+    // Pausing the clock skips the 20 seconds after which the silent connection is closed.
     tokio::time::pause();
     assert_eq!(silent.read_to_end().await, "");
     assert_eq!(harness.meter("admin.connections").hits, 1);

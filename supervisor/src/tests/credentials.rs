@@ -110,6 +110,8 @@ async fn assert_rejected(mut client: Peer, status: u16, code: &str) {
 #[tokio::test(start_paused = true)]
 async fn secrets_are_injected_into_the_head_and_not_the_body() {
     let mut harness = harness_with_provider(&[]).await;
+    // a.test does not set `request_body_credential_rewrite`, so even an unknown placeholder in a
+    // body is ordinary text.
     let body = format!("{PLACEHOLDER} openshell:resolve:env:v1_INVENTED");
     let headers = format!(
         "Authorization: Bearer {PLACEHOLDER}\r\nAccept-Encoding: br\r\n\
@@ -125,6 +127,7 @@ async fn secrets_are_injected_into_the_head_and_not_the_body() {
     .await;
     client.send(&body).await;
     let mut upstream = harness.accept_upstream().await;
+    // The supervisor asks for an uncompressed response, so that it can redact it.
     let headers = headers
         .replace(PLACEHOLDER, SECRET)
         .replace(": br", ": identity");
@@ -139,6 +142,8 @@ async fn secrets_are_injected_into_the_head_and_not_the_body() {
 async fn an_unresolved_placeholder_never_reaches_the_upstream() {
     let harness = harness_with_provider(&[]).await;
     let upload = "Content-Length: 1\r\nExpect: 100-continue\r\n";
+    // The secret is not bound to other.test, no provider issued the second placeholder, and the
+    // third is percent-encoded, which is not replaced in a header.
     for (host, value, status, code) in [
         (
             "other.test",
@@ -166,6 +171,8 @@ async fn an_unresolved_placeholder_never_reaches_the_upstream() {
         )
         .await;
     }
+    // A host that a secret is bound to needs a `protocol` or `allow_uninspected_credentials`, and
+    // bare.test has neither.
     let (_, head) = harness.try_connect("bare.test").await;
     assert!(head.starts_with("HTTP/1.1 403 ") && !harness.has_dialed().await);
 
@@ -207,6 +214,7 @@ async fn an_open_connection_uses_a_rotated_secret() {
 #[tokio::test(start_paused = true)]
 async fn a_rewritten_body_is_bounded() {
     let mut harness = harness_with_provider(&[]).await;
+    // This is the default of `credentials.body_bytes`.
     let max = 256 * 1024;
     let headers = |length| format!("Content-Type: text/plain\r\nContent-Length: {length}\r\n");
     let mut client = send_head(&harness, "body.test", "PUT /", &headers(max)).await;
@@ -242,6 +250,8 @@ async fn signed_bodies_draw_on_the_byte_budget() {
         ("memory.body_wait", "5s"),
     ])
     .await;
+    // A body is buffered so that it can be hashed for its signature. This is the most that
+    // `sigv4.body_bytes` allows, and it takes the whole budget set above.
     let max = 10 << 20;
     let headers = |length| format!("Content-Length: {length}\r\nExpect: 100-continue\r\n");
     let mut large = send_head(&harness, "s3.test", "PUT /b/k", &headers(max)).await;
@@ -262,6 +272,7 @@ async fn signed_bodies_draw_on_the_byte_budget() {
         "X-Amz-Content-Sha256: UNSIGNED-PAYLOAD\r\n{}",
         headers(max + 1)
     );
+    // An S3 path is an object's key, so it keeps its dot and its doubled slash.
     let _streamed = send_head(&harness, "s3.test", "PUT /b//./k", &unsigned).await;
     let head = harness.accept_upstream().await.read_head().await;
     assert!(
@@ -341,6 +352,7 @@ async fn compressed_text_is_decoded_or_rejected() {
         )
     };
 
+    // Only gzip and deflate can be decoded for redaction.
     let (client, mut upstream) = start_get(&mut harness).await;
     upstream.send(head("br")).await;
     assert_rejected(client, 502, "upstream_failed").await;
@@ -348,6 +360,7 @@ async fn compressed_text_is_decoded_or_rejected() {
     upstream
         .send([head("gzip").as_bytes(), &body].concat())
         .await;
+    // The decoded body is sent in chunks, and the placeholder has 28 (hex 1c) bytes.
     client
         .expect(format!(
             "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1c\r\n\
@@ -398,6 +411,7 @@ async fn send_fragmented(peer: &mut WebSocketPeer, text: &'static str) {
 #[tokio::test(start_paused = true)]
 async fn messages_are_injected_on_opt_in_and_redacted_wherever_a_secret_is_bound() {
     let mut harness = harness_with_provider(&[]).await;
+    // Of these two hosts, only body.test sets `websocket_credential_rewrite`.
     for (host, expected) in [("body.test", SECRET), ("a.test", PLACEHOLDER)] {
         let mut socket = open_offering_deflate(&mut harness, host).await;
         send_fragmented(&mut socket.client, PLACEHOLDER).await;
@@ -407,6 +421,8 @@ async fn messages_are_injected_on_opt_in_and_redacted_wherever_a_secret_is_bound
     }
 
     let binary = Message::binary("x");
+    // other.test opts in to injection, but the secret is not bound to it. A binary message to a
+    // host with a secret needs `allow_uninspected_credentials`, which only raw.test has.
     for (host, rejected) in [
         ("other.test", Message::text(PLACEHOLDER)),
         ("a.test", binary.clone()),

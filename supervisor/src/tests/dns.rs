@@ -125,6 +125,7 @@ fn harness_with_name_server(
 #[tokio::test(start_paused = true)]
 async fn a_denied_name_is_never_resolved_upstream_and_its_client_reads_why() {
     let harness = TestHarness::new(&[]);
+    // A denied name gets a fake IP too, so that its client can connect and be told the reason.
     let fake_ip = fake_ip_of(&harness, "secret.unlisted.test.").await;
     let mut client = harness.open_connection(ListenerKind::Captured((fake_ip, 80).into()));
     client.send(get_request("secret.unlisted.test")).await;
@@ -142,6 +143,7 @@ async fn a_denied_name_is_never_resolved_upstream_and_its_client_reads_why() {
 async fn a_captured_connection_serves_only_its_own_name() {
     let mut harness = TestHarness::new(&[]);
     let fake_ip = fake_ip_of(&harness, "REST.test.").await;
+    // Fake IPs are IPv4 only, so the name has no AAAA record.
     assert_eq!(
         resolve(&harness, "rest.test.", RecordType::AAAA).await,
         (ResponseCode::NoError, None)
@@ -159,6 +161,7 @@ async fn a_captured_connection_serves_only_its_own_name() {
         "request_authority_mismatch"
     );
     assert!(upstream.is_silent().await);
+    // Only the connection caused a real lookup. The two queries did not.
     assert_eq!(*harness.lookups.lock().unwrap(), ["rest.test"]);
 }
 
@@ -187,6 +190,8 @@ async fn an_oversize_query_is_rejected() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stale_fake_ip_is_rejected_and_never_dialed() {
+    // The endpoint has no host, so it covers every name. The table holds one name, so the second
+    // query evicts the first name and leaves its address stale.
     let (harness, _) = harness_with_name_server(
         "[{ port: 80, allowed_ips: ['28.0.0.0/8'] }]",
         &[("dns.allowed_names", "1")],
@@ -269,6 +274,9 @@ async fn record_queries_under_a_wildcard_are_bounded() {
         assert_eq!(answers(&format!("h{n}.wild.test.")).await, 1);
     }
     let query_count = name_server.0.lock().unwrap().len();
+    // The first name is over that limit. Only the endpoint without a host covers the second, which
+    // allows no such query. `_http._tcp` is never forwarded. The last has a label too long for a
+    // service, so it is not taken for a name under db.test.
     for name in [
         "h16.wild.test.",
         "anywhere.test.",
@@ -278,6 +286,7 @@ async fn record_queries_under_a_wildcard_are_bounded() {
         assert_eq!(answers(name).await, 0, "{name}");
     }
     assert_eq!(name_server.0.lock().unwrap().len(), query_count);
+    // A repeated query is free, and so are an exactly listed name and its well-known services.
     for name in ["h0.wild.test.", "db.test.", "_mongodb._tcp.db.test."] {
         assert_eq!(answers(name).await, 1, "{name}");
     }

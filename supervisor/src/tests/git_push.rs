@@ -61,6 +61,8 @@ async fn a_denied_push_gets_a_git_status_report() {
         push_head(body.len(), "Connection: close\r\n") + &body,
     )
     .await;
+    // A client that asks for `report-status` gets its denial in git's format, in which `ng` marks a
+    // rejected ref.
     assert!(client.read_head().await.starts_with("HTTP/1.1 200"));
     assert!(
         client
@@ -77,6 +79,7 @@ async fn a_denied_push_gets_a_git_status_report() {
         (true, 30)
     );
 
+    // Without that capability, the denial is an ordinary error response.
     let without_report = push_commands("main", "");
     let (status, response) = connect_and_send(
         &harness,
@@ -89,6 +92,7 @@ async fn a_denied_push_gets_a_git_status_report() {
         (status, response["reason"].as_str()),
         (403, Some("ref_not_listed"))
     );
+    // The commands of a compressed push cannot be read, so it is rejected whatever its branch.
     let allowed = push_commands("agent/a", "report-status");
     let compressed = push_head(allowed.len(), "Content-Encoding: gzip\r\n") + &allowed;
     assert_eq!(
@@ -115,6 +119,7 @@ async fn the_commands_of_a_push_are_bounded_in_size_and_time() {
     client
         .expect_limit_error(413, "git.push_commands_bytes")
         .await;
+    // This pkt-line declares 256 bytes that never arrive, and `http.body_idle` is 30 seconds.
     let mut client = connect_and_send(&harness, push_head(1024, "") + "0100").await;
     assert_eq!(
         seconds_taken(client.expect_limit_error(408, "http.body_idle")).await,

@@ -31,6 +31,8 @@ async fn an_upstream_is_shared_unless_it_was_authenticated() {
     upstream.send(EMPTY_RESPONSE).await;
     first.expect(EMPTY_RESPONSE).await;
 
+    // The second client reuses the first one's upstream. NTLM authenticates a whole connection, so
+    // from then on it is the second client's alone, and the first needs a new one.
     let mut second = harness.connect("rest.test").await;
     for request in [
         get_request("rest.test").replace("\r\n\r\n", "\r\nAuthorization: NTLM abc\r\n\r\n"),
@@ -85,6 +87,7 @@ async fn an_early_response_reaches_a_client_that_is_still_sending() {
         .await
         .send("HTTP/1.1 413 No\r\nContent-Length: 0\r\n\r\n")
         .await;
+    // The rest of the request's body is unread, so the client's connection cannot be kept alive.
     assert_eq!(
         client.read_to_end().await,
         "HTTP/1.1 413 No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
@@ -102,6 +105,7 @@ async fn a_half_closed_client_still_gets_its_response() {
     upstream
         .send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n")
         .await;
+    // HTTP/1.0 has no chunks, so the body ends when the connection closes.
     assert_eq!(
         client.read_to_end().await,
         "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nhi"
@@ -110,6 +114,8 @@ async fn a_half_closed_client_still_gets_its_response() {
 
 #[tokio::test(start_paused = true)]
 async fn a_half_closed_client_gets_a_response_however_slow() {
+    // A silence of more than 2 seconds (`http.half_closed_wait`) makes the supervisor probe the
+    // client with the first byte of a status line. That byte must not arrive twice.
     for (seconds, interim) in [(3, ""), (600, ""), (3, "HTTP/1.1 103 Early Hints\r\n\r\n")] {
         let mut harness = TestHarness::new(&[]);
         let (mut client, mut upstream) = harness.start_get("rest.test").await;
@@ -127,6 +133,7 @@ async fn a_half_closed_client_gets_a_response_however_slow() {
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_response_to_a_half_closed_client_times_out() {
+    // Once the response has begun, a silence longer than the limit cuts it off.
     for (silence, expected) in [(59, "ab"), (61, "a")] {
         let mut harness = TestHarness::new(&[("http.half_closed_wait", "1m")]);
         let (mut client, mut upstream) = harness.start_get("rest.test").await;
@@ -168,6 +175,8 @@ async fn a_suggested_rule_allows_one_path_and_no_pattern() {
         .as_str()
         .unwrap()
         .to_owned();
+    // The suggested rule escapes each `*`, which would otherwise be a wildcard. YAML's double
+    // quotes then double each backslash.
     assert!(message.contains(r#"path: "/\\*\\*" }"#), "{message}");
 }
 
@@ -176,6 +185,7 @@ async fn a_switch_of_protocol_needs_both_sides_and_keeps_early_bytes() {
     const SWITCH: &str = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\n\
          Upgrade: websocket\r\n\r\n";
     let mut harness = TestHarness::new(&[]);
+    // This request did not ask for an upgrade, so the 101 is the upstream's error.
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send(SWITCH).await;
     assert_eq!(client.read_error_status().await, 502);
@@ -210,6 +220,7 @@ async fn a_denial_gives_its_reason_and_a_hint() {
         (status, &error["error"], &error["rule"]),
         (403, &"policy_denied".into(), &"DELETE /a".into())
     );
+    // rest.test is `read-write`, which excludes DELETE, and is on line 4 of the harness's policy.
     assert!(
         error["message"]
             .as_str()
@@ -217,6 +228,7 @@ async fn a_denial_gives_its_reason_and_a_hint() {
             .contains("set `access: full` on the endpoint at line 4"),
         "{error}"
     );
+    // A query may contain a secret, so it is never repeated.
     assert!(!format!("{error}{}", harness.summary()).contains("secret"));
     assert!(!harness.has_dialed().await);
 }

@@ -28,6 +28,8 @@ async fn streams_are_bidirectional_with_trailers_and_evaluated_separately() {
     let mut received = request.into_body();
     let mut answer = response.await.unwrap().into_body();
 
+    // rest.test is `read-write`, which excludes DELETE. A gRPC client gets its denial as a gRPC
+    // status, and any other client gets 403.
     let denied = client.request("DELETE", &grpc).await.unwrap();
     // gRPC status 7 is PERMISSION_DENIED.
     assert_eq!(
@@ -39,6 +41,8 @@ async fn streams_are_bidirectional_with_trailers_and_evaluated_separately() {
     );
     assert!(denied.body().is_end_stream());
     assert_eq!(client.request("DELETE", &[]).await.unwrap().status(), 403);
+    // The policy allows other.test, but neither `host` nor `:authority` may name it on a connection
+    // that was opened to rest.test.
     assert_eq!(
         client
             .request("GET", &[("host", "other.test")])
@@ -82,6 +86,8 @@ async fn an_http1_only_upstream_is_sent_http1() {
     let client = Http2Client::new(&harness, "rest.test").await;
     let (response, mut upload) = client.open("POST", &[("cookie", "a=1"), ("cookie", "b=2")]);
     upload.send_data("hi".into(), true).unwrap();
+    // The supervisor tries HTTP/2 first. This answer to its preface makes it dial again for HTTP/1,
+    // which has only one Cookie header.
     harness
         .accept_upstream()
         .await
@@ -101,6 +107,7 @@ async fn an_http1_only_upstream_is_sent_http1() {
         )
         .await;
     let (head, mut body) = response.await.unwrap().into_parts();
+    // Both of the upstream's headers are hop-by-hop, so neither is passed on.
     assert!(head.headers.is_empty());
     assert_eq!(body.data().await.unwrap().unwrap(), "ho");
     drop(upstream);

@@ -47,6 +47,7 @@ async fn fill_window(stream: &mut SendStream<Bytes>) -> usize {
 
 #[tokio::test(start_paused = true)]
 async fn over_the_http2_connection_limit_only_http1_is_served() {
+    // The limit counts connections to clients and to upstreams together.
     let mut harness = TestHarness::new(&[("http2.connections", "1")]);
     let only = Http2Client::new(&harness, "rest.test").await;
     assert_eq!(
@@ -66,6 +67,8 @@ async fn streams_are_budgeted_across_connections_and_destinations() {
     let mut harness = TestHarness::new(&[("http2.streams", "4")]);
     let busy = Http2Client::new(&harness, "rest.test").await;
     let other = Http2Client::new(&harness, "other.test").await;
+    // One host may use half of the four streams, so the third of these waits for its host's share.
+    // other.test takes the remaining two, and plain.test then waits for the total.
     let responses = [busy.get(), busy.get(), busy.get()];
     let mut busy_upstream = accept_http2_upstream(&mut harness).await;
     let (_first_request, mut first) = busy_upstream.recv().await.unwrap();
@@ -73,6 +76,7 @@ async fn streams_are_budgeted_across_connections_and_destinations() {
     let _others = [other.get(), other.get()];
     let _other_upstream = accept_http2_upstream(&mut harness).await;
     let _quiet = Http2Client::new(&harness, "plain.test").await.get();
+    // An endpoint without a `protocol` is dialed at CONNECT, before any stream is admitted.
     let mut quiet_upstream = harness.accept_upstream().await;
     assert!(quiet_upstream.is_silent().await && busy_upstream.is_empty());
     let streams = harness.meter("http2.streams");
@@ -144,6 +148,8 @@ async fn streams_per_connection_are_bounded() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stalled_stream_buffers_one_window_and_blocks_no_other() {
+    // No upstream ever answers, so nothing drains. Each stream still gets its own full window,
+    // which is the 64 KiB of `http2.client_window_bytes`.
     let harness = TestHarness::new(&[]);
     let client = Http2Client::new(&harness, "rest.test").await;
     let mut stalled = Vec::new();
@@ -218,6 +224,7 @@ async fn frames_queued_for_a_non_reading_client_are_bounded() {
         download.send_data("x".into(), false).unwrap();
         run_until_idle().await;
     }
+    // The limit is fixed at 32 frames for each stream.
     assert_eq!(harness.meter("http2.queued_frames").peak, 32);
 }
 
@@ -290,6 +297,7 @@ async fn a_header_list_is_bounded() {
     // HTTP/2 counts each of the five fields as its name, its value and 32 bytes. The limit is 16
     // KiB.
     let size_without_value = ":methodDELETE:schemehttp:authorityrest.test:path/x".len() + 5 * 32;
+    // 403 is the policy's denial of DELETE, which shows that the head was accepted.
     for (size, status) in [(16_384, 403), (16_385, 431), (30_000, 431)] {
         let response = client
             .request("DELETE", &[("x", &"a".repeat(size - size_without_value))])
@@ -297,6 +305,7 @@ async fn a_header_list_is_bounded() {
             .unwrap();
         assert_eq!(response.status(), status, "{size}");
     }
+    // h2 itself rejects a list that is over the limit by more than 4 KiB, and that counts no hit.
     assert_eq!(harness.meter("http2.header_list_bytes").hits, 1);
 }
 
@@ -318,6 +327,7 @@ async fn a_flood_of_resets_ends_the_connection() {
         let mut frames = Vec::new();
         let seconds = seconds_taken(client.stream.read_buf(&mut frames)).await;
         run_until_idle().await;
+        // The first connection stays open. The second is ended, and adds nothing to the one in use.
         assert_eq!(
             (
                 seconds,
@@ -364,6 +374,7 @@ async fn an_upstream_that_stalls_in_a_head_is_reported_as_a_timeout() {
         )
         .await;
     let (response, seconds) = timed(response).await;
+    // `http.head_idle` is 30 seconds.
     assert_eq!((response.unwrap().status().as_u16(), seconds), (504, 30));
     assert!(harness.summary().contains("http.head_idle"));
 }
@@ -377,6 +388,7 @@ async fn a_reload_that_raises_the_stream_limit_wakes_the_queue() {
     run_until_idle().await;
     assert_eq!(harness.meter("http2.streams").in_use, 1);
 
+    // The default settings allow 200 streams.
     let generation = Generation::clone(&harness.supervisor.generation());
     harness
         .supervisor

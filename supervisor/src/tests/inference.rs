@@ -45,6 +45,7 @@ async fn start_call(harness: &mut TestHarness, request_line: &str) -> (Peer, Pee
     let mut client = send_head(harness, request_line, "Content-Length: 19").await;
     client.send(r#"{"a":1,"model":"x"}"#).await;
     let mut model = harness.accept_upstream().await;
+    // The client's cookie is dropped, and the route's key and model name are put in.
     let headers = format!(
         "Host: model.test:8000\r\nAccept-Encoding: identity\r\n\
          Authorization: Bearer {SECRET}\r\n"
@@ -76,6 +77,8 @@ fn assert_truncated_by(rest: &str, limit: &str) {
 async fn a_request_with_no_route_is_rejected_without_a_lookup() {
     let harness = harness_with_model(&[]).await;
     let no_routes = TestHarness::new(&[]);
+    // The first path belongs to no known protocol, and the second to Anthropic's, which the route
+    // does not list. Only the error for having no routes at all comes with a hint.
     for (harness, request_line, status) in [
         (&harness, "POST /v1/files", 403),
         (&harness, "POST /v1/messages", 400),
@@ -97,6 +100,7 @@ async fn a_request_with_no_route_is_rejected_without_a_lookup() {
 #[tokio::test(start_paused = true)]
 async fn inference_bounds_the_request_and_the_reply() {
     let mut harness = harness_with_model(&[("inference.reply_bytes", "1KiB")]).await;
+    // This is the default of `inference.request_bytes`.
     let max = 10 << 20;
     let mut client = send_head(&harness, CHAT, &format!("Content-Length: {max}")).await;
     client.send(format!("{{}}{}", " ".repeat(max - 2))).await;
@@ -114,6 +118,7 @@ async fn inference_bounds_the_request_and_the_reply() {
         .expect_limit_error(413, "inference.request_bytes")
         .await;
 
+    // By default, a request may have 4096 chunks. These also hold a padded `{}`.
     let chunks = |count: usize| format!("2\r\n{{}}\r\n{}0\r\n\r\n", "1\r\n \r\n".repeat(count - 1));
     let mut client = send_head(&harness, CHAT, "Transfer-Encoding: chunked").await;
     client.send(chunks(4096)).await;
@@ -154,6 +159,7 @@ async fn inference_bounds_the_request_and_the_reply() {
 #[tokio::test(start_paused = true)]
 async fn inference_times_out_on_a_silent_model() {
     let mut harness = harness_with_model(&[]).await;
+    // A call that generates no text has a total timeout of a minute. A chat call does not.
     let (mut client, _model) = start_call(&mut harness, "POST /v1/embeddings").await;
     assert_eq!(
         seconds_taken(client.expect_limit_error(503, "inference.call")).await,

@@ -86,6 +86,8 @@ fn drip(peer: Peer) -> Peer<impl AsyncReadExt + AsyncWriteExt + Unpin> {
 #[tokio::test(start_paused = true)]
 async fn a_denied_call_gets_an_error_and_keeps_its_connection() {
     let harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
+    // The policy allows only tools whose names start with `a`, and one denied call denies its whole
+    // batch. The first id has a quote, which the error must escape.
     let batch = json!([
         tool_call("add", "x\"".into()),
         tool_call("wipe-7f3a", 2.into())
@@ -98,8 +100,10 @@ async fn a_denied_call_gets_an_error_and_keeps_its_connection() {
         (200, &json!("x\""), &json!(2))
     );
     assert_eq!(errors[1]["error"]["data"]["reason"], "no_rule");
+    // The client chooses a tool's name, so the name is not recorded.
     assert!(!harness.summary().contains("7f3a"));
 
+    // The tool is allowed, but the `Mcp-Name` header disagrees with the body.
     let single = tool_call("add", 3.into()).to_string();
     client
         .send(post_head(single.len(), "Mcp-Name: wipe\r\n") + &single)
@@ -110,6 +114,7 @@ async fn a_denied_call_gets_an_error_and_keeps_its_connection() {
         (400, &json!(3), &json!(RPC_HEADER_MISMATCH))
     );
 
+    // A notification has no id that a JSON-RPC error could answer, so it gets an HTTP error.
     let notification = r#"{"jsonrpc":"2.0","method":"tools/call","params":{"name":"wipe"}}"#;
     client
         .send(post_head(notification.len(), "") + notification)
@@ -143,6 +148,7 @@ async fn continue_is_sent_only_once_memory_is_reserved() {
         .await
         .expect_limit_error(413, "mcp.body_bytes")
         .await;
+    // The first body reserves all the memory, the second fills the queue, and a third is shed.
     let mut first = send_expect_continue(4 * MIB).await;
     let mut second = send_expect_continue(100).await;
     send_expect_continue(100)
@@ -166,6 +172,7 @@ async fn continue_is_sent_only_once_memory_is_reserved() {
 #[tokio::test(start_paused = true)]
 async fn a_body_waits_for_scratch_only_if_it_could_fit() {
     let harness = TestHarness::with_endpoints(ENDPOINTS, &[("memory.scratch", "4MiB")]);
+    // Parsing JSON reserves five bytes of scratch for each byte, so 1 MiB can never fit in 4 MiB.
     let mut client = send_post(&harness, "", &padded(LIST_REQUEST, MIB)).await;
     assert_eq!(
         seconds_taken(client.expect_limit_error(503, "memory.scratch")).await,
@@ -178,6 +185,7 @@ async fn a_buffered_body_has_idle_and_total_timeouts() {
     let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[]);
     let mut client = harness.connect("mcp.test").await;
     client.send(post_head(100, "")).await;
+    // By default, a buffered body may be idle for 30 seconds, and take 120 in all.
     assert_eq!(
         seconds_taken(client.expect_limit_error(408, "http.body_idle")).await,
         30
@@ -206,6 +214,7 @@ async fn a_buffered_body_has_idle_and_total_timeouts() {
     let _upstream = drip(upstream);
     let (received, seconds) = timed(client.read_to_end()).await;
     assert!(received.ends_with(&chunk(LIST_PREFIX)), "{received}");
+    // The first of the two hits was the dripping request above.
     assert_eq!(
         (
             seconds,
@@ -271,6 +280,7 @@ async fn a_list_of_tools_is_bounded() {
     };
     let (mut client, mut upstream) = start_tool_listing(&mut harness).await;
     upstream.send(chunked(1024)).await;
+    // The policy allows only tools whose names start with `a`, so `b` is removed.
     assert_eq!(
         read_json_response(&mut client).await,
         (200, json!({ "result": { "tools": [{ "name": "a" }] } }))
@@ -281,6 +291,7 @@ async fn a_list_of_tools_is_bounded() {
         client.expect_limit_error(502, "mcp.tool_list_bytes").await;
     }
 
+    // In an event stream, the limit counts only the list, from its `[` to its `]`.
     let event = |length: usize| {
         format!(
             "{LIST_PREFIX}{}]}}}}\n\n",
@@ -292,6 +303,7 @@ async fn a_list_of_tools_is_bounded() {
         .send(EVENT_STREAM_HEAD.to_owned() + &event(1024) + &event(1025))
         .await;
     let received = client.read_to_end().await;
+    // The first list arrives. The stream is cut off before the second, and has no last chunk.
     assert_eq!(
         (
             received.matches("name").count(),
@@ -332,6 +344,7 @@ async fn a_resumed_stream_is_filtered_per_event_and_buffers_nothing_between() {
     upstream.send(EVENT_STREAM_HEAD).await;
     client.read_head().await;
     for _ in 0..2 {
+        // An event without a tool list is streamed, so it may be larger than the limit.
         let large = format!(
             "data: {{\"result\":{{\"text\":\"{}\"}}}}\n\n",
             "x".repeat(1500)
@@ -355,6 +368,8 @@ async fn a_denial_is_inserted_between_the_events_of_its_session() {
     for (length, delivered) in [(1024, 2), (1025, 0)] {
         let mut harness =
             TestHarness::with_endpoints(ENDPOINTS, &[("mcp.undelivered_errors", "1")]);
+        // In MCP's legacy HTTP+SSE transport, a client posts to the URL in the `endpoint` event,
+        // and reads every response from this stream. The stream is left in the middle of an event.
         let mut stream = harness.connect("mcp.test").await;
         stream
             .send("GET /sse HTTP/1.0\r\nHost: mcp.test\r\nAccept: text/event-stream\r\n\r\n")
@@ -368,6 +383,7 @@ async fn a_denial_is_inserted_between_the_events_of_its_session() {
 
         // The first error waits for the current event to end, the second is queued, and the third
         // exceeds the limit.
+        // Those are the calls 1 to 3. Call 0 is for another session, so it is not delivered here.
         for (id, session) in ["?id=8", "?id=7", "?id=7", "?id=7"].into_iter().enumerate() {
             let mut client = harness.connect("mcp.test").await;
             let body = tool_call("wipe", id.into()).to_string();
@@ -404,6 +420,8 @@ async fn the_server_gets_an_error_in_place_of_a_denied_response() {
     let large = response(&"x".repeat(100_000));
     let chunked = "POST / HTTP/1.1\r\nHost: mcp.test\r\nTransfer-Encoding: chunked\r\n\r\n";
     let ambiguous = response(r#"a","text":"b"#);
+    // Each body is the client's response to a request from the server, which would otherwise wait
+    // for it. Two are over the endpoint's 64 KiB, and the third repeats a key.
     for (request, cause) in [
         (post_head(large.len(), "") + &large, "mcp.body_bytes"),
         (

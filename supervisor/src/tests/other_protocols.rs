@@ -45,6 +45,7 @@ async fn a_server_first_protocol_is_rejected_where_rules_apply() {
 async fn a_slow_http_client_is_served_even_if_the_greeting_probe_closed() {
     let mut harness = new_harness();
     let mut client = harness.connect("rest.test:25").await;
+    // The client is silent, so the upstream is dialed to see whether it speaks first.
     drop(harness.accept_upstream().await);
     assert!(client.is_silent().await);
     let request = "GET / HTTP/1.1\r\nHost: rest.test:25\r\n\r\n";
@@ -97,6 +98,7 @@ async fn the_preface_of_an_http2_server_is_not_taken_for_a_greeting() {
     let mut harness = new_harness();
     let mut client = harness.connect("plain.test:25").await;
     let mut upstream = harness.accept_upstream().await;
+    // Some HTTP/2 servers send SETTINGS at once. Passing that on would start an uninspected relay.
     upstream.send(empty_settings()).await;
     assert!(client.is_silent().await);
 }
@@ -121,6 +123,8 @@ async fn an_upgrade_to_another_protocol_is_forwarded_only_where_nothing_inspects
     client.send("ls\n").await;
     upstream.expect("ls\n").await;
 
+    // rest.test has rules, and `h2c` and TLS could carry HTTP past the parser. In each case the
+    // upgrade is removed from the request, which makes the 101 an error.
     for (host, protocol) in [
         ("rest.test", "tcp"),
         ("plain.test", "h2c"),

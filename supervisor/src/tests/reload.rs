@@ -75,6 +75,7 @@ async fn a_reload_closes_only_what_it_denies() {
     )
     .await;
 
+    // The three connections that remain are those to a.test.
     assert_eq!(harness.meter("egress.connections").in_use, 3);
     for peer in [&mut revoked, &mut revoked_source, &mut closed, &mut unused] {
         assert_eq!(peer.read_to_end().await, "");
@@ -83,6 +84,7 @@ async fn a_reload_closes_only_what_it_denies() {
     events.expect("2\r\nok\r\n").await;
     socket.send_from_client("hi").await;
     socket.expect_at_server("hi").await;
+    // A reload empties the pool of upstream connections, so this request dials a new one.
     kept.send(get_request("a.test")).await;
     assert_eq!(
         harness.accept_upstream().await.read_head().await,
@@ -91,6 +93,7 @@ async fn a_reload_closes_only_what_it_denies() {
     let (_, head) = harness.try_connect("b.test").await;
     assert!(head.starts_with("HTTP/1.1 403 "));
     harness.connect("c.test").await;
+    // Each of the three hosts has been resolved once.
     assert_eq!(
         harness.lookups.lock().unwrap().len(),
         3,
@@ -140,6 +143,7 @@ async fn a_slow_body_is_evaluated_under_the_new_policy() {
     run_until_idle().await;
     reload(&harness, &[&rules("new")]).await;
     client.send(body).await;
+    // The body is a notification, which has no id, so its denial is a 403 and not a JSON-RPC error.
     assert!(client.read_head().await.starts_with("HTTP/1.1 403 "));
     assert!(!harness.has_dialed().await);
 }
@@ -246,6 +250,8 @@ async fn a_websocket_that_stays_open_obeys_the_new_rules() {
     let mut harness = harness_with(&[&parsed, ENDPOINT_B]);
     let mut inspected = WebSocketPair::open(&mut harness, "a.test").await;
     let mut passthrough = WebSocketPair::open(&mut harness, "b.test").await;
+    // `read-only` allows the upgrade but no text. Rules are attached to a session only at its
+    // upgrade, so the session that had none is closed, and its client has to reconnect.
     let listen_only = parsed.replace("read-write", "read-only");
     reload(
         &harness,
@@ -327,6 +333,7 @@ async fn a_narrowed_budget_counts_outstanding_permits() {
         &settings,
         NetworkConfig::default(),
     );
+    // Lowering the limit closes nothing. A new connection is admitted once fewer than two are open.
     for (expected, in_use) in [(503, 3), (503, 2), (200, 1)] {
         run_until_idle().await;
         assert_eq!(harness.meter("egress.connections").in_use, in_use);
@@ -351,6 +358,8 @@ async fn a_revoked_request_whose_response_head_is_withheld_by_a_filter_gets_403(
         ))
         .await;
     let mut upstream = harness.accept_upstream().await;
+    // A JSON tool list is buffered with its head until it is complete, so the client has nothing
+    // yet.
     upstream
         .send("HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n\r\n{")
         .await;

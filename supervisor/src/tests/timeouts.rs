@@ -91,6 +91,8 @@ async fn a_silent_connection_is_closed() {
 #[tokio::test(start_paused = true)]
 async fn a_denied_captured_connection_that_stays_silent_times_out() {
     let harness = TestHarness::new(&[]);
+    // A denied client gets the 5 seconds of `egress.refusal` to send a request that can be
+    // answered.
     let mut client =
         harness.open_connection(ListenerKind::Captured("192.0.2.9:25".parse().unwrap()));
     assert_eq!(seconds_taken(client.expect_end()).await, 5);
@@ -183,6 +185,7 @@ async fn an_http2_head_times_out() {
         let harness = TestHarness::new(&[]);
         let mut client = harness.connect("rest.test").await;
         client.send(client_preface()).await;
+        // A pause between frames does not count against the timeouts of a head.
         sleep_secs(100).await;
         client.send(prefix).await;
         let (mut reader, writer) = tokio::io::split(client.stream);
@@ -294,6 +297,7 @@ async fn a_close_delimited_body_may_pause_for_five_seconds() {
     let mut harness = TestHarness::new(&[]);
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send("HTTP/1.1 200 OK\r\n\r\n").await;
+    // The supervisor sends such a body in chunks, so that the client can tell a cut from an end.
     client.expect(CHUNKED_HEAD).await;
     sleep(Duration::from_millis(4990)).await;
     upstream.send("x").await;

@@ -81,6 +81,8 @@ async fn frames_that_come_with_the_upgrade_are_kept_and_no_http_timer_runs() {
 #[tokio::test(start_paused = true)]
 async fn an_upgrade_that_cannot_be_inspected_never_completes() {
     let mut harness = new_harness(&[]);
+    // The first response lacks the accept key, and the second accepts an extension that was not
+    // offered. The offer of `x-other` is removed, because the relay knows only permessage-deflate.
     for response_headers in ["", &[ACCEPT, DEFLATE].concat()] {
         let mut client = harness.connect(HOST).await;
         client
@@ -109,6 +111,7 @@ async fn an_upgrade_that_cannot_be_inspected_never_completes() {
 
 #[tokio::test(start_paused = true)]
 async fn a_burst_keeps_its_order_and_a_close_is_relayed_both_ways() {
+    // With one permit and no queue, a message that kept its permit would make the next one fail.
     let mut harness = new_harness(&[
         ("websocket.assemblies", "1"),
         ("websocket.assembly_waiters", "0"),
@@ -129,6 +132,7 @@ async fn a_burst_keeps_its_order_and_a_close_is_relayed_both_ways() {
     )
     .await;
     client.half_close().await;
+    // The close frame came before the last text message was complete, so that message is dropped.
     assert_eq!(
         read_all(&mut upstream).await,
         [burst, frame(CLOSE, "")].concat()
@@ -184,6 +188,8 @@ async fn a_reserved_opcode_from_the_server_closes_both_sides() {
 async fn each_error_has_its_close_code_and_a_line_in_the_summary() {
     // "hush" stands for a message's contents, which must never appear in the summary.
     let mutation = r#"{"id":"hush","type":"subscribe","payload":{"query":"mutation { hush }"}}"#;
+    // listen.test is `read-only`, which allows no text. graphql.test allows only subscriptions, in
+    // JSON text. A text message may have 4 MiB, and a binary frame 16 MiB.
     for (host, bytes, code, summary_text) in [
         (
             "listen.test",
@@ -241,6 +247,7 @@ async fn each_error_has_its_close_code_and_a_line_in_the_summary() {
         );
     }
 
+    // audit.test is `read-only` too, but does not enforce its rules.
     let mut audited = WebSocketPair::open(&mut new_harness(&[]), "audit.test").await;
     audited.send_from_client("only logged").await;
     audited.expect_at_server("only logged").await;

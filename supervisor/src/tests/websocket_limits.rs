@@ -18,6 +18,7 @@ use super::websocket_peers::{
 async fn assemblies_admit_32_queue_64_and_shed_the_next() {
     let mut harness = new_harness(&[]);
     let mut sessions = Vec::new();
+    // Each header declares four bytes that do not follow yet. An admitted message reserves them.
     for _ in 0..32 + 64 {
         sessions.push(open_and_send(&mut harness, frame_header(TEXT, 4)).await);
     }
@@ -93,9 +94,11 @@ async fn a_message_waits_for_memory_and_for_an_inflater() {
         ("memory.websocket_text", "4MiB"),
         ("memory.scratch", "4MiB"),
     ]);
+    // A fragmented message reserves the most that a message may have, which is all 4 MiB.
     let mut holder = open_and_send(&mut harness, frame(TEXT_START, "of unknown length")).await;
     let mut shed = open_and_send(&mut harness, frame(TEXT, "a")).await;
     sleep(Duration::from_secs(20)).await;
+    // This fragment keeps the holder from reaching its idle timeout of 30 seconds.
     holder.client.send(frame(CONTINUATION, "")).await;
     let mut waiter = open_and_send(&mut harness, frame(TEXT, "b")).await;
     // The wait for memory is 30 seconds, of which just over 20 have passed.
@@ -108,6 +111,7 @@ async fn a_message_waits_for_memory_and_for_an_inflater() {
 
     // This is "Hello", compressed, in a frame that has RSV1 set (RFC 7692, section 7.2.3.1).
     let hello = frame(TEXT | 0x40, b"\xf2\x48\xcd\xc9\xc9\x07\x00");
+    // An inflater takes scratch memory, and this leaves none.
     let scratch = harness.resources().pools.scratch(4 << 20).await.unwrap();
     open_and_send(&mut harness, hello.clone())
         .await
@@ -122,6 +126,7 @@ async fn a_message_waits_for_memory_and_for_an_inflater() {
 #[tokio::test(start_paused = true)]
 async fn the_idle_timeout_applies_within_a_message_and_not_between_messages() {
     let mut harness = new_harness(&[]);
+    // A message stalls before its payload, between two fragments, or within a frame's header.
     for stalled in [
         frame_header(TEXT, 1),
         frame(TEXT_START, "a"),
@@ -182,6 +187,8 @@ async fn pings_that_the_upstream_does_not_read_cannot_keep_an_assembly_permit() 
         mut client,
         mut upstream,
     } = open_and_send(&mut harness, frame(TEXT_START, "a")).await;
+    // These pings overfill the pipe to the upstream, so the relay blocks in the middle of the text
+    // message. The message's idle timeout of 30 seconds still applies.
     let pings = frame(PING, [b'p'; 125]).repeat(PIPE_BYTES / 100);
     client.send(&pings).await;
     assert_eq!(
@@ -200,6 +207,8 @@ async fn forwarding_a_message_to_a_non_reading_upstream_times_out() {
         mut client,
         mut upstream,
     } = open_and_send(&mut harness, large.clone()).await;
+    // Forwarding a message may take 120 seconds (`websocket.forward`). After that, both connections
+    // are aborted without a close frame.
     sleep(Duration::from_secs(119)).await;
     assert_eq!(
         (

@@ -53,6 +53,8 @@ fn each_format_is_found_wherever_a_word_can_start() {
         ("sendgrid", &format!("SG.{}.", filler(22)), 43),
         ("jwt", &format!("eyJ{0}.eyJ{0}.", filler(600)), 43),
     ] {
+        // A token must follow a word boundary, or an escape that hides one by ending in a letter or
+        // a digit. Those are the escapes of JSON, of forms and of terminal colours.
         for before in [
             "",
             "key: ",
@@ -86,6 +88,7 @@ fn an_aws_secret_is_recognized_by_its_name_which_is_kept() {
         r#"{"SecretAccessKey": ""#,
         r#"\"secretAccessKey\":\""#,
     ] {
+        // An AWS secret key is 40 characters with no prefix of its own.
         let (text, kinds) = scan(&json!({}), &format!("{name}{}'", filler(40)));
         assert_eq!(
             (text, kinds),
@@ -98,11 +101,14 @@ fn an_aws_secret_is_recognized_by_its_name_which_is_kept() {
 fn a_binary_body_keeps_its_length() {
     // The NULs make the payload binary. The token has 40 bytes with its prefix.
     let (text, _) = scan(&json!({}), &format!("\0\0\0\0(ghp_{} end", filler(36)));
+    // A binary format may have lengths inside it, so each byte of the token becomes a `*`.
     assert_eq!(text, format!("\0\0\0\0({} end", "*".repeat(40)));
 }
 
 #[test]
 fn ordinary_text_and_base64_are_left_alone() {
+    // This imitates base64. Each prefix is inside a word, or starts a run that is too long for a
+    // Google key, which has exactly 35 characters after `AIza`.
     let image = format!("xAIza{0}AKIA{0}/AIza{0}", filler(60));
     for text in [
         "task-management-system-overview-page",
@@ -120,7 +126,10 @@ fn a_private_key_is_redacted_whole_and_json_stays_valid() {
         "-----BEGIN RSA PRIVATE KEY-----\n{}",
         format!("{}\n", filler(64)).repeat(25)
     );
+    // This is the key as a listing with line numbers would show it.
     let numbered = lines.replace('\n', "\n  7\t");
+    // A match runs from `BEGIN` to the last `KEY`, so the outer dashes stay. Without an `END` line,
+    // it stops after the last run of base64.
     for (key, redacted) in [
         (
             format!("{lines}QQ==\n-----END RSA PRIVATE KEY-----"),
@@ -144,6 +153,8 @@ fn a_private_key_is_redacted_whole_and_json_stays_valid() {
 #[test]
 fn custom_patterns_apply_beside_the_known_formats() {
     let config = json!({"patterns": ["acme_[0-9]+", "(?s)<<.*?>>", "x."]});
+    // The second pattern's match encloses a GitHub token, and both are reported. Patterns match
+    // bytes, so `x.` takes half of the `é`, and the match is widened to the whole character.
     let text = format!("acme_1, << ghp_{} {} >>, xé.", filler(36), filler(5000));
     let (text, kinds) = scan(&config, &text);
     assert_eq!(text, "[REDACTED], [REDACTED], [REDACTED].");
@@ -172,6 +183,7 @@ fn a_search_does_not_read_far_past_its_match() {
 
 #[test]
 fn custom_patterns_are_validated_and_limited() {
+    // By default there may be 32 patterns, and each may compile to 32 KiB.
     assert!(scanner(&json!({"mode": "deny", "patterns": vec!["[a-z0-9]{32,128}"; 32]})).is_ok());
     for (config, expected) in [
         (
@@ -186,6 +198,8 @@ fn custom_patterns_are_validated_and_limited() {
             json!({"patterns": ["("]}),
             "pattern 1 cannot be used: unclosed group",
         ),
+        // A pattern that can match the empty string is rejected, because a search would not
+        // advance.
         (json!({"patterns": ["a*"]}), "no text at all"),
         (json!({"patterns": [r"\b"]}), "no text at all"),
         (json!({"patterns": [7]}), "not a string"),

@@ -36,6 +36,7 @@ fn padding_counts_towards_the_encoded_limits() {
     // The unknown field's key and length take four bytes.
     let padded_mutation =
         |length: usize| field(MUTATION_FIELD, &field(UNKNOWN_FIELD, &vec![0; length - 4]));
+    // The mutations of a result may take 64 KiB as they are encoded, unknown fields included.
     assert_eq!(exceeded_limit(&[ALLOW, &padded_mutation(65_536)]), None);
     assert_eq!(
         exceeded_limit(&[ALLOW, &padded_mutation(65_537)]),
@@ -52,6 +53,8 @@ fn padding_counts_towards_the_encoded_limits() {
 
 #[test]
 fn a_denial_applies_even_with_too_many_mutations() {
+    // A result may have 64 mutations, but failing this one would let `fail_open` pass denied
+    // traffic.
     let mutations = field(MUTATION_FIELD, b"").repeat(100_000);
     assert_eq!(
         decode(&[&mutations, DENY]),

@@ -34,6 +34,7 @@ fn accept(listener: &TcpListener) -> (TcpStream, SocketAddrs) {
 /// behind its connection.
 async fn lineage(limit_values: &[(&str, &str)]) -> Vec<String> {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    // Each `; true` keeps a shell from replacing itself with its last command.
     let script = format!(
         "bash -c 'curl -s --noproxy \"*\" {}; true'; true",
         listener.local_addr().unwrap()
@@ -56,6 +57,7 @@ async fn lineage(limit_values: &[(&str, &str)]) -> Vec<String> {
 
 #[tokio::test]
 async fn the_number_of_ancestors_is_bounded() {
+    // The limit counts ancestors only, so curl itself is always listed.
     assert_eq!(
         lineage(&[("identity.ancestors", "2")]).await,
         ["curl", "bash", "bash"]
@@ -68,6 +70,7 @@ async fn the_number_of_ancestors_is_bounded() {
 
 #[tokio::test]
 async fn a_full_search_finds_what_a_quick_one_does_not() {
+    // A quick search that may read no descriptors finds nothing, which forces the full search.
     assert_eq!(
         lineage(&[
             ("identity.ancestors", "0"),
@@ -81,6 +84,8 @@ async fn a_full_search_finds_what_a_quick_one_does_not() {
 #[tokio::test]
 async fn a_remote_caller_is_not_mistaken_for_a_listener_on_its_port() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    // No local socket has this pair of addresses, as if the client were on another machine. Asked
+    // for such a connection, the kernel returns the listener on the client's port.
     let addrs = SocketAddrs {
         client: listener.local_addr().unwrap(),
         server: "127.0.0.1:9".parse().unwrap(),
@@ -106,6 +111,7 @@ async fn a_lookup_that_gets_no_permit_leaves_the_caller_unknown() {
         outcomes,
         (CallerIdentity::Unknown, CallerIdentity::Unknown)
     ));
+    // `IDENTIFY` is the timeout of a lookup, and `IDENTITY_WAITERS` is the length of the queue.
     let hits = [IDENTIFY, IDENTITY_WAITERS].map(|limit| identifier.limits.reading(limit).hits);
     assert_eq!(
         hits,

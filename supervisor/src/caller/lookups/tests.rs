@@ -56,6 +56,9 @@ fn owner_pid(queue: &LookupQueue, lookup: &Arc<PendingLookup>) -> Option<u32> {
 
 #[test]
 fn one_pass_gives_each_waiting_connection_its_own_caller() {
+    // In the first two scripts, cat replaces the shell and keeps its pid. In the third, the shell
+    // shares the socket with a subshell, and in the fourth with cat. A socket has an owner only if
+    // all the processes that hold it run the same program.
     let scripts = [
         "exec cat >&3",
         "exec cat >&3",
@@ -126,6 +129,7 @@ fn an_answer_that_has_waited_holds_only_if_the_process_still_has_the_socket() {
         } else {
             None
         };
+        // The lookup already has a result, so this call has to notice that the descriptor is gone.
         assert_eq!(owner_pid(&queue, &lookup), expected, "{redirection}");
     }
 }
@@ -140,5 +144,6 @@ fn cancelled_lookups_do_not_accumulate() {
             server: address,
         }));
     }
+    // Each `enqueue` removes the cancelled lookups before it, so only the last one is left.
     assert_eq!(lock(&queue.waiting).len(), 1);
 }

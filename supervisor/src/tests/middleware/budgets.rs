@@ -63,9 +63,11 @@ async fn old_and_new_registries_share_32_units_of_work() {
             ),
             ([20, 12], 32, 64)
         );
+        // The queue is full, so the next request is shed, even under `fail_open`.
         let (status, json) = send_expect_continue(&harness).await.read_error().await;
         assert_eq!((status, &json["error"]), (503, &"middleware_failed".into()));
 
+        // The old service answers first, because its calls began five seconds earlier.
         for _ in 0..20 {
             serve_one_request(harness.proxy.accept_upstream().await).await;
         }
@@ -101,6 +103,7 @@ async fn requests_messages_and_preflights_share_one_wait_queue() {
     let mut harness = MiddlewareHarness::with_config(&[FAIL_OPEN], "", &limits).await;
     let mut waiting = harness.open_websocket().await;
     let mut shed = harness.open_websocket().await;
+    // A request takes its permit before its body is read, so this one keeps the only permit.
     let mut holder = send_expect_continue(&harness).await;
     assert!(holder.read_head().await.starts_with("HTTP/1.1 100 "));
 
@@ -140,12 +143,14 @@ async fn a_chain_has_30_seconds_from_its_admission() {
     for service in &harness.services {
         service.script().delay = Duration::from_millis(9999);
     }
+    // The second request waits for the only permit, and that wait is not part of its 30 seconds.
     for client in [
         harness.start_post(HOST, "", "sent").await,
         harness.start_post(HOST, "", "sent").await,
     ] {
         assert!(matches!(timed(harness.outcome(client)).await, (Ok(_), 29)));
     }
+    // `s1` hangs until the chain's time is spent, and fails open. `s2` then fails closed.
     harness.services[1].script().behavior = Behavior::Hang;
     let (outcome, seconds) = timed(harness.post("sent")).await;
     let json = outcome.unwrap_err().1;
@@ -163,6 +168,7 @@ async fn a_chain_has_30_seconds_from_its_admission() {
         service.script().delay = Duration::ZERO;
     }
     let mut socket = harness.open_websocket().await;
+    // `s1` still hangs, so a message meets the same timeout.
     socket.send_from_client("sent").await;
     assert_eq!(
         seconds_taken(socket.assert_closed_with(POLICY_VIOLATION)).await,
@@ -191,6 +197,7 @@ async fn sessions_are_admitted_without_waiting() {
         for service in &harness.services {
             service.script().preflight = skip.clone();
         }
+        // A session that every stage skips takes no permit.
         sockets.push(harness.open_websocket().await);
         run_until_idle().await;
         assert_eq!(
@@ -208,6 +215,8 @@ async fn sessions_are_admitted_without_waiting() {
         for _ in 0..32 {
             sockets.push(harness.open_websocket().await);
         }
+        // The count carries over to a new registry. One more session gets no stream to a service:
+        // it goes on uninspected under `fail_open`, and is rejected under `fail_closed`.
         harness.reload().await;
         run_until_idle().await;
         let events = harness.services[0].script().events.len();
@@ -228,6 +237,7 @@ async fn sessions_are_admitted_without_waiting() {
         );
 
         let socket = &mut sockets[32];
+        // The first stage fails open and leaves the session, but the second still needs the permit.
         harness.services[0].script().behavior = Behavior::Error;
         harness.services[1].respond_with(replace("new"));
         socket.send_from_client("sent").await;
@@ -258,10 +268,13 @@ async fn a_lack_of_memory_is_not_a_stage_failure() {
         ("memory.body_wait", "5s"),
     ];
     let mut harness = MiddlewareHarness::with_config(&[FAIL_OPEN], "", &limits).await;
+    // A request reserves its stage's payload limit of 4 MiB, however small its body is. The next
+    // one gets 503, although a failure of the stage would have let it pass.
     let holder = send_expect_continue(&harness).await;
     assert_eq!(timed(harness.forwarded_body("sent")).await, (Err(503), 5));
     drop(holder);
 
+    // A service's result is buffered in scratch memory.
     let scratch = harness
         .proxy
         .resources()
@@ -275,6 +288,7 @@ async fn a_lack_of_memory_is_not_a_stage_failure() {
     sleep(Duration::from_secs(4)).await;
     drop(scratch);
     assert_eq!(harness.outcome(client).await.unwrap().1, "new");
+    // A stage that had failed open would have left a Detection Finding in the log.
     assert!(
         !harness
             .finish_and_read_log()
@@ -331,6 +345,8 @@ async fn a_service_cannot_keep_ended_streams() {
 async fn an_unread_stream_blocks_no_other() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
     let mut sockets = Vec::new();
+    // Each session is sent results that nobody reads, and that overfill its stream's 64 KiB window.
+    // The request below shares its connection to the service with all of them.
     let unsolicited = session_result(replace(&"x".repeat(100_000)), Some(7));
     harness.services[0].script().preflight = Behavior::Send(vec![
         session_result(allow(), None),
@@ -377,6 +393,7 @@ async fn a_bodiless_request_takes_no_permit_for_a_built_in() {
         .replace("middleware: g0", "middleware: weir/secrets")
         .replace("level: 2", "");
     harness.reload().await;
+    // A built-in reads only bodies, so a GET and an upgrade pass while the uploads fill the queue.
     let mut uploads = Vec::new();
     for _ in 0..MAX_WORK + MAX_WAITERS {
         uploads.push(send_expect_continue(&harness).await);

@@ -50,6 +50,8 @@ async fn assert_stage_fails(hooks: &[Hook], behavior: Behavior, delay: Duration,
         match (hook, socket) {
             (Hook::Request, _) => match harness.post("sent").await {
                 Ok((head, body)) => assert!(
+                    // Nothing of a failed result applies, not even its `x-openshell-middleware-`
+                    // headers.
                     mode == FAIL_OPEN && body == "sent" && !head.contains("x-open"),
                     "{cause}"
                 ),
@@ -61,6 +63,7 @@ async fn assert_stage_fails(hooks: &[Hook], behavior: Behavior, delay: Duration,
                     );
                 }
             },
+            // Without a socket, the hook is the preflight, in which a stage decides on an upgrade.
             (_, None) if mode == FAIL_CLOSED => {
                 assert_eq!(
                     harness.rejected_upgrade("").await.1["error"],
@@ -75,6 +78,8 @@ async fn assert_stage_fails(hooks: &[Hook], behavior: Behavior, delay: Duration,
             (_, Some(mut socket)) => {
                 socket.send_from_client("sent").await;
                 socket.expect_at_server("sent").await;
+                // A stage that fails open sees no more of its session, even after the service
+                // recovers.
                 assert_eq!(
                     harness.in_use("middleware.sessions"),
                     0,
@@ -91,6 +96,7 @@ async fn assert_stage_fails(hooks: &[Hook], behavior: Behavior, delay: Duration,
             log.contains(&format!("\"middleware_failed: {cause}\"")),
             "{hook:?}, {mode}, {cause}: {log}"
         );
+        // Traffic that passes because a stage failed open is recorded as a Detection Finding.
         assert_eq!(
             log.contains("Detection Finding"),
             mode == FAIL_OPEN,
@@ -162,6 +168,7 @@ async fn a_service_that_is_down_at_start_is_used_once_it_is_up() {
         let mut harness = MiddlewareHarness::new(&[mode]).await;
         let service = harness.services[0].clone();
         service.script().availability = Availability::Down;
+        // The `false` says that being down is not a misconfiguration.
         assert!(
             matches!(&harness.register("").await[..], [(cause, false)] if cause.contains("connection refused"))
         );
@@ -199,6 +206,7 @@ async fn a_result_out_of_sequence_fails_the_stage() {
         )
         .await
     };
+    // A session's first message is number 1. `None` makes the result a preflight's decision.
     for sequence in [None, Some(0), Some(2)] {
         send(
             Hook::Message,
@@ -213,6 +221,7 @@ async fn a_result_out_of_sequence_fails_the_stage() {
         "response_out_of_sequence",
     )
     .await;
+    // A text message may be replaced only by text.
     let replacement = Some(Replacement::Binary("new".into()));
     let binary = WebSocketMessageResult {
         sequence: 1,
@@ -230,6 +239,8 @@ async fn a_result_out_of_sequence_fails_the_stage() {
 
 #[tokio::test(start_paused = true)]
 async fn an_invalid_mutation_rejects_the_whole_result() {
+    // `Authorization` and `Host` are protected. A service may write only headers that start with
+    // `x-openshell-middleware-`, and a value may not contain a line break.
     for (bad, cause) in [
         (
             remove_header("Authorization"),
@@ -356,6 +367,7 @@ async fn each_part_of_a_result_is_bounded() {
         socket.expect_at_server("new").await;
         assert_result_rejected(hooks, too_large, cause).await;
     }
+    // A reason code must also match `[a-z][a-z0-9_]*`, which this text does not.
     assert_result_rejected(
         ALL_HOOKS,
         HttpRequestResult {
@@ -409,6 +421,8 @@ async fn a_payload_is_bounded_in_and_out() {
                 matches!(&harness.services[0].script().requests[..], [only] if only.body == sent)
             );
 
+            // A body of unknown length is found too large only once part of it has been read, so it
+            // is rejected under both modes.
             let start =
                 format!("POST / HTTP/1.1\r\nHost: {HOST}\r\nTransfer-Encoding: chunked\r\n\r\n");
             let chunked = harness
@@ -442,6 +456,7 @@ async fn a_payload_is_bounded_in_and_out() {
 #[tokio::test(start_paused = true)]
 async fn a_stage_gets_the_shortest_of_its_timeouts() {
     // The operator's registration, the service's manifest and the policy may each set a timeout.
+    // Where the registration sets none, it counts as 500 ms, which a manifest can only shorten.
     for (operator, binding, policy, millis) in [
         ("", "", "", 500),
         ("", "30s", "", 500),
@@ -479,6 +494,7 @@ async fn a_preflight_takes_a_second_at_most() {
     for service in &harness.services {
         service.script().delay = Duration::from_millis(999);
     }
+    // The three stages are asked at the same time, so their delays do not add up.
     drop(harness.open_websocket().await);
     harness.services[1].script().delay = Duration::from_millis(1001);
     let ((status, json), seconds) = timed(harness.rejected_upgrade("")).await;
@@ -544,6 +560,7 @@ async fn a_manifest_must_fit_the_contract_and_the_registration() {
         ("PRE_CREDENTIALS", true, |manifest| {
             manifest.bindings[1].phase = SupervisorMiddlewarePhase::PreReturn.into()
         }),
+        // The mock offers 4 MiB, which is both the ceiling and what the registration asks for.
         ("between 1 and 4 MiB", true, |manifest| {
             manifest.bindings[1].max_payload_bytes += 1
         }),

@@ -35,6 +35,8 @@ async fn each_stage_sees_the_previous_output_and_no_protected_header() {
         ..replace("first")
     });
     harness.services[1].respond_with(replace("second!"));
+    // The first four headers are protected, `X-Hop` because `Connection` names it. Stages do not
+    // see them. The rest arrive in order, with lower-case names and trimmed values.
     let fields = "Authorization: a\r\nCookie: b\r\nX-Amz-Date: c\r\nX-Hop: d\r\n\
              X-Api-Key:  1 \r\nX-Gone: 2\r\nX-Api-Key: 3";
     let start = format!(
@@ -88,11 +90,14 @@ async fn each_stage_sees_the_previous_output_and_no_protected_header() {
             query
         })
     );
+    // Phase 1 is `PRE_CREDENTIALS`.
     assert_eq!(
         (first.phase, &*first.middleware_name, &first.context),
         (1, "g0", &second.context)
     );
+    // The harness gives each stage the config `level: 2`, and protobuf carries numbers as doubles.
     assert_eq!(first.config.unwrap().fields["level"], 2.0.into());
+    // A finding's type and label are the service's own text, so fixed ones replace them in the log.
     assert!(
         harness
             .finish_and_read_log()
@@ -138,6 +143,7 @@ async fn a_denial_ends_the_chain_whatever_on_error_says() {
         let mut client = harness.proxy.connect(host).await;
         client.send(get_request(host)).await;
         let (status, json) = client.read_error().await;
+        // `s0` is the first stage's key, and `all` is the name of the harness's network policy.
         let keys =
             ["error", "middleware", "reason_code", "policy"].map(|key| json[key].as_str().unwrap());
         assert_eq!(
@@ -157,6 +163,9 @@ async fn a_denial_ends_the_chain_whatever_on_error_says() {
 #[tokio::test(start_paused = true)]
 async fn the_policy_runs_again_after_each_change() {
     let mut harness = MiddlewareHarness::new(&[FAIL_OPEN, FAIL_OPEN]).await;
+    // rpc.test and audit.test allow only the JSON-RPC method `read`, and audit.test does not
+    // enforce that. The second stage would restore an allowed body, but the policy runs before it
+    // does.
     let allowed = rpc_call("mine", "read");
     harness.services[1].respond_with(replace(&allowed));
     for changed in [rpc_call(SERVICE_TEXT, "write"), SERVICE_TEXT.into()] {
@@ -165,6 +174,7 @@ async fn the_policy_runs_again_after_each_change() {
             .post_to("rpc.test", JSON, &allowed)
             .await
             .unwrap_err();
+        // The error is a JSON-RPC error, and has the client's id and not the rewritten one.
         assert_eq!((status, &json["id"]), (200, &"mine".into()));
         assert_eq!(json["error"]["data"]["error"], "middleware_failed");
     }
@@ -178,11 +188,13 @@ async fn the_policy_runs_again_after_each_change() {
             .await
             .is_err()
     );
+    // The last request was denied before any stage saw it.
     assert_eq!(
         [0, 1].map(|n| harness.services[n].script().requests.len()),
         [3, 0]
     );
 
+    // In audit mode a readable violation passes, so the second stage now runs.
     harness.services[0].respond_with(replace(&rpc_call("mine", "write")));
     assert_eq!(
         harness
@@ -236,6 +248,7 @@ async fn trailers_are_rejected_under_both_modes() {
         let mut harness = MiddlewareHarness::new(&[mode]).await;
         let start =
             format!("POST / HTTP/1.1\r\nHost: {HOST}\r\nTransfer-Encoding: chunked\r\n\r\n");
+        // A stage cannot see trailers, so they would reach the upstream unchecked.
         let client = harness
             .start_raw(HOST, start + "1\r\na\r\n0\r\nX-Unseen: b\r\n\r\n")
             .await;
@@ -272,6 +285,7 @@ async fn continue_is_sent_and_the_response_streams_without_a_permit() {
         upstream.send(event).await;
         client.expect(event).await;
     }
+    // This asserts that no permit is in use, while the response is still open.
     harness.finish_and_read_log().await;
 }
 
@@ -314,6 +328,7 @@ async fn http2_streams_pass_through_the_same_chain() {
 
 #[tokio::test(start_paused = true)]
 async fn other_protocols_follow_on_error() {
+    // No stage can inspect what is not HTTP, so it passes only if every stage fails open.
     let harness = MiddlewareHarness::new(&[FAIL_OPEN, FAIL_CLOSED]).await;
     let mut client = harness.proxy.connect("plain.test:25").await;
     client.send("\0\0 not HTTP\r\n\r\n").await;
@@ -339,6 +354,8 @@ async fn other_protocols_follow_on_error() {
 #[tokio::test(start_paused = true)]
 async fn a_service_without_the_binding_is_skipped() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED, FAIL_CLOSED]).await;
+    // The mock's bindings are for HTTP requests and for WebSocket messages, in that order. So the
+    // first service gets only the session's events, and the second only the upgrade request.
     for (n, service) in harness.services.iter().enumerate() {
         service.script().manifest.bindings.remove(n);
     }

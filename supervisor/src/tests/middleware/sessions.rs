@@ -30,6 +30,7 @@ async fn open_with_subprotocol(
 ) -> WebSocketPair {
     let mut client = harness.proxy.connect(HOST).await;
     client
+        // The query is added to show that a preflight's target leaves it out.
         .send(upgrade_request(HOST, &subprotocols(offered)).replacen('/', "/?q", 1))
         .await;
     let mut upstream = harness.proxy.accept_upstream().await;
@@ -101,6 +102,7 @@ async fn a_stage_receives_session_events_from_preflight_to_end() {
         "the upgrade passes the HTTP chain"
     );
     let log = harness.finish_and_read_log().await;
+    // Each of the two stages records that it did not see the binary message.
     let coverage = log.lines().filter(|line| {
         line.contains("unsupported_message_type") && line.contains(r#""sequence":2"#)
     });
@@ -112,6 +114,7 @@ async fn a_stage_receives_the_reason_that_a_session_ended() {
     let mut harness = MiddlewareHarness::new(&[FAIL_OPEN, FAIL_CLOSED]).await;
     let subscribe =
         |query| json!({"id": "1", "type": "subscribe", "payload": {"query": query}}).to_string();
+    // graphql.test allows only subscriptions, and the policy evaluates the stage's replacement.
     for (host, behavior, sent, code) in [
         (
             "plain.test",
@@ -146,6 +149,8 @@ async fn a_stage_receives_the_reason_that_a_session_ended() {
     client.read_head().await;
     run_until_idle().await;
 
+    // The first four reasons are those of the cases above. The last two are for the dropped session
+    // and for the 404.
     let reasons = [
         Reason::MiddlewareDenial,
         Reason::MiddlewareFailure,
@@ -182,6 +187,7 @@ async fn an_oversize_message_skips_a_stage_that_fails_open_only_once() {
         MiddlewareHarness::with_config(&[FAIL_OPEN], "max_payload_bytes = 4", &[]).await;
     let mut socket = harness.open_websocket().await;
     harness.services[0].respond_with(replace("new"));
+    // "large" is one byte over the stage's limit. It skips the stage, which stays in the session.
     socket.send_from_client("large").await;
     socket.send_from_client("sent").await;
     socket.expect_at_server("large").await;
@@ -200,6 +206,7 @@ async fn subprotocols_are_bounded_whatever_on_error_says() {
     let mut harness = MiddlewareHarness::new(&[FAIL_OPEN]).await;
     let many = |count| vec!["a"; count].join(",");
     let long = |length: usize| format!("a,{}", "b".repeat(length - 1));
+    // A client may offer 32 subprotocols, whose names may have 4096 bytes without the commas.
     for (fits, too_large, limit) in [
         (many(32), many(33), "subprotocols"),
         (long(4096), long(4097), "subprotocol_bytes"),
@@ -211,6 +218,7 @@ async fn subprotocols_are_bounded_whatever_on_error_says() {
             (502, &format!("middleware.{limit}").into())
         );
     }
+    // The name that the upstream selects may have 256 bytes.
     let [fits, too_large] = [256, 257].map(|length| "a".repeat(length));
     let mut socket = open_with_subprotocol(&mut harness, &fits, &fits).await;
     socket.send_from_client("sent").await;
