@@ -14,6 +14,7 @@ async fn ask_and_answer(advisor: &Advisor, missing: &MissingRule, answer: Answer
             .await
             .unwrap()
     };
+    // With `biased`, the request is polled first, so its question exists when the operator looks.
     let (received, _message) = tokio::join!(biased; advisor.ask(missing, "no rule"), operator);
     received.unwrap()
 }
@@ -63,6 +64,7 @@ async fn waiting_requests_have_a_budget_and_a_timeout() {
         (timed_out, timed_out, ("advisor.held_requests", 0))
     );
     assert!(advisor.questions().is_empty());
+    // The requests that timed out have left the budget, so another one may wait.
     assert_eq!(
         ask_and_answer(&advisor, &missing, Answer::Once).await,
         Answer::Once

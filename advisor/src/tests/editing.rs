@@ -120,6 +120,8 @@ fn a_new_rule_applies_to_no_other_destination() {
 
 #[test]
 fn a_new_endpoint_agrees_with_those_that_it_overlaps() {
+    // An `access` preset cannot take more rules, so the new rule needs a second endpoint. The
+    // policy loads only if that endpoint repeats these settings of the first.
     let settings = "allowed_ips: [10.1.0.0/16], allow_encoded_slash: true, \
         request_body_credential_rewrite: true";
     let text = amend_to_allow(
@@ -132,6 +134,8 @@ fn a_new_endpoint_agrees_with_those_that_it_overlaps() {
     );
     assert!(allows(&text, "GET a.test/other", "") && !allows(&text, "PUT a.test/other", ""));
 
+    // The new endpoint must inherit `max_body_bytes`. It must not inherit
+    // `allow_all_known_mcp_methods`, which would open every tool to `/bin/agent`.
     let mcp = "{ host: a.test, port: 443, path: /mcp, protocol: mcp, enforcement: enforce, \
         mcp: { max_body_bytes: 1MiB, allow_all_known_mcp_methods: true } }";
     let policy = policy_with(&format!("    - {mcp}\n")).replace("/bin/agent", "/bin/other");
@@ -150,6 +154,9 @@ fn a_new_endpoint_agrees_with_those_that_it_overlaps() {
 
 #[test]
 fn a_graphql_preset_becomes_its_rules() {
+    // Every GraphQL endpoint on a path must allow an operation, so a second endpoint would not
+    // help. An endpoint cannot have both `access` and `rules`, so the preset is rewritten as a rule
+    // that allows every query.
     let policy = policy_with(
         "    - host: a.test
       port: 443

@@ -44,6 +44,7 @@ fn ids_versions_and_secrets_become_wildcards_and_words_are_kept() {
         ("/jobs/3f2b8c1e-9d4a-4b6f-8e2a-1c5d7f9b0a3e", "/jobs/*"),
         ("/commit/9fceb02", "/commit/*"),
         ("/crates/serde/1.0.200/download", "/crates/serde/*/download"),
+        // Two-digit hex directories in front of a digest vary with the digest.
         (
             &format!("/packages/7c/e4/{digest}/requests-2.32.3-py3-none-any.whl"),
             "/packages/*/*/*/*",
@@ -54,7 +55,9 @@ fn ids_versions_and_secrets_become_wildcards_and_words_are_kept() {
         ),
         ("/bot123456:ABC-DEF/getMe", "/*/getMe"),
         ("/users/ann@example.com/key=abc", "/users/*/*"),
+        // This is the placeholder that a sandbox has in place of a secret.
         ("/k/openshell:resolve:env:KEY", "/k/*"),
+        // A pattern keeps at most 12 segments.
         (&"/a/b/z".repeat(9), "/a/b/z/a/b/z/a/b/z/a/b/z/**"),
     ] {
         assert_eq!(generalize_path(path), pattern);
@@ -77,6 +80,8 @@ fn many_paths_become_few_patterns_and_the_rest_stay_exact() {
     (0..8).for_each(|n| paths.insert(&format!("/simple/{}/", name(n))));
     assert_eq!(paths.patterns().len(), 9);
     paths.insert("/simple/ninth/");
+    // These differ in more than one segment, so they are not siblings. Once there are more than 16
+    // patterns, their whole directory becomes one.
     (0..100).for_each(|n| paths.insert(&format!("/docs/{0}/{0}/{0}", name(n))));
     assert_eq!(paths.patterns(), ["/docs/**", "/login", "/simple/*/"]);
 }
@@ -94,6 +99,8 @@ fn the_learned_policy_is_minimal_and_contains_no_request_values() {
         ("POST a.test/graphql", query),
         ("POST b.test/rpc", &mcp_call("eth_call", "")),
     ]);
+    // The first line of the text is a comment. `initialize`, `tools/list` and the GET of the event
+    // stream get no rules, because an MCP endpoint with a rule on a tool allows them anyway.
     assert_eq!(
         text.split_once('\n').unwrap().1,
         r#"version: 1
@@ -147,21 +154,29 @@ network_policies:
 
 #[test]
 fn the_learned_policy_allows_unusual_traffic() {
+    // This call exceeds the default body limit of 64 KiB, so its endpoint must raise that limit.
     let large = mcp_call("tools/call", "write").replace("hush", &"x".repeat(100_000));
     let text = learn_policy(&[
+        // The first path needs `allow_encoded_slash`. Servers read the second in several ways, all
+        // of which need a rule, and the third has characters that are special in globs and YAML.
         ("GET npm.test/@a%2fb", ""),
         ("GET a.test/a//b/../%63;v=1/%5c%5b2J", ""),
         ("GET a.test/star*/%22:%20%23", ""),
         ("POST large.test/mcp", &large),
+        // A path that takes both calls and other bodies can have only a REST rule.
         ("POST mixed.test/api", &mcp_call("tools/call", "search")),
         ("POST mixed.test/api", "{}"),
+        // MCP's older transport has one path for its event stream and another for its calls.
         (&format!("GET old.test/sse{ACCEPT_SSE}"), ""),
         (
             "POST old.test/messages/?session_id=1",
             &mcp_call("tools/call", "search"),
         ),
+        // This event stream has no calls beside it, so it is not MCP.
         (&format!("GET events.test/feed{ACCEPT_SSE}"), ""),
+        // `initialize` needs no rule, but an MCP endpoint needs at least one rule in order to load.
         ("POST quiet.test/", &mcp_call("initialize", "")),
+        // A persisted query does not show its operation, so it gets a REST rule.
         ("POST stored.test/graphql", r#"{"id":"abc"}"#),
         ("GET [2001:db8::1]/", ""),
     ]);
@@ -179,6 +194,8 @@ fn the_learned_policy_allows_unusual_traffic() {
 
 #[test]
 fn a_query_parameter_is_not_mistaken_for_graphql() {
+    // `%7Bhush%7D` is `{hush}`, which is valid GraphQL. A request without a body is taken for
+    // GraphQL here only if its path contains `graphql`.
     assert!(!learn_policy(&[("GET a.test/search?query=%7Bhush%7D", "")]).contains("hush"));
     assert!(learn_policy(&[("GET a.test/graphql?query=%7Bviewer%7D", "")]).contains("viewer"));
 }
@@ -223,9 +240,11 @@ fn an_oversized_batch_gets_a_rule_on_method_and_path() {
 #[test]
 fn programs_that_needed_the_same_share_an_entry() {
     let (advisor, _) = new_advisor("", &[]);
+    // The second path would add a key to the policy if it were not quoted.
     for program in ["/bin/a", "/bin/b\n  evil: {}"] {
         advisor.learn(&missing_rule_for(program, None, "GET a.test/", ""));
     }
+    // This connection carries no HTTP request, so its endpoint can have no rules.
     advisor.learn(&MissingRule::new(
         None,
         &Authority::parse("db.test:5432", None).unwrap(),
@@ -273,6 +292,7 @@ fn learning_is_bounded_and_warns_of_skipped_requests() {
     // The first of these is a third destination, and the second is a fourth rule.
     ["GET c.test/x", "PUT a.test/x"].into_iter().for_each(learn);
     let learned = advisor.learned_policy().unwrap();
+    // The two skipped requests were let through as well, although no rule was added for them.
     assert_eq!(learned.requests_allowed, 3 + 1000 + 2);
     assert_eq!(learned.rules_added, 3);
     assert!(learned.warnings[0].contains("2 requests: see the limits advisor.learnt_destinations"));

@@ -57,8 +57,11 @@ fn get_endpoint(host: &str) -> Value {
 async fn a_proposal_is_shown_in_words_and_waits_for_a_person() {
     let (advisor, store) = new_advisor("version: 1 # mine\n", &[]);
     let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
+    // Hosts are compared in lower case, and a duplicate of a pending proposal gets the same id.
     assert_eq!(propose(&advisor, get_endpoint("A.test")).await.unwrap(), id);
     let shown = advisor.show(&id).await.unwrap().to_string();
+    // The control characters in the agent's intent are escaped. "Take care" heads the warnings, of
+    // which this proposal has none.
     assert!(
         shown.contains("  to \\u{1b}[2J\\nfinish\n") && !shown.contains("Take care"),
         "{shown}"
@@ -92,6 +95,8 @@ async fn a_proposal_is_shown_in_words_and_waits_for_a_person() {
         .unwrap()
         .evaluate_connection(&destination, Caller::Unchecked)
         .unwrap();
+    // Only a host that counts as named exactly may resolve to an internal address by default. A
+    // proposed name never counts, because it could resolve elsewhere after its approval.
     assert!(
         !grant.is_named_exactly(),
         "a proposed name may not have an internal address"
@@ -114,6 +119,8 @@ async fn new_access_to_credentials_and_internal_addresses_is_flagged() {
         endpoint[key] = value;
         endpoint
     };
+    // `MockPolicyStore` has the credential `work` for `*.vault.test`, and pins `pinned.test` to
+    // 10.0.0.1.
     for (endpoint, expected) in [
         (
             get_endpoint("api.vault.test"),
@@ -150,6 +157,7 @@ async fn new_access_to_credentials_and_internal_addresses_is_flagged() {
 #[tokio::test]
 async fn loopback_and_blocked_addresses_cannot_be_proposed() {
     let (advisor, _) = new_advisor("", &[]);
+    // Inside a sandbox, `host.openshell.internal` names the loopback of weir's host.
     let names = [
         "localhost",
         "LOCALHOST.",
@@ -172,12 +180,15 @@ async fn loopback_and_blocked_addresses_cannot_be_proposed() {
             "{host}"
         );
     }
+    // These are not valid hosts or patterns. The first is 127.0.0.1 as one number, and the next two
+    // are too wide.
     for host in ["2130706433", "*", "*.com", "a.test/x", "a.test\nb: c"] {
         assert!(
             propose(&advisor, get_endpoint(host)).await.is_err(),
             "{host}"
         );
     }
+    // The range 64.0.0.0/2 ends with the loopback block, 127.0.0.0/8.
     for range in ["127.0.0.1", "0.0.0.0/0", "64.0.0.0/2", "::/0", "nonsense"] {
         assert!(
             propose(
@@ -195,6 +206,8 @@ async fn loopback_and_blocked_addresses_cannot_be_proposed() {
 async fn a_proposal_whose_effect_changed_must_be_reviewed_again() {
     let (advisor, store) = new_advisor("", &[]);
     let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
+    // Endpoints that overlap must agree on `tls: skip`. The proposed endpoint would now inherit it
+    // and lose its rule, which is not what the stored review says.
     let other = "{ binaries: [{ path: /bin/b }], \
         endpoints: [{ host: a.test, port: 443, tls: skip }] }";
     store
@@ -209,6 +222,7 @@ async fn a_proposal_whose_effect_changed_must_be_reviewed_again() {
             .to_string()
             .contains("weir proposals show")
     );
+    // Showing a proposal updates its review, after which it can be approved.
     assert!(
         advisor
             .show(&id)
@@ -232,6 +246,7 @@ async fn each_invalid_request_has_its_error_code() {
     let query = json!({ "host": "a.test", "port": 1, "rules": [{ "allow": { "method": "GET", "path": "/?a=b" } }] });
     let body_with = |operation: Value| json!({ "operations": [operation] }).to_string();
     let unnamed = json!({ "addRule": { "rule": { "endpoints": [get_endpoint("a.test")] } } });
+    // In order, these have a query in a rule's path, no port, no `ruleName`, and no `addRule`.
     let invalid_operations = [
         operation(&query),
         operation(&json!({ "host": "a.test" })),
@@ -250,10 +265,13 @@ async fn each_invalid_request_has_its_error_code() {
             "{body}"
         );
     }
+    // A limit of zero turns policy.local off.
     let (disabled, _) = new_advisor("", &[("advisor.pending_proposals", "0")]);
     for (advisor, line, error) in [
+        // The API calls a proposal a chunk.
         (&enabled, "GET /v1/proposals/none", "chunk_not_found"),
         (&enabled, "GET /v1/proposals/none/wait", "chunk_not_found"),
+        // There is no route by which an agent could approve its own proposal.
         (&enabled, "POST /v1/proposals/none/approve", "not_found"),
         (&enabled, "DELETE /v1/denials", "not_found"),
         (&disabled, "GET /v1/denials", "feature_disabled"),

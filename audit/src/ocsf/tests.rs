@@ -39,6 +39,8 @@ fn a_record_is_one_line_of_ocsf_without_the_query() {
     };
     let mut line = Vec::new();
     write_record(&record, Progress::Decided, &mut line);
+    // The arguments of `new` are the sandbox's name, the hostname, and the prefix of every event
+    // id. Events are numbered from 1, and this one has the time 5.
     Encoder::new("box", "host", 0xab).finish_event(5, None, &mut line);
     let text = String::from_utf8(line).unwrap();
     assert!(
@@ -48,13 +50,16 @@ fn a_record_is_one_line_of_ocsf_without_the_query() {
 
     let event: Value = serde_json::from_str(&text).unwrap();
     for (pointer, expected) in [
+        // In OCSF, this is the class HTTP Activity (4002) times 100, plus the activity Get (3).
         ("/type_uid", json!(400_203)),
         ("/type_name", json!("HTTP Activity: Get")),
         ("/time", json!(5)),
+        // In OCSF, action 2 is Denied.
         ("/action_id", json!(2)),
         ("/disposition", json!("Blocked")),
         ("/status_detail", json!("no rule")),
         ("/dst_endpoint", json!({"domain": "api.test", "port": 443})),
+        // The first of `programs` is the caller, and the second is its parent.
         ("/actor/process/name", json!("/tmp/x\n\u{1b}[2J")),
         (
             "/actor/process/parent_process",

@@ -40,6 +40,8 @@ fn a_failed_write_is_counted() {
     ["GET", "DELETE", "GET"]
         .iter()
         .for_each(|method| record(&log, method, "a"));
+    // `close` returns whether the log is complete. Every write to `/dev/full` fails, so even the
+    // change is lost in the end.
     assert!(!log.close());
     assert_eq!(log.dropped(), 3);
 }
@@ -64,6 +66,8 @@ fn a_full_queue_drops_and_counts() {
     assert!(!log.close());
 
     let events = reading.join().unwrap().unwrap();
+    // A record that did not fit is counted in a loss marker. `dropped` counts all such records, and
+    // `dropped_changes` only the changes among them.
     let reads = paths(&events, "GET").len();
     let changes = paths(&events, "DELETE").len();
     assert!(changes >= 4, "reads left space for changes");
@@ -86,6 +90,7 @@ fn a_stalled_sink_does_not_block_the_exit() {
     let harness = TestHarness::new(&[("audit.final_flush", "10ms")]);
     let (log, _reader) = harness.start_stalled();
     record(&log, "GET", "a");
+    // `close` gives up after `audit.final_flush`, and returns false because the log is incomplete.
     assert!(!log.close());
     assert_eq!(harness.limits.reading(AUDIT_FLUSH).hits, 1);
 }
@@ -127,6 +132,7 @@ fn the_number_of_folded_denials_is_bounded() {
         [counts(&events, "/c"), counts(&events, "/allowed")],
         [[1; 30], [1; 30]]
     );
+    // Each denial of `/c` found no slot, and counts as a hit. Allowed requests are never folded.
     assert_eq!(harness.limits.reading(AUDIT_FOLDS).hits, 30);
 }
 
@@ -142,5 +148,6 @@ fn a_count_is_written_without_waiting_for_the_exit() {
         let text = harness.read("log").unwrap();
         text.ends_with('\n') && counts(&parse(&text), "/a").iter().sum::<u64>() == 1000
     });
+    // The log is still open, so only the end of the fold window can have written the count.
     assert!(harness.events().len() < 1000);
 }

@@ -23,6 +23,7 @@ fn files_rotate_between_lines_and_the_oldest_is_deleted() {
     assert_eq!((file.expire().records, file.is_expiring()), (64, false));
     assert!(harness.read("log").unwrap() == "d\n" && harness.read("log.2") == Some(full_file('b')));
     assert_eq!(fs::read_dir(&harness.directory).unwrap().count(), 3);
+    // There were three rotations, before `b`, `c` and `d`, and one file was deleted.
     assert_eq!(
         (
             harness.limits.reading(AUDIT_FILE_BYTES).hits,
@@ -121,6 +122,8 @@ fn a_lock_that_is_never_released_loses_nothing() {
 fn denials_and_reads_never_push_out_a_change_and_every_loss_is_marked() {
     for is_protected in [false, true] {
         let harness = TestHarness::new(&[("audit.lock_wait", "10s")]);
+        // If `log.d` exists, the older files go into it, and the log is rotated by copying and
+        // truncating. It thus keeps its inode, and stays under a sandbox's read-only mount.
         if is_protected {
             fs::create_dir(harness.directory.path().join("log.d")).unwrap();
         }
@@ -144,6 +147,7 @@ fn denials_and_reads_never_push_out_a_change_and_every_loss_is_marked() {
         assert_eq!(paths(&events, "DELETE"), ["/wanted", "/wanted"]);
         let kept = paths(&events, "GET").len() + paths(&events, "PUT").len();
         assert!(kept < 500, "most of the 2000 records were rotated out");
+        // Every read and denial is either still in a file or counted in a loss marker.
         assert_eq!(
             (
                 kept + lost_count(&events, "dropped"),
@@ -162,6 +166,7 @@ fn denials_and_reads_never_push_out_a_change_and_every_loss_is_marked() {
                 inode(&harness.path),
                 "a mount on the log still holds"
             );
+            // Only `log` and `log.d` are left in the directory.
             assert_eq!(fs::read_dir(&harness.directory).unwrap().count(), 2);
         }
     }
@@ -197,6 +202,8 @@ fn the_next_run_resumes_an_interrupted_expiry() {
     (0..2000).for_each(|number| record(&log, "GET", number));
     record(&log, "DELETE", "last");
     assert!(log.close());
+    // The oldest file is renamed to `log.expiring` while its changes are copied out. One call of
+    // `expire` reads about 1 MiB of it, which is less than these records take.
     fs::rename(&harness.path, harness.directory.path().join("log.expiring")).unwrap();
     harness.open_file().expire();
     assert!(
@@ -223,6 +230,7 @@ fn the_next_run_resumes_an_interrupted_expiry() {
 #[test]
 fn the_oldest_file_stays_while_its_changes_cannot_be_saved() {
     let harness = TestHarness::new(&[]);
+    // Saved changes go to `log.changes`, so a directory of that name makes saving them fail.
     fs::create_dir(harness.directory.path().join("log.changes")).unwrap();
     let log = harness.start(harness.open_file());
     record(&log, "DELETE", "wanted");

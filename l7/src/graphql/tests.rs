@@ -47,10 +47,14 @@ fn root_fields(document: &str) -> Result<String, ContentError> {
 
 #[test]
 fn root_fields_are_found_through_aliases_and_fragments() {
+    // The result is sorted and has no duplicates. `a` is only an alias of `b`, and `c` is not at
+    // the root.
     assert_eq!(
         root_fields("{ a: b { c } ... on Q { d ...F } } fragment F on Q { e b }").unwrap(),
         "b d e"
     );
+    // A carriage return ends a comment, and an escaped `\"""` does not end a block string, so `b`
+    // is a field and `c` is not.
     assert_eq!(
         root_fields("{ a # comment\r b(x: \"\"\" \\\"\"\" ) c \"\"\") }").unwrap(),
         "a b"
@@ -77,13 +81,16 @@ fn root_fields_are_found_through_aliases_and_fragments() {
 fn ambiguous_documents_are_rejected() {
     for (document, error) in [
         ("{ a", Syntax),
+        // A request may not define types.
         ("{ a } type T { b: Int }", Syntax),
+        // This operation selects no field at all.
         ("{ ...A } fragment A on Q { ...A }", Syntax),
         ("{ ...A }", Fragment),
         (
             "{ ...A } fragment A on Q { a } fragment A on Q { b }",
             Fragment,
         ),
+        // Without `operationName`, a document may have only one operation.
         ("query A { a } query B { b }", OperationName),
     ] {
         assert_eq!(root_fields(document), Err(error), "{document}");
@@ -121,6 +128,8 @@ fn a_persisted_id_must_match_an_inline_document() {
         send("GET /?documentId=ab", "", ""),
         Ok(vec![GraphqlQuery::Persisted("ab".into())])
     );
+    // A server that knows an id may run its stored document and ignore the inline one. An id beside
+    // a document must therefore be that document's hash.
     assert!(
         post(json!({ "query": "{a}", "extensions": hashed(&sha256_hex("{a}")), "id": null }))
             .is_ok()
@@ -142,6 +151,8 @@ fn a_persisted_id_must_match_an_inline_document() {
 #[test]
 fn url_and_headers_cannot_override_the_body() {
     let body = r#"{"query":"query A{a}"}"#;
+    // Some servers let the URL override the body, so the URL may only repeat the operation's name.
+    // The form type is what `curl -d` sends, and is harmless while the body has no `=`.
     assert!(
         send(
             "POST /?operationName=A",
@@ -157,6 +168,8 @@ fn url_and_headers_cannot_override_the_body() {
     ] {
         assert_eq!(send(line, "", body), Err(TwoOperations), "{line}");
     }
+    // Servers differ on repeated parameters and on case, and some read `extensions[a]` as a part of
+    // `extensions`.
     for line in [
         "GET /?query=%7Ba%7D&query=%7Bb%7D",
         "GET /?Query=%7Ba%7D",
@@ -175,6 +188,7 @@ fn url_and_headers_cannot_override_the_body() {
             "{field}"
         );
     }
+    // This body is not labelled as JSON, so a form parser could find a second `query` in it.
     assert_eq!(
         send("POST /", "", r#"{"query":"{a}","x":"&query={b}&"}"#),
         Err(Encoding)

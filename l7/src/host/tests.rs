@@ -27,6 +27,8 @@ fn hosts_that_resolvers_parse_differently_are_rejected() {
         ("a b.test", HostError::Character),
         ("a\0.test", HostError::Character),
         ("bücher.test", HostError::Character),
+        // `inet_aton` reads these as addresses, in hex, decimal or octal, while other resolvers
+        // take them for names.
         ("0x7f.1", HostError::Numeric),
         ("2130706433", HostError::Numeric),
         ("0177.0.0.1", HostError::Numeric),
@@ -65,6 +67,7 @@ fn authorities_need_a_valid_port() {
         ("a.test:+80", HostError::Port),
         ("a.test:65536", HostError::Port),
         ("me@a.test:80", HostError::UserInfo),
+        // Without brackets, the last group of an IPv6 address could be a port.
         ("2001:db8::1", HostError::Ipv6),
         ("[::1]80", HostError::Ipv6),
     ] {

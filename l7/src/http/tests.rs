@@ -151,6 +151,7 @@ fn ambiguous_requests_are_rejected() {
         ),
         ("Content-Length: +5\r\n", HttpError::ContentLength),
         ("Content-Length:\r\n", HttpError::ContentLength),
+        // This is 2^64, which overflows.
         (
             "Content-Length: 18446744073709551616\r\n",
             HttpError::ContentLength,
@@ -164,9 +165,12 @@ fn ambiguous_requests_are_rejected() {
             HttpError::TransferEncoding,
         ),
         ("Transfer-Encoding : chunked\r\n", HttpError::Field),
+        // A line that starts with a space is the obsolete way to continue a field.
         ("A: b\r\n c\r\n", HttpError::Field),
         ("A: b\0\r\n", HttpError::Field),
         ("A: b\nB: c\r\n", HttpError::BareLineFeed),
+        // A proxy removes the fields that Connection names, which here would change where the body
+        // ends.
         (
             "Connection: Content-Length\r\n",
             HttpError::ConnectionOption,
@@ -187,6 +191,7 @@ fn ambiguous_requests_are_rejected() {
         parse_head(b"GET / HTTP/1.2\r\nHost: a\r\n\r\n"),
         Err(HttpError::StartLine)
     );
+    // HTTP/1.0 has no chunked encoding.
     assert_eq!(
         parse_head(b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n"),
         Err(HttpError::TransferEncoding)
@@ -197,6 +202,8 @@ fn ambiguous_requests_are_rejected() {
 
 #[test]
 fn order_and_case_survive_and_hop_by_hop_fields_do_not() {
+    // X-Hop is hop-by-hop because Connection names it. The method is put in upper case, the URL is
+    // reduced to its path and query, and the two equal lengths become one field.
     assert_eq!(
         forwarded(
             "put http://a/x?y HTTP/1.1\r\n\
@@ -226,6 +233,7 @@ fn a_websocket_upgrade_is_forwarded_and_h2c_is_not() {
         format!("GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: {protocol}\r\n\r\n")
     };
     assert_eq!(forwarded(&offer("websocket")), offer("websocket"));
+    // After an upgrade to h2c, requests would pass as HTTP/2 frames that no rule has seen.
     assert_eq!(
         forwarded(&offer("h2c")),
         "GET / HTTP/1.1\r\nHost: a\r\n\r\n"
@@ -278,10 +286,14 @@ fn chunks_decode_the_same_at_any_read_size() {
                       0\r\nX-Sum: 1\r\nContent-Length: 3\r\n\r\n";
         let (body, trailers) = decode_chunked(input, read_size).unwrap();
         assert_eq!(body, b"hello, chunked!");
+        // Content-Length is removed from trailers, where it could be mistaken for the message's
+        // framing.
         assert_eq!(
             trailers.unwrap().iter().collect::<Vec<_>>(),
             [("X-Sum", &b"1"[..])]
         );
+        // In order, these have no size, a negative size, two bare line feeds, a size beyond 64
+        // bits, more data than announced, and a space inside the size.
         for bad in [
             "\r\n",
             "-5\r\n",
@@ -311,6 +323,7 @@ fn a_chunk_size_line_is_bounded() {
         let long_extension = format!("{:e<width$}", "1;x=");
         let leading_zeros = format!("{:0>width$}", 1);
         for line in [long_extension, leading_zeros] {
+            // The limit applies to each line, and not to their sum.
             let twice = format!("{line}\r\na\r\n").repeat(2) + "0\r\n\r\n";
             assert_eq!(
                 exceeded_limit(decode_chunked(twice.as_bytes(), 1000)),
@@ -338,11 +351,13 @@ fn trailers_are_bounded() {
 #[test]
 fn protocols_are_sniffed_from_their_first_bytes() {
     for (input, expected) in [
+        // `None` means that more bytes are needed to decide.
         (&b""[..], None),
         (b"GE", None),
         (b"GET ht", None),
         (b"GET /", Some(SniffedProtocol::Http1)),
         (b"GET http://a/", Some(SniffedProtocol::Http1)),
+        // Redis and memcached have a GET command too, but no path follows it.
         (b"GET key\r\n", Some(SniffedProtocol::Other)),
         (b"\x16\x03\x01", Some(SniffedProtocol::Tls)),
         (b"PRI * HTTP/2.0\r\n", Some(SniffedProtocol::Http2)),

@@ -16,6 +16,7 @@ fn json_nesting_is_bounded() {
         let innermost = if depth % 2 == 1 { "[]" } else { "0" };
         "[{\"a\":".repeat(depth / 2) + innermost + &"}]".repeat(depth / 2)
     };
+    // The default limit is 100 levels.
     assert!(parse(&nested(100)).is_ok());
     let Err(ContentError::Limit(exceeded)) = parse(&nested(101)) else {
         panic!("no limit was exceeded")
@@ -28,6 +29,7 @@ fn a_batch_is_bounded() {
     let count = |items| {
         parse(&format!("{:?}", vec![0; items]))?.parse_batch(&Limits::default(), |_| Ok(()))
     };
+    // The default limit is 1024 items, and a batch may not be empty.
     assert_eq!(count(1024).unwrap().len(), 1024);
     assert!(
         matches!(count(1025), Err(ContentError::Limit(exceeded)) if exceeded.limit() == BATCH_ITEMS)
@@ -45,6 +47,7 @@ fn only_one_strict_json_value_is_accepted() {
         "[1,]",
         "NaN",
         "{'a':1}",
+        // This escape is half of a surrogate pair.
         r#""\ud800""#,
         "[01]",
     ] {
@@ -61,6 +64,7 @@ fn duplicate_keys_are_rejected_at_any_depth_and_in_any_spelling() {
     for text in [r#"{"a":1,"b":2,"a":1}"#, r#"[{"x":{"a":1,"\u0061":2}}]"#] {
         assert_eq!(parse(text), Err(ContentError::AmbiguousKey), "{text}");
     }
+    // A key may recur in another object, and keys that differ in case are not duplicates.
     assert!(parse(r#"{"a":{"a":1,"b":1},"b":{"a":1},"A":0}"#).is_ok());
 }
 
@@ -75,6 +79,7 @@ fn lookalikes_of_a_requested_key_are_rejected() {
             "{key}"
         );
     }
+    // `X` and `x` look alike, but are accepted because neither resembles a requested key.
     let [found, missing] = parse(r#" {"p\u0061rams" : "a\nb" , "X":1,"x":2} "#)
         .unwrap()
         .members(["params", "y"])

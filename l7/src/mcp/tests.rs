@@ -42,17 +42,20 @@ fn a_message_is_a_call_or_a_response_and_never_both() {
     };
     assert_eq!(is_call(r#""method":"ping","params":null"#), Ok(true));
     assert_eq!(is_call(r#""id":"a","result":null"#), Ok(false));
+    // A server that ignores the case of keys would take this response for a call.
     assert_eq!(
         is_call(r#""id":1,"result":{},"Method":"tools/call""#),
         Err(AmbiguousKey)
     );
     for members in [
+        // A response needs both an id and a result or an error, and may have no method.
         r#""id":1"#,
         r#""result":{}"#,
         r#""id":1,"result":{},"method":"a""#,
         r#""id":[],"method":"a""#,
         r#""method":7"#,
         r#""method":"a\u0000""#,
+        // A lenient server could run a tool for this method, which no rule on tools would match.
         r#""method":"Tools/Call""#,
         r#""method":"tools/call","params":["a"]"#,
         r#""method":"tools/call","params":{"name":["a"]}"#,
@@ -75,6 +78,8 @@ fn only_requests_have_request_ids() {
         .request_ids()
         .unwrap();
     assert!(request_ids.is_batch);
+    // The second message is a notification, and the third is a response. An id is kept as the JSON
+    // text that was sent, so that an error response can repeat it.
     assert_eq!(request_ids.ids().collect::<Vec<_>>(), [r#""a\n""#, "1e3"]);
 }
 
@@ -98,6 +103,8 @@ fn strict_tool_names_are_short_and_plain() {
 fn header_fields_must_mirror_the_body() {
     let body =
         tools_call(&json!({ "name": "add", "_meta": { REVISION_KEY: "2026-07-28" } }).to_string());
+    // A server may route by these headers while the policy reads the body, so every value of each
+    // must agree with the body. The base64 values are `add` and `wipe`.
     for (name, good, bad) in [
         ("Mcp-Method", "tools/call", "tools/list"),
         ("Mcp-Name", "add", "wipe"),
@@ -116,6 +123,7 @@ fn header_fields_must_mirror_the_body() {
 #[test]
 fn batches_are_accepted_only_in_revisions_that_have_them() {
     let batch = format!("[{}]", tools_call(r#"{"name":"a"}"#));
+    // MCP dropped batches in revision 2025-06-18. A request that declares no revision is older.
     assert!(with_message(&[], &batch, |_| ()).is_ok());
     assert!(with_message(&[(REVISION_HEADER, "2025-03-26")], &batch, |_| ()).is_ok());
     assert!(with_message(&[(REVISION_HEADER, "2025-06-18")], &batch, |_| ()).is_err());
@@ -142,10 +150,12 @@ fn ambiguous_arguments_have_no_value() {
         "null",
         "[1]",
         "{}",
+        // A server may read these numbers as 42 or 0, so as text they would slip past a deny rule.
         "42.0",
         "4.2e1",
         "-0",
         "42.0000000000000001",
+        // A server in C stops at the NUL, and one that ignores case could take `B` for `b`.
         r#""x\u0000""#,
         r#"1,"B":2"#,
     ] {
@@ -185,9 +195,12 @@ fn filter_events(stream: &str, read_size: usize) -> Result<String, ContentError>
 
 #[test]
 fn lists_are_filtered_in_events_wherever_reads_end() {
+    // Only an array at `result.tools` is a tool list, and none of these events has one.
     let untouched = ": [\n\n\
         data: /messages?x=\"[\n\n\
         data: {\"params\":{\"tools\":[1]},\"result\":{\"a\":{\"tools\":[2]}}}\n\n";
+    // This list has an escape in its key, spans several `data:` lines, and has a `]` in a string.
+    // The filtered list is sent on one line.
     let list = "data: {\"result\":{\"x\":[],\"t\\u006fols\":\r\n\
         data: [{\"name\":\"b\",\"d\":\"]\\\"\"},\r\n\
         data: {\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
@@ -202,6 +215,7 @@ fn lists_are_filtered_in_events_wherever_reads_end() {
         );
     }
 
+    // A list is cut short by a blank line, which ends its event, or by the end of the stream.
     for truncated in [
         "data: {\"result\":{\"tools\":[\n\ndata: ]}}\n\n",
         "data: {\"result\":{\"tools\":[",
@@ -218,6 +232,7 @@ fn lists_are_filtered_in_a_batch_of_replies() {
             { "id": 2, "result": { "tools": tools, "nextCursor": "c" } },
         ])
     };
+    // An item without a name, such as `7` or `{}`, is removed along with the denied tool.
     let whole = format!(
         "{:#}",
         reply(json!([{ "name": "b" }, 7, { "name": "a" }, {}, { "name": "a", "n": 1 }]))

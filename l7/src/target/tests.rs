@@ -15,6 +15,8 @@ fn malformed_targets_are_rejected() {
     for (text, error) in [
         ("/a b", TargetError::Character),
         ("/a?\u{7f}", TargetError::Character),
+        // UTF-8 is accepted only in the query, and even there a Unicode space such as U+00A0 is
+        // not.
         ("/é", TargetError::Character),
         ("/a?é\u{a0}b", TargetError::Character),
         ("/a#b", TargetError::Fragment),
@@ -47,7 +49,9 @@ fn paths_are_canonicalized() {
         ("/a/./b/../c", Ok("/a/c")),
         ("/a/b/..", Ok("/a/")),
         ("/a/%2e%2E/b", Ok("/b")),
+        // The `;` parameters of a segment are dropped first, which turns `..;x` into `..`.
         ("/a/..;x/b;v=1", Ok("/b")),
+        // An escape is kept only where it is needed, in upper case, and is never decoded twice.
         ("/%61%c3%a9[]", Ok("/a%C3%A9%5B%5D")),
         ("/%252e%252F", Ok("/%252e%252F")),
         ("/a/../..", Err(TargetError::AboveRoot)),
@@ -130,6 +134,7 @@ fn absolute_urls_are_parsed() {
     );
     assert_eq!(parse("ws://a.test/x").unwrap().authority.port, 80);
     assert_eq!(parse("ftp://a.test/"), Err(UrlError::Scheme));
+    // Parsers disagree on whether the host of these two URLs is a.test or b.test.
     assert_eq!(
         parse("http://a.test@b.test/"),
         Err(HostError::UserInfo.into())

@@ -145,6 +145,7 @@ fn text_is_forwarded_as_one_uncompressed_frame_and_the_rest_unchanged() {
     let text = text.as_bytes();
     let compressed = deflate(text);
     let ping = frame(PING, b"?");
+    // The ping comes out first, because text is buffered until its last fragment.
     let expected = Ok([ping.clone(), frame(FIN | TEXT, text)].concat());
     for (first, payload) in [(TEXT, text), (TEXT | DEFLATED, &compressed)] {
         let parts = [
@@ -157,6 +158,7 @@ fn text_is_forwarded_as_one_uncompressed_frame_and_the_rest_unchanged() {
     }
 
     let close = frame(CLOSE, &[NORMAL_CLOSURE, b"bye"].concat());
+    // A binary message is never inflated, so this one passes although it is not valid DEFLATE.
     let raw = [
         frame(BINARY | DEFLATED, &[0xff; 300]),
         ping,
@@ -165,6 +167,7 @@ fn text_is_forwarded_as_one_uncompressed_frame_and_the_rest_unchanged() {
     ]
     .concat();
     assert_eq!(relay(&raw), Ok(raw));
+    // A close frame discards the text message that it interrupts.
     assert_eq!(
         relay(&[frame(TEXT, b"never ends"), close.clone()].concat()),
         Ok(close)
@@ -197,6 +200,7 @@ fn each_protocol_violation_has_its_error() {
         (frame(FIN | RESERVED_CONTROL, b""), Opcode),
         (vec![FIN | TEXT, 1, b'a'], Unmasked),
         (frame(FIN | RSV2 | TEXT, b""), ReservedBit),
+        // Only the first frame of a data message may have the compression flag.
         (frame(PING | DEFLATED, b""), ReservedBit),
         (
             [unfinished.clone(), frame(DEFLATED | CONTINUATION, b"")].concat(),
@@ -207,7 +211,9 @@ fn each_protocol_violation_has_its_error() {
             [[FIN | TEXT, MASKED | LENGTH_16, 0, 125], MASK].concat(),
             Length,
         ),
+        // The top bit of a 64-bit length must be zero.
         (header(BINARY, 1 << 63), Length),
+        // A control frame has at most 125 bytes of payload, and cannot be fragmented.
         (header(PING, 126), Control),
         (frame(PING & !FIN, b""), Control),
         (frame(FIN | CONTINUATION, b""), Sequence),
@@ -272,6 +278,8 @@ fn a_deferring_push_leaves_large_work_in_the_backlog() {
     let limits = Limits::default();
     // Empty stored blocks produce no text, but reading many of them is still work.
     let empty_blocks = [&b"\x00\x00\x00\xff\xff".repeat(4000)[..], b"\x00"].concat();
+    // `push_deferring` stops once input and output together exceed `workers.inline_bytes`, which is
+    // 8 KiB. It works in steps of 4 KiB, so it produces at most 12 KiB.
     for (compressed, length, has_backlog) in [
         (deflate(&[b't'; 4000]), 4000, false),
         (deflate(&vec![b't'; MIB]), MIB, true),
@@ -318,6 +326,8 @@ fn fragments_are_counted_for_each_message() {
 
 #[test]
 fn a_binary_frame_streams_up_to_its_bound() {
+    // The default limit is 16 MiB. It is checked on the header, and the payload is then forwarded
+    // as it arrives.
     let partial = [header(FIN | BINARY, 16 * MIB), b"the start".to_vec()].concat();
     assert_eq!(relay(&partial), Ok(partial));
     assert_eq!(
@@ -337,6 +347,7 @@ fn server_frames_are_tracked_across_any_split() {
     let boundaries = [0, empty.len(), empty.len() + short.len(), frames.len()];
     for split in 0..=frames.len() {
         let mut tracker = FrameTracker::default();
+        // `advance` returns how many bytes can be relayed, which leaves out an incomplete header.
         let consumed = tracker.advance(&frames[..split]).unwrap();
         assert_eq!(
             tracker.is_between_frames(),
@@ -352,6 +363,7 @@ fn server_frames_are_tracked_across_any_split() {
         // A close frame is followed by a frame with a reserved opcode.
         assert_eq!(tracker.advance(&[CLOSE, 0, FIN | RESERVED_DATA, 0]), Ok(2));
         assert!(tracker.is_closed());
+        // The call above stopped in front of the invalid frame, and this one reports it.
         assert_eq!(
             tracker.advance(&[FIN | RESERVED_DATA, 0]),
             Err(FrameError::Opcode)

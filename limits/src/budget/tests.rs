@@ -44,6 +44,8 @@ fn queue(budget: &Budget, amount: usize) -> Wait<'_> {
 
 #[tokio::test(start_paused = true)]
 async fn waiters_are_served_in_order_and_the_rest_are_rejected() {
+    // The budget has two permits and a queue for two waiters, so a third waiter is rejected at
+    // once.
     let (limits, budget) = budget(2, 2);
     let mut acquired = budget.try_acquire(2).unwrap();
     let mut large = queue(&budget, 2);
@@ -59,6 +61,7 @@ async fn waiters_are_served_in_order_and_the_rest_are_rejected() {
         }
     );
 
+    // One permit is now free. It would be enough for `small`, but `large` is ahead of it.
     acquired.shrink_to(1);
     assert!(
         poll(&mut small).is_none() && budget.take_if_free(1).is_none(),
@@ -128,6 +131,7 @@ async fn a_wait_ends_at_its_deadline() {
     let (limits, budget) = budget(2, 1);
     let _acquired = budget.try_acquire(2).unwrap();
     let started = tokio::time::Instant::now();
+    // The error names the exhausted budget, and the timeout is counted as a hit of `ADMISSION`.
     assert_eq!(budget.acquire(1).await.unwrap_err().limit(), CONNECTIONS);
     assert_eq!(started.elapsed(), limits.time(ADMISSION));
     assert_eq!(
@@ -143,6 +147,7 @@ async fn a_wait_ends_at_its_deadline() {
 async fn narrowing_admits_nobody_until_enough_has_come_back() {
     let (limits, budget) = budget(4, 1);
     let mut acquired = budget.try_acquire(4).unwrap();
+    // The capacity falls from 4 to 2, so a request for one permit fits only once 3 have come back.
     limits.apply(&settings(2, 1));
     let mut next = queue(&budget, 1);
     acquired.shrink_to(2);
@@ -176,6 +181,7 @@ async fn no_order_of_cancel_narrow_and_release_loses_or_mints_a_permit() {
         let mut acquired: Vec<Permit> = Vec::new();
         let mut waits: Vec<Wait<'_>> = Vec::new();
         for _ in 0..200 {
+            // Each step starts a wait, cancels one, releases a permit, or changes both limits.
             match random.u8(..6) {
                 0 | 1 => waits.push(Box::pin(
                     budget.acquire_for(random.u8(..3), random.usize(1..4)),

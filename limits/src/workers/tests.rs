@@ -53,6 +53,8 @@ async fn a_stalled_key_leaves_a_thread_for_the_others() {
         pool: Box::leak(Box::new(WorkerPool::new("test", FILE_JOBS))),
     };
     workers.pool.start().unwrap();
+    // A pool has two threads, but the jobs of one key run one at a time. `behind` therefore waits
+    // for `stalled`, and does not take the second thread.
     let (release, stall) = mpsc::sync_channel::<()>(0);
     let stalled = queued(workers.run("slow", move || stall.recv().is_err()));
     let behind = queued(workers.run("slow", || 2));
@@ -70,13 +72,16 @@ async fn the_queue_of_jobs_is_bounded_in_length_and_time() {
         let workers = idle_pool(&limits, capacity);
         let job = |key| workers.run(key, || ());
 
+        // One key may fill half of the queue of 4. Two more keys then fill the rest.
         let first_key = [queued(job(1)), queued(job(1))];
         assert_eq!(job(1).await.unwrap_err().limit(), capacity);
         let [second, _third] = [queued(job(2)), queued(job(3))];
         assert_eq!(job(4).await.unwrap_err().limit(), capacity);
+        // Dropping a future cancels its job.
         drop(first_key);
         assert_eq!(limits.reading(capacity).in_use, 2);
 
+        // The pool has no threads, so the job waits for the default of `workers.job`, two minutes.
         let began = tokio::time::Instant::now();
         assert_eq!(second.await.unwrap_err().limit(), JOB_TIME);
         assert_eq!(began.elapsed(), Duration::from_secs(120));

@@ -60,6 +60,8 @@ async fn a_flooding_socket_is_throttled_and_a_quiet_one_is_served() {
         send(&flooder, "flood", count);
         send(&quiet, "quiet", 1);
         let mut received = Vec::new();
+        // Either way, 16 queries of the flooder and the quiet one are queued. A 17th is dropped,
+        // which counts as a hit and throttles the flooder with a socket filter.
         for _ in 0..17 {
             received.push(next_query(&mut receiver).await);
         }

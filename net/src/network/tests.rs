@@ -106,6 +106,7 @@ async fn the_address_list_is_truncated_after_all_are_checked() {
         );
         assert_eq!(limits.reading(egress::ADDRESSES).hits, hits);
     }
+    // This link-local address comes after the 16 that are kept, and still rejects the host.
     mock.addresses.lock().unwrap().push([169, 254, 0, 1].into());
     assert_eq!(
         check(&network, "a:1", EXACT).await.unwrap_err(),
@@ -129,7 +130,10 @@ async fn loopback_needs_a_pin_or_a_policy_file_and_never_reaches_weir() {
     for (authority, rules, expected) in [
         ("pinned:80", AddressRules::default(), None),
         ("pinned:3128", EXACT, Some(DestinationError::OwnListener)),
+        // A listener on 0.0.0.0 covers every local address.
         ("pinned:9090", EXACT, Some(DestinationError::OwnListener)),
+        // A loopback address is not opened by naming it. `host.openshell.internal` stands for the
+        // host's loopback, but only where a policy file spells that name out.
         ("127.0.0.1:80", EXACT, Some(DestinationError::Loopback)),
         ("host.openshell.internal:80", EXACT, None),
         (
@@ -153,6 +157,7 @@ async fn loopback_needs_a_pin_or_a_policy_file_and_never_reaches_weir() {
             },
             Some(DestinationError::Loopback),
         ),
+        // Port 6443 is the Kubernetes API server's, which no policy can allow.
         (
             "a:6443",
             AddressRules::default(),
@@ -212,6 +217,7 @@ async fn the_oldest_idle_upstream_is_evicted() {
     assert!(!network.has_idle(&first));
     assert!(network.has_idle(&second));
 
+    // The pool is full, and its oldest connection is now the one to `b`.
     // This connection would only evict another to the same host, so it goes back to the caller.
     assert!(
         network
@@ -242,6 +248,8 @@ async fn an_upstream_that_was_in_use_during_a_reload_is_not_kept() {
     let destination = check(&network, "a:1", EXACT).await.unwrap();
     let shared = network.dial(&destination).await.unwrap();
     let mut exclusive = network.dial(&destination).await.unwrap();
+    // An exclusive connection belongs to one client, and `release` normally hands it back. After a
+    // reload, both connections are closed instead.
     exclusive.make_exclusive();
 
     network.reconfigure(NetworkConfig::default());
@@ -260,6 +268,7 @@ async fn an_upstream_that_was_in_use_during_a_reload_is_not_kept() {
 async fn a_busy_upstream_is_retired_at_its_maximum_age() {
     let (network, _mock, limits) = network(NetworkConfig::default());
     let destination = pooled(&network, "a:1").await;
+    // This is the default of `egress.upstream_age`. Reuse does not restart it.
     let max_age = Duration::from_secs(600);
     let tick = Duration::from_millis(1);
     tokio::time::advance(max_age - tick).await;

@@ -85,6 +85,7 @@ async fn concurrent_lookups_are_bounded() {
     );
     let started = Instant::now();
     let look_up = |name| exceeded_limit(&resolver, name);
+    // `a` runs, `b` waits for it, and `c` finds the queue full.
     let outcomes = tokio::join!(biased; look_up("a"), look_up("b"), look_up("c"));
     assert_eq!(outcomes, (None, None, Some("dns.concurrent_lookups")));
     assert_eq!(started.elapsed(), Duration::from_secs(2));
@@ -120,6 +121,8 @@ async fn concurrent_lookups_of_one_name_are_shared() {
         &[("dns.concurrent_lookups", "2"), ("dns.lookup_waiters", "0")],
     );
     let look_up = |name| exceeded_limit(&resolver, name);
+    // There are two permits and no queue, so all three succeed only if the lookups of `a` share
+    // one.
     let outcomes = tokio::join!(biased; look_up("a"), look_up("a"), look_up("b"));
     assert_eq!(outcomes, (None, None, None));
     assert_eq!(query_count.load(Relaxed), 2);
@@ -128,11 +131,13 @@ async fn concurrent_lookups_of_one_name_are_shared() {
 #[tokio::test(start_paused = true)]
 async fn the_least_recently_used_answer_is_evicted() {
     let (resolver, query_count) = slow_resolver(0, &[("dns.cache_entries", "2")]);
+    // The count of queries rises on each cache miss. `c` evicts `b`, because `a` was used since.
     for (name, expected_queries) in [("a", 1), ("b", 2), ("a", 2), ("c", 3), ("a", 3), ("b", 4)] {
         exceeded_limit(&resolver, name).await;
         assert_eq!(query_count.load(Relaxed), expected_queries, "{name}");
     }
 
+    // The mock's answers have a TTL of 60 seconds.
     tokio::time::advance(Duration::from_secs(60)).await;
     exceeded_limit(&resolver, "b").await;
     assert_eq!(
@@ -166,6 +171,7 @@ async fn a_changed_hosts_file_is_reloaded() {
     )
     .unwrap();
     let resolver = system_resolver(hosts.path());
+    // Names match in any case, a comment is ignored, and IPv4 addresses come first.
     assert_eq!(
         resolve(&resolver, "a.test").await,
         "[192.0.2.1, 2001:db8::1]"
@@ -201,6 +207,7 @@ async fn a_resolver_file_is_read_within_its_bound() {
 #[tokio::test(start_paused = true)]
 async fn names_with_a_special_use_need_no_server() {
     let resolver = system_resolver("/dev/null".as_ref());
+    // RFC 6761 reserves `.localhost` for loopback, and `.invalid` for names that never resolve.
     assert_eq!(
         resolve(&resolver, "app.localhost").await,
         "[127.0.0.1, ::1]"

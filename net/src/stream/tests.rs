@@ -35,6 +35,8 @@ async fn an_idle_reader_keeps_only_unread_bytes() {
             .await
             .unwrap();
         assert_eq!(stream.reader.fill().await, Ok(true));
+        // A read that has to wait gives the large buffer back, and keeps a copy of the unread
+        // bytes.
         assert!(
             timeout(Duration::from_secs(1), stream.reader.fill())
                 .await
@@ -50,6 +52,7 @@ async fn an_idle_reader_keeps_only_unread_bytes() {
 #[tokio::test(start_paused = true)]
 async fn small_and_large_writes_arrive_in_order() {
     let (mut stream, mut peer, _) = pair(1000);
+    // Small writes are staged and sent together, while a large one is sent at once.
     let writes = [vec![1; 10], vec![2; 50_000], vec![3; 4000], vec![4; 4000]];
     let send = async {
         for data in &writes {
@@ -89,6 +92,7 @@ async fn a_large_head_is_charged_only_while_it_waits() {
 
 #[tokio::test(start_paused = true)]
 async fn closing_times_out_if_the_peer_does_not_respond() {
+    // The close waits either for the peer to close its side, or for it to accept the unsent bytes.
     for unsent in [&b""[..], b"more than the peer will take"] {
         let (mut stream, _idle_peer, limits) = pair(8);
         stream.writer.staged().extend_from_slice(unsent);

@@ -114,7 +114,10 @@ async fn upstream_certificates_are_verified_and_an_sni_mismatch_is_reported() {
     // Each case expects the client's error, and on the server's side, whether the SNI matched.
     for (trust, name, expected) in [
         (&trusting, "a.test", (None, Ok(true))),
+        // The server issues a certificate for whatever name the SNI has, so that the client can
+        // read an error response.
         (&trusting, "b.test", (None, Ok(false))),
+        // A client sends no SNI for an address, so it gets the certificate for a.test.
         (
             &trusting,
             "192.0.2.1",
@@ -221,6 +224,8 @@ async fn first_read(
 
 #[tokio::test(start_paused = true)]
 async fn required_and_optional_client_certificates_are_distinguished() {
+    // The client has no certificate. A server that requires one fails the handshake in TLS 1.2, but
+    // only the first read in TLS 1.3.
     for version in [&rustls::version::TLS12, &rustls::version::TLS13] {
         let [required, optional] = [true, false];
         assert_eq!(

@@ -150,6 +150,7 @@ async fn the_proxy_response_head_is_bounded_and_later_bytes_belong_to_the_tunnel
         let padding = "x".repeat(head_len - "HTTP/1.1 200 OK\r\nX: \r\n\r\n".len());
         format!("HTTP/1.1 200 OK\r\nX: {padding}\r\n\r\n220 hello")
     };
+    // The default limit on the head is 8192 bytes.
     let upstream = dial(proxy(), "a.test:25", ANY_CONNECT, &response(8192))
         .await
         .result
@@ -192,6 +193,7 @@ async fn only_200_opens_a_tunnel() {
 #[tokio::test(start_paused = true)]
 async fn the_name_and_the_login_are_sent_when_asked_for() {
     let mut proxy = proxy();
+    // The final newline is trimmed, and `bWU6cDp3` is `me:p:w` in base64.
     proxy.set_basic_auth("me:p:w\n").unwrap();
     proxy.connect_by_name();
     let head = "CONNECT a.test:80 HTTP/1.1\r\n\
@@ -209,16 +211,19 @@ async fn the_name_and_the_login_are_sent_when_asked_for() {
 async fn the_no_proxy_list_picks_what_is_dialled_directly() {
     for (list, authority, first_dialled) in [
         ("*", "a.test:1", "192.0.2.1:1"),
+        // A domain matches itself and its subdomains, with or without a leading `.` or `*.`.
         ("x.test, .corp.test", "corp.test:1", "192.0.2.1:1"),
         ("*.CORP.test", "a.b.corp.test:1", "192.0.2.1:1"),
         ("corp.test", "notcorp.test:1", PROXY_ADDRESS),
         ("corp.test:2", "corp.test:1", PROXY_ADDRESS),
+        // The name resolves to 192.0.2.1, .2 and .3, and only the addresses that match are dialled.
         (
             "192.0.2.2/31:1,fd00::1,[fd00::2]:1,fd00::/8",
             "a.test:1",
             "192.0.2.2:1",
         ),
         ("192.0.2.3", "a.test:1", "192.0.2.3:1"),
+        // This name stands for the host's loopback, which always bypasses the proxy.
         ("x.test", "host.openshell.internal:1", "127.0.0.1:1"),
     ] {
         let mut proxy = proxy();
@@ -277,6 +282,7 @@ fn a_service_is_exempt_by_its_name_or_by_any_of_its_addresses() {
         443,
         &[[198, 51, 100, 1].into(), [192, 0, 2, 1].into()]
     ));
+    // Loopback is always exempt, since the proxy would reach its own.
     assert!(proxy.is_exempt("a.test", 443, &[[127, 0, 0, 1].into()]));
     assert!(!proxy.is_exempt("a.test", 443, &[]));
     assert!(!proxy.is_exempt("a.test", 443, &[[198, 51, 100, 1].into()]));

@@ -66,6 +66,9 @@ fn naming_only_tools_lets_a_client_connect() {
         "mcp",
         &format!("rules: [{ALLOW_SEARCH}, {{ allow: {{ method: initialize }} }}]"),
     );
+    // MCP's handshake never needs a rule. `ping` needs none either, nor does `tools/list` beside a
+    // rule on a tool, unless the policy lists `initialize`. Its author is then taken to have listed
+    // every method that they want.
     for (method, verdicts) in [
         ("initialize", [Allow, Allow]),
         ("server/discover", [Allow, Allow]),
@@ -79,6 +82,8 @@ fn naming_only_tools_lets_a_client_connect() {
             "{method}"
         );
     }
+    // A request without a body is MCP only as a DELETE that names a session, or as a GET that
+    // accepts an event stream.
     assert_eq!(
         send(&tools, "DELETE", "/", &[("Mcp-Session-Id", "1")], ""),
         Allow
@@ -96,6 +101,7 @@ fn naming_only_tools_lets_a_client_connect() {
 
 #[test]
 fn responses_pass_in_mcp_and_not_in_json_rpc() {
+    // An MCP server sends requests of its own, which the client answers with a POST.
     let response = json!({ "jsonrpc": "2.0", "id": 1, "result": {} });
     assert_eq!(
         post(
@@ -112,6 +118,7 @@ fn responses_pass_in_mcp_and_not_in_json_rpc() {
 #[test]
 fn allowing_all_methods_does_not_widen_tool_rules() {
     let all = "mcp: { allow_all_known_mcp_methods: true }";
+    // The setting covers `tools/call` only as long as no rule names a tool.
     assert_eq!(
         post(&enforcing_policy("mcp", all), &tool_call("wipe", json!({}))),
         Allow
@@ -135,6 +142,9 @@ fn an_ambiguous_argument_matches_deny_rules_and_no_allow_rule() {
          deny_rules: [{ method: tools/call, tool: read, arguments: { path: '/etc/*' } },
                       { method: tools/call, tool: read_all }]",
     );
+    // An argument is ambiguous if it is missing, is a list, has a key that differs only in case, or
+    // has a `..` segment where the pattern names a directory. `*` stops at `/` in an allow rule,
+    // and crosses it in a deny rule.
     for (name, arguments, verdict) in [
         ("open", json!({ "repo": { "name": "acme/a.b" } }), Allow),
         (
@@ -175,6 +185,8 @@ fn an_ambiguous_argument_matches_deny_rules_and_no_allow_rule() {
             "{name} {arguments}"
         );
     }
+    // A tool is offered if some arguments would be allowed, as they would for `open` and `read`.
+    // `read_all` is always denied, `read it` is not a valid name, and no rule allows `wipe`.
     let inspection = decide(&policy, "POST", "/").inspection.unwrap();
     let offered = ["open", "read", "read_all", "read it", "wipe"]
         .map(|name| grant(&policy, "/").may_call_tool(&inspection, name));
@@ -201,6 +213,8 @@ fn a_request_must_be_of_a_listed_revision() {
         (with_version("2025-06-18"), with_version("2026-07-28")),
         (Allow, Deny(RevisionNotListed))
     );
+    // Neither call declares a revision. `initialize` is exempt, because it only proposes one, and
+    // any other such call counts as older than 2025-06-18.
     assert_eq!(
         (
             post(&policy, &rpc_call("initialize")),
@@ -248,6 +262,8 @@ fn a_rest_endpoint_can_deny_a_call_but_not_allow_it() {
             &tool_call(name, json!({})).to_string(),
         )
     };
+    // `/x/../rpc` resolves to `/rpc`, which selects the MCP endpoint. There the body decides,
+    // whatever the REST endpoint allows.
     assert_eq!(
         (call_at("/x/../rpc", "wipe"), call_at("/other", "wipe")),
         (Deny(NoToolRule), Allow)
@@ -283,6 +299,8 @@ fn a_persisted_query_is_evaluated_by_its_registry_entry() {
         "graphql",
         &format!("persisted_queries: allow_registered, {fields}"),
     );
+    // `b` lists no fields, so it might select `secrets`, and the deny rule matches. `c` is a
+    // mutation, which `read-only` does not allow, and `d` is not registered.
     let verdicts = ["a", "b", "c", "d"].map(|id| post(&policy, &json!({ "id": id })));
     assert_eq!(
         verdicts,
@@ -293,6 +311,7 @@ fn a_persisted_query_is_evaluated_by_its_registry_entry() {
             Deny(UnregisteredQuery)
         ]
     );
+    // Without `allow_registered`, the registry is ignored.
     assert_eq!(
         post(&enforcing_policy("graphql", fields), &json!({ "id": "a" })),
         Deny(UnregisteredQuery)
@@ -301,6 +320,7 @@ fn a_persisted_query_is_evaluated_by_its_registry_entry() {
 
 #[test]
 fn body_deny_rules_override_the_allow_flag_for_every_program() {
+    // The request always comes from curl, so the endpoint is either its own or another program's.
     for program in [CURL, "/bin/other"] {
         let with_allow_flag = |fields: &str| {
             let text = policy_with_endpoint(&format!("path: /rpc, enforcement: enforce, {fields}"));
@@ -309,6 +329,7 @@ fn body_deny_rules_override_the_allow_flag_for_every_program() {
             policy
         };
         let tools = format!("protocol: mcp, rules: [{ALLOW_SEARCH}]");
+        // Under `--allow`, a body is parsed only where a deny rule could match it.
         assert_eq!(
             send(&with_allow_flag(&tools), "PUT", "/rpc", &[], "anything"),
             Allow
@@ -321,6 +342,7 @@ fn body_deny_rules_override_the_allow_flag_for_every_program() {
             ["other", "wipe"].map(|name| post(&policy, &tool_call(name, json!({})))),
             [Allow, Deny(DenyRule)]
         );
+        // A server that decodes `%2F` and merges slashes reads this path as `/rpc`.
         assert_eq!(
             send(
                 &policy,
@@ -335,6 +357,7 @@ fn body_deny_rules_override_the_allow_flag_for_every_program() {
             send(&policy, "POST", "/rpc", &[], "anything"),
             Deny(InvalidContent(ContentError::Json))
         );
+        // The first path is outside the endpoint, and the second request carries nothing to match.
         assert_eq!(
             (
                 send(&policy, "POST", "/x", &[], "anything"),
@@ -346,6 +369,8 @@ fn body_deny_rules_override_the_allow_flag_for_every_program() {
         let policy = with_allow_flag(
             "protocol: graphql, access: read-only, deny_rules: [{ operation_type: subscription }]",
         );
+        // The flag allows the mutation. An unregistered persisted query could be any operation, so
+        // every deny rule matches it.
         let bodies = [
             json!({ "query": "mutation { a }" }),
             json!({ "query": "subscription { a }" }),

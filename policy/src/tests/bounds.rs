@@ -88,6 +88,8 @@ fn nodes_are_counted_with_aliases_expanded() {
         82,
         items,
     );
+    // Each of the 20 levels repeats the one before it ten times, so a short text expands to 10^20
+    // nodes.
     let level = |n: usize| {
         format!(
             "&a{} [{}]",
@@ -157,6 +159,7 @@ fn further_diagnostics_are_only_counted() {
         .unwrap_err()
     };
     assert_eq!(errors(100).matches(": error: ").count(), 100);
+    // The first 100 errors are shown, and one more counts the rest.
     assert_eq!(errors(150).matches(": error: ").count(), 101);
     assert!(errors(150).contains("50 more are not shown: the limit policy.diagnostics is 100"));
 }
@@ -170,6 +173,7 @@ fn patterns_are_bounded() {
     assert_bound(policy::PATTERN_BYTES, &Settings::default(), 1024, |size| {
         policy_with_endpoint(&format!("protocol: rest, {}", rule(size)))
     });
+    // Every alternative is empty, so the pattern matches `/`.
     assert_eq!(
         verdict(&rest_policy(&rule(1024)), "GET", "/"),
         Verdict::Deny(crate::DenyReason::DenyRule)
@@ -217,6 +221,7 @@ fn middleware_entries_are_bounded() {
     };
     // The limit is 32 hosts, of which `include` has one.
     assert_bound(policy::MIDDLEWARE_SELECTORS, &settings, 31, hosts);
+    // The limit of 64 KiB applies to the config as JSON.
     assert_bound(
         policy::MIDDLEWARE_CONFIG_BYTES,
         &settings,
@@ -242,6 +247,8 @@ fn body_sizes_are_capped_by_the_operators_limit() {
         ),
     ] {
         let with_size = |size: usize| policy_with_endpoint(&fields.replace('#', &size.to_string()));
+        // An endpoint may ask for up to the ceiling of 4 MiB, unless the operator has set the
+        // limit.
         assert_bound(limit, &Settings::default(), 4 << 20, with_size);
         assert_bound(
             limit,
@@ -256,6 +263,8 @@ fn body_sizes_are_capped_by_the_operators_limit() {
                 limit.id()
             ),
         );
+        // A size of 0 stands for the default, which is 64 KiB, or the operator's limit if that is
+        // lower.
         let default = |settings| {
             parse_with_limits(&with_size(0), &settings)
                 .unwrap()

@@ -44,16 +44,20 @@ network_policies:
     let curl_under_python = [CURL.into(), "/usr/bin/python3.13".into()];
     let curl = [CURL.into()];
 
+    // A caller matches if it or one of its ancestors is listed. Both `z` and `b` match, and the
+    // entry with the smallest key is reported, whatever its `name`.
     assert_eq!(
         connect("/", Caller::Programs(&curl_under_python)),
         Ok(RuleSource::named("b").at_line(4))
     );
     assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "/"), OK);
+    // Port 80 is only in `b`, and this program is only in `z`.
     assert_eq!(
         verdict_for(&policy, "/opt/x/bin/y", "GET", "http://a.test"),
         Deny(BinaryNotListed)
     );
     assert_eq!(reason("/", Caller::Programs(&curl)), BinaryNotListed);
+    // An entry without `binaries` matches no program.
     assert_eq!(
         reason("https://b.test", Caller::Programs(&curl)),
         BinaryNotListed
@@ -61,6 +65,7 @@ network_policies:
     assert_eq!(reason("/", Caller::Unknown), CallerUnknown);
     assert_eq!(reason("https://a.test:1", Caller::Unchecked), PortNotListed);
     assert_eq!(reason("https://d.test", Caller::Unchecked), HostNotListed);
+    // `/**` matches even a caller that could not be identified, and `Unchecked` skips `binaries`.
     assert!(
         connect("https://c.test", Caller::Unknown).is_ok()
             && connect("https://b.test", Caller::Unchecked).is_ok()
@@ -82,6 +87,9 @@ fn a_grant_gives_the_connection_mode_and_the_allowed_addresses() {
         "port: 8443, allowed_ips: [10.1.2.3/16, '::ffff:192.0.2.1']",
     ]))
     .unwrap();
+    // `Tunnel` relays bytes untouched, even if the endpoint has rules. `Sniff` applies where there
+    // are no rules, and `Inspect` where there are. A host is named exactly if no wildcard matched
+    // it.
     let mode_and_exactness = |to| {
         (
             grant(&policy, to).connection_mode(),
@@ -105,6 +113,8 @@ fn a_grant_gives_the_connection_mode_and_the_allowed_addresses() {
         mode_and_exactness("https://[2001:db8::1]:8443"),
         (ConnectionMode::Sniff, false)
     );
+    // An endpoint without `host` matches every host. Its ranges lose their host bits, and an
+    // IPv4-mapped address becomes IPv4.
     let ranges =
         ["10.1.0.0/16", "192.0.2.1/32"].map(|range| range.parse::<ipnet::IpNet>().unwrap());
     assert_eq!(
@@ -115,6 +125,8 @@ fn a_grant_gives_the_connection_mode_and_the_allowed_addresses() {
 
 #[test]
 fn invalid_allowed_ips_deny_every_connection() {
+    // The first is malformed. The others include loopback, link-local or unspecified addresses,
+    // which no policy can allow.
     for entry in [
         "10.0.0",
         "127.0.0.1",
@@ -155,6 +167,7 @@ fn each_access_preset_allows_its_methods() {
         allowed("full"),
         "GET HEAD OPTIONS POST PUT PATCH DELETE PURGE"
     );
+    // A misspelt preset loads with a warning, and allows nothing.
     assert_eq!(allowed("readonly"), "");
 }
 
@@ -184,9 +197,12 @@ fn every_value_must_satisfy_an_allow_and_one_is_enough_for_a_deny() {
     assert_verdicts(
         &policy,
         &[
+            // The query is decoded first, so `+` is a space and `%71` is `q`.
             ("GET", "/s?q=a+1&%71=b&other=x", OK),
             ("GET", "/s?q=b&q=c", Deny(NoRule)),
+            // In a query value, an allow rule's `*` stops at a dot, and a deny rule's does not.
             ("GET", "/s?q=a+1.2", Deny(NoRule)),
+            // Names are case-sensitive, and an allow rule needs its parameter to be present.
             ("GET", "/s?Q=b", Deny(NoRule)),
             ("GET", "/s?q=b&force=n&force=y.es", Deny(DenyRule)),
             (
@@ -207,8 +223,11 @@ fn a_deny_rule_matches_whatever_it_leaves_out() {
         &policy,
         &[
             ("DELETE", "/x", Deny(DenyRule)),
+            // In a deny rule, `/admin/**` matches `/admin` too, and `*` crosses slashes.
             ("PUT", "/admin", Deny(DenyRule)),
             ("GET", "/r/a/b/keys", Deny(DenyRule)),
+            // Some servers read this path as `/admin/y`, and one such reading is enough for a
+            // denial.
             ("GET", "/x/../%61dmin;v=1//y", Deny(DenyRule)),
             ("GET", "/administer", OK),
         ],
@@ -217,6 +236,7 @@ fn a_deny_rule_matches_whatever_it_leaves_out() {
 
 #[test]
 fn a_malformed_pattern_fails_closed() {
+    // A malformed pattern matches nothing in an allow rule, and everything in a deny rule.
     assert_eq!(
         verdict(
             &rest_policy("rules: [{ allow: { method: GET, path: '/[a' } }]"),
@@ -237,6 +257,8 @@ fn a_malformed_pattern_fails_closed() {
 
 #[test]
 fn dot_segments_are_resolved_only_where_a_path_rule_applies() {
+    // This target has an encoded slash, a dot segment and a malformed query. Each part is checked
+    // only if some rule matches on it, and a preset looks only at the method.
     let unusual_target = "/@a%2fb//c/./%7e;x?k=%zz";
     for policy in [
         rest_policy("access: read-only"),
@@ -264,6 +286,7 @@ fn dot_segments_are_resolved_only_where_a_path_rule_applies() {
     let policy = rest_policy(&format!(
         "{rules}, allow_encoded_slash: true, deny_rules: [{{ path: /s/key }}]"
     ));
+    // Only the `.` segment is removed, and the rest is forwarded as it was written.
     assert_eq!(
         decide(&policy, "GET", unusual_target)
             .rewritten_target
@@ -271,6 +294,7 @@ fn dot_segments_are_resolved_only_where_a_path_rule_applies() {
             .as_str(),
         "/@a%2fb//c/%7e;x?k=%zz"
     );
+    // Deny rules also see the path with `%2F` decoded and its slashes merged.
     assert_verdicts(
         &policy,
         &[
@@ -282,6 +306,9 @@ fn dot_segments_are_resolved_only_where_a_path_rule_applies() {
 
 #[test]
 fn a_path_is_forwarded_unchanged_if_every_reading_is_allowed() {
+    // A reading is a path that some server may take the request's path for, by decoding escapes,
+    // dropping `;` parameters, merging slashes, taking `\` for `/`, or resolving `..`. Allow rules
+    // must cover every reading, including the path as written, and a deny rule needs to match one.
     let policy = rest_policy(
         "rules: [{ allow: { method: '*', path: '/files/**' } }, \
          { allow: { method: GET, path: '/repos/*/issues' } }, \
@@ -305,9 +332,12 @@ fn a_path_is_forwarded_unchanged_if_every_reading_is_allowed() {
     assert_verdicts(
         &policy,
         &[
+            // These three would be allowed once normalized, but not as they are written.
             ("GET", "/c%2Bd", Deny(NoRule)),
             ("GET", "/%66iles/x", Deny(NoRule)),
             ("GET", "//files/x", Deny(NoRule)),
+            // Each of these has a reading outside the rules, such as `/admin`, `/repos/a` or
+            // `/repos/a/b/issues`.
             ("GET", "/files/..;/admin", Deny(NoRule)),
             ("GET", "/files/%2e%2e/admin", Deny(NoRule)),
             ("GET", "/admin/%2e%2e/files/x", Deny(NoRule)),
@@ -327,6 +357,8 @@ fn a_path_whose_readings_select_different_endpoints_is_denied() {
     let broad = "host: a.test, port: 443, protocol: rest, allow_encoded_slash: true, access: full";
     let specific =
         "host: a.test, port: 443, path: /mcp, protocol: mcp, rules: [{ allow: { method: ping } }]";
+    // As written, the first four paths select the REST endpoint. A server may read each as `/mcp`,
+    // which would bypass the rules on calls.
     let ambiguous = Deny(InvalidTarget(TargetError::AmbiguousEndpoint));
     assert_verdicts(
         &parse(&policy_with_endpoints(&[broad, specific])).unwrap(),
@@ -368,6 +400,7 @@ fn audit_mode_lets_violations_through_and_names_them() {
             ("GET", "/", OK),
             ("POST", "/", Audit(NoRule)),
             ("GET", "/no", Audit(DenyRule)),
+            // An invalid path is denied in audit mode too.
             ("GET", "/../x", Deny(InvalidTarget(TargetError::AboveRoot))),
         ],
     );
@@ -383,6 +416,8 @@ fn allows_add_up_any_deny_wins_and_a_sibling_without_rules_grants_nothing() {
          deny_rules: [{ path: /no }]",
     ]))
     .unwrap();
+    // The endpoints start on lines 6, 7 and 8, and the rules of the third are on lines 9 and 10. If
+    // no rule matches, the decision names the endpoint that handled the request.
     for (method, path, expected, line) in [
         ("GET", "/", OK, 7),
         ("PUT", "/p", OK, 9),
@@ -409,11 +444,16 @@ fn the_most_specific_path_picks_the_enforcement() {
         &[
             ("POST", "/v1/x", Audit(NoRule)),
             ("POST", "/v1/pay/1", OK),
+            // The `*` of an endpoint's `path` crosses slashes when it selects the endpoint, but not
+            // when it scopes the allow rules. So `specific` enforces here, and allows nothing.
             ("POST", "/v1/pay/1/2", Deny(NoRule)),
+            // An endpoint's `/v1/**` selects `/v1` too, but its allow rules apply only below that.
             ("GET", "/v1", Audit(NoRule)),
             ("GET", "/v2", Deny(NoEndpointPath)),
         ],
     );
+    // A path that selects no endpoint is denied, as above, unless there is only one endpoint. That
+    // one's enforcement then applies.
     assert_eq!(
         verdict(
             &parse(&policy_with_endpoints(&[broad])).unwrap(),
@@ -445,6 +485,7 @@ fn the_allow_flag_opens_a_host_to_every_program_and_method() {
         &policy,
         &[
             ("DELETE", "/a%2Fb", OK),
+            // A flag without a port opens 443 and 80.
             ("GET", "http://a.test", OK),
             ("GET", "https://a.test:8443", Deny(PortNotListed)),
             ("GET", "https://x.b.test:8443", OK),
@@ -464,6 +505,8 @@ fn the_allow_flag_opens_a_host_to_every_program_and_method() {
     );
     assert_eq!(grant.source(), &RuleSource::named("--allow"));
     assert!(policy.lists_host(&Host::parse("y.b.test").unwrap()));
+    // A flag takes no URL or path, no port 0, no pattern of fewer than three labels, and no IPv6
+    // address without brackets.
     for flag in [
         "https://a.test",
         "a.test/x",
@@ -497,6 +540,7 @@ fn deny_rules_override_the_allow_flag_for_every_program() {
             );
         }
     }
+    // The flag is named as the source only where the policy's own rules do not allow the request.
     assert_eq!(&*decide(&policy, "GET", "/").source.entry, "e");
     assert_eq!(&*decide(&policy, "POST", "/").source.entry, "--allow");
 }

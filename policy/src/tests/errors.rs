@@ -77,6 +77,7 @@ fn errors_in_top_level_sections() {
             "must be absolute",
         ),
         ("filesystem_policy: { read_only: [/a/../b] }", "`..`"),
+        // This path is `/` once it is normalized.
         (
             "filesystem_policy: { read_write: [//.] }",
             "may not be writable",
@@ -92,6 +93,7 @@ fn errors_in_top_level_sections() {
             "limits: { egress.conections: 4 }",
             "did you mean `egress.connections`?",
         ),
+        // A policy may only lower a limit, and this one is 2048 by default.
         (
             "limits: { egress.connections: 4096 }",
             "4096 is above the 2048",
@@ -190,6 +192,7 @@ fn errors_in_an_endpoint() {
             "graphql_persisted_queries: { h: { operation_type: '*' } }",
             "not a value of `operation_type`",
         ),
+        // Without strict names, nothing bounds what the pattern `a*` could match.
         (
             "protocol: mcp, mcp: { strict_tool_names: false }, \
              rules: [{ allow: { method: tools/call, tool: a* } }]",
@@ -260,6 +263,7 @@ fn errors_in_rules() {
             &["method: tools/call, tool: a, arguments: { a..b: c }"],
             "dotted path",
         ),
+        // `tools/*` would allow every tool, which makes the rule on one tool meaningless.
         ("mcp", &[tool, "method: tools/*"], "other rules name tools"),
         ("graphql", &["fields: [a]"], "needs `operation_type`"),
         (
@@ -334,12 +338,15 @@ fn endpoints_that_overlap_must_agree() {
             "`allowed_ips`",
         ),
         (rest, "protocol: graphql, access: full", "`protocol`"),
+        // An endpoint that sets `tls` takes part in the comparison even without a protocol.
         (rest, "tls: terminate", "`protocol`"),
         (
             rest,
             &format!("{rest}, enforcement: audit"),
             "`enforcement`",
         ),
+        // These paths are equally specific, with as many characters other than `*`, and both match
+        // `/a/b`.
         (
             &format!("{rest}, path: /a/*"),
             &format!("{rest}, path: /*/b, enforcement: audit"),
@@ -391,6 +398,7 @@ fn endpoints_that_overlap_must_agree() {
                 &format!("on line 6, but differs from it in {setting}"),
             );
         }
+        // These differ from `exact` in the port or the host. `**` needs at least one label.
         for disjoint in [
             "host: x.a.test, port: 2",
             "host: 'y*.a.test', port: 1",
@@ -403,10 +411,12 @@ fn endpoints_that_overlap_must_agree() {
             .unwrap();
         }
     }
+    // An endpoint without a host overlaps every host on its port.
     assert_load_error(
         &policy_with_endpoints(&[exact, "port: 1, allowed_ips: [10.1.1.1]"]),
         "`allowed_ips`",
     );
+    // Request settings are compared only where two paths overlap and are equally specific.
     for (first, second) in [
         ("/a/**", "/b/**"),
         ("/a/**", "/a/b/**"),
@@ -478,6 +488,8 @@ fn what_can_never_apply_loads_with_a_warning_on_its_line() {
             "no `{cause}` in:\n{warnings}"
         );
     }
+    // These get no warning. `access: full` restricts nothing, so it loses nothing without a
+    // protocol.
     for fields in [
         "protocol: rest, access: full",
         "access: full",
@@ -529,6 +541,7 @@ fn errors_in_middleware() {
             entry(&format!("{other}, on_error: open")),
             "not a value of `on_error`",
         ),
+        // Both entries have the default `order` of 0.
         (
             entry(other) + &format!("  n: {{ {other} }}"),
             "the same `order`",
@@ -540,6 +553,8 @@ fn errors_in_middleware() {
     ] {
         assert_load_error(&text, cause);
     }
+    // A middleware cannot see the `tls: skip` endpoint at a.test. That is accepted if it excludes
+    // the host, or fails open.
     parse(&entry(
         "middleware: x, endpoints: { include: ['**'], exclude: [a.test] }",
     ))

@@ -65,6 +65,8 @@ fn equivalent_encodings_and_spellings_load_the_same() {
         let policy = Policy::parse("p.yaml", &bytes, &Settings::default())
             .map_err(|errors| render(&errors))
             .unwrap();
+        // The `%2F` passes only if `allow_encoded_slash` was read as true, and the rule is on line
+        // 14 of every variant.
         let Decision {
             verdict: allowed,
             source,
@@ -152,6 +154,8 @@ fn baseline_paths_come_with_a_network_entry() {
     assert!(!offline.filesystem().unwrap().include_workdir);
 
     let online = parse(&format!("{POLICY}{section}")).unwrap();
+    // A policy with a network entry gains the baseline paths that programs need to use the network.
+    // `/tmp` and `/etc` are baseline paths too, but a path that the file lists keeps its access.
     let read_only = [
         "/tmp",
         "/usr",
@@ -168,6 +172,7 @@ fn baseline_paths_come_with_a_network_entry() {
         online.filesystem().unwrap().read_write,
         ["/etc", "/work"].map(PathBuf::from)
     );
+    // Without the section, there is nothing to add the baseline to.
     assert_eq!(parse(POLICY).unwrap().filesystem(), None);
 }
 
@@ -175,6 +180,7 @@ fn baseline_paths_come_with_a_network_entry() {
 fn process_and_limits_are_read() {
     let text = "version: 1\nprocess: { run_as_user: 1500, run_as_group: sandbox }\nlimits: { egress.connections: 8 }";
     let policy = parse(text).unwrap();
+    // Only a numeric id is reported, so the name `sandbox` gives `None`.
     assert_eq!(policy.run_as(), (Some(1500), None));
     assert_eq!(policy.settings().get(egress::CONNECTIONS), 8);
     assert_eq!(policy.settings().layer(egress::CONNECTIONS), Layer::Policy);
@@ -196,6 +202,7 @@ network_middlewares:
         (&*early.key, early.line, early.fail_open, late.fail_open),
         ("early", 4, false, true)
     );
+    // As in YAML 1.2, `~` is null and `no` is a string.
     assert_eq!(
         json!(early.config),
         json!({ "n": 1.5, "s": "2", "l": [true, null, "no"] })

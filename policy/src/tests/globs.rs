@@ -28,6 +28,7 @@ fn wildcards_in_allow_paths_stop_at_a_slash() {
             ("/a/*", &["/a/", "/a/b"], &["/a", "/a/b/c", "/A/b"]),
             ("/a/**", &["/a/", "/a/b/c"], &["/a", "/ab"]),
             ("/a/**/x", &["/a/x", "/a/b/c/x"], &["/ax", "/a/bx"]),
+            // `**` crosses slashes only as a whole segment, and otherwise acts like `*`.
             ("/a**", &["/a", "/ab"], &["/a/b"]),
             ("**", &["/", "/a/b"], &[]),
             ("/**", &["/", "/a/b"], &[]),
@@ -75,6 +76,7 @@ fn wildcards_in_deny_rules_cross_separators() {
 
 #[test]
 fn endpoint_paths_select_in_a_dialect_of_their_own() {
+    // Here `*` crosses slashes, and braces are literal text.
     assert_matches_table(
         Dialect::Selector,
         &[
@@ -82,6 +84,7 @@ fn endpoint_paths_select_in_a_dialect_of_their_own() {
             ("/{a,b}", &["/{a,b}"], &["/a"]),
         ],
     );
+    // An endpoint's `path` of the form `/a/**` is compiled as this subtree.
     let tree = Glob::subtree("/a");
     assert!(tree.matches("/a") && tree.matches("/a/b/c") && !tree.matches("/ab"));
 }
@@ -130,12 +133,14 @@ fn middleware_selectors_take_a_double_star_anywhere() {
             .unwrap()
             .matches(&Host::parse(host).unwrap())
     };
+    // `**` stands for one or more labels, and `*` for exactly one.
     assert!(matches("**", "a") && matches("*.com", "a.com") && matches("a.**.com", "a.b.c.com"));
     assert!(
         matches("a?.[b-c].com", "a1.b.com")
             && !matches("a.**.com", "a.com")
             && !matches("*.com", "a.b.com")
     );
+    // A DNS name has at most 127 labels.
     let longest = vec!["a"; 127].join(".");
     assert!(matches(&longest.replace('a', "*"), &longest));
 }
@@ -185,10 +190,14 @@ fn random_patterns_agree_with_globset() {
             let text = format!("/{}", random.join(&["a", "a", "b", "/", "*"], 0, 6, ""));
             let matched = narrow.matches(&text);
             assert_eq!(matched, oracle.is_match(&text), "{pattern} on {text}");
+            // Whatever a pattern matches in an allow rule (narrow), it must match in a deny rule
+            // (wide).
             assert!(
                 !matched || wide.matches(&text),
                 "the wide {pattern} misses {text}"
             );
+            // `may_overlap` may have false positives, but must be true if one text matches both
+            // globs.
             assert!(
                 !(matched && other.matches(&text)) || narrow.may_overlap(&other),
                 "{pattern} overlaps on {text}"

@@ -30,6 +30,8 @@ fn the_host_index_finds_what_a_scan_finds() {
         let mut patterns = Vec::new();
         for _ in 0..25 {
             let pattern = HostPattern::parse_endpoint(&random_host_pattern(&mut random)).unwrap();
+            // `insert` returns the pattern's id, which is the next position unless it is a
+            // duplicate.
             if index.insert(&pattern) == patterns.len() {
                 patterns.push(pattern);
             }
@@ -59,6 +61,7 @@ fn the_host_index_finds_what_a_scan_finds() {
                 scan(&|pattern| pattern.matches(&host)),
                 "seed {seed}: {host}"
             );
+            // Patterns that match the same host must be reported as overlapping.
             assert!(
                 found
                     .windows(2)
@@ -120,6 +123,8 @@ fn linear_verdict(
             return Verdict::Deny(reason);
         }
     }
+    // Deny rules match in the wide dialect, where `*` crosses slashes, and allow rules in the
+    // narrow.
     let matches = |rule: &ModelRule, dialect| {
         (rule.method == "*" || rule.method == method)
             && Glob::new(&rule.path, dialect).unwrap().matches(path)

@@ -80,6 +80,7 @@ fn every_ref_must_be_listed_and_a_deletion_needs_its_own_list() {
         push(&deleting, PUSH_PATH, &["refs/heads/tmp/a"]),
         Deny(RefNotListed)
     );
+    // Without a `git` section, a push may change any ref.
     assert_eq!(
         push(
             &rest_policy("access: full"),
@@ -105,6 +106,7 @@ fn every_spelling_of_the_push_path_is_evaluated() {
             "{path}"
         );
     }
+    // This path is a fetch, whose body is not checked for refs.
     assert_eq!(
         push(&policy, "/r/git-upload-pack", &["refs/heads/main"]),
         Allow
@@ -113,6 +115,8 @@ fn every_spelling_of_the_push_path_is_evaluated() {
 
 #[test]
 fn the_ref_list_applies_whatever_else_allows_the_request() {
+    // A push must satisfy every `git` section that covers its path, so neither the wider endpoint
+    // nor `--allow` opens `main` in `r.git`.
     let common = "host: a.test, port: 443, protocol: rest, enforcement: enforce";
     let wider = format!("{common}, access: full, git: {{ push: ['**'] }}");
     let mut policy = parse(&policy_with_endpoints(&[
@@ -130,6 +134,7 @@ fn the_ref_list_applies_whatever_else_allows_the_request() {
         Allow
     );
 
+    // This entry is for git alone. Only the flag allows curl's push, and the list still applies.
     let mut for_git = parse(
         &policy_with_endpoints(&[&format!("{common}, {AGENT_BRANCHES_ONLY}")])
             .replace("/**\"", "/usr/bin/git\""),

@@ -49,6 +49,8 @@ fn subscribe(document: &str) -> String {
 
 #[test]
 fn text_is_evaluated_with_the_path_and_query_of_the_upgrade() {
+    // A text message is evaluated as a request with the method `WEBSOCKET_TEXT`. On a WebSocket
+    // endpoint, `read-only` allows only the GET of the upgrade.
     for (access, expected) in [
         ("read-only", Deny(NoRule)),
         ("read-write", Allow),
@@ -67,10 +69,12 @@ fn text_is_evaluated_with_the_path_and_query_of_the_upgrade() {
     for (to, expected) in [
         ("/chat/x?room=a", Allow),
         ("/chat/x?room=b", Deny(NoRule)),
+        // A server may read this path as `/chat/admin`.
         ("/chat/x/../%61dmin?room=a", Deny(DenyRule)),
     ] {
         assert_eq!(text_verdict(&policy, to, "hi"), expected, "{to}");
     }
+    // Without operation rules, binary messages are allowed, which `None` stands for.
     assert!(
         policy.warnings().is_empty()
             && message_rules(&policy, "/")
@@ -83,6 +87,7 @@ fn text_is_evaluated_with_the_path_and_query_of_the_upgrade() {
     ))
     .unwrap();
     assert_eq!(text_verdict(&audited, "/", "hi"), Audit(NoRule));
+    // A REST endpoint has no rules on messages.
     assert!(message_rules(&rest_policy("access: read-only"), "/").is_none());
 }
 
@@ -94,11 +99,13 @@ fn operation_rules_apply_to_each_graphql_message() {
     ));
     for (message, expected) in [
         (subscribe("subscription { onPush }"), Allow),
+        // `start` is the older protocol's name for `subscribe`.
         (
             subscribe("subscription { onPush }").replace("subscribe", "start"),
             Allow,
         ),
         (subscribe("mutation { onPush }"), Deny(NoOperationRule)),
+        // `onPush` is only an alias here, and the field is `onSecret`.
         (
             subscribe("subscription { onPush: onSecret }"),
             Deny(DenyRule),
@@ -110,6 +117,7 @@ fn operation_rules_apply_to_each_graphql_message() {
     ] {
         assert_eq!(text_verdict(&policy, "/", &message), expected, "{message}");
     }
+    // These messages only manage the session, and run no operation.
     for kind in [
         "connection_init",
         "connection_terminate",
@@ -123,6 +131,8 @@ fn operation_rules_apply_to_each_graphql_message() {
             Allow
         );
     }
+    // A message must be an object with one unambiguous `type` that clients send, which `next` is
+    // not. A `subscribe` also needs a string as its id, and an object as its payload.
     for unreadable in [
         "hi",
         "[]",
@@ -140,6 +150,7 @@ fn operation_rules_apply_to_each_graphql_message() {
         );
     }
     assert!(policy.warnings().is_empty());
+    // Many GraphQL servers read a binary message as text, which would bypass the operation rules.
     let (binary_verdict, _) = message_rules(&policy, "/")
         .unwrap()
         .evaluate_binary()
@@ -155,6 +166,8 @@ fn text_rules_and_operation_rules_both_apply() {
     let ping = r#"{"type":"ping"}"#.to_owned();
     let queries = format!("rules: [{ALLOW_UPGRADE}, {{ allow: {{ operation_type: query }} }}]");
     for (fields, expected) in [
+        // With only deny rules on operations, the rules on text decide what is allowed.
+        // `read-write` allows text, and `read-only` does not.
         (
             format!("access: read-write, {no_mutations}"),
             [Allow, Deny(DenyRule), Allow],
@@ -163,10 +176,12 @@ fn text_rules_and_operation_rules_both_apply() {
             format!("access: read-only, {no_mutations}"),
             [Deny(NoRule), Deny(DenyRule), Deny(NoRule)],
         ),
+        // A deny rule on text wins over any operation rule.
         (
             format!("{queries}, deny_rules: [{{ method: WEBSOCKET_TEXT }}]"),
             [Deny(DenyRule); 3],
         ),
+        // The method `*` allows text, but each operation still needs one of the operation rules.
         (
             queries.replace("GET", "'*'"),
             [Allow, Deny(NoOperationRule), Allow],
@@ -195,6 +210,7 @@ fn text_rules_and_operation_rules_both_apply() {
 
 #[test]
 fn the_allow_flag_allows_every_message_that_no_deny_rule_matches() {
+    // The messages always come from curl, so the endpoint is either its own or another program's.
     for program in [CURL, "/bin/other"] {
         let with_allow_flag = |denied: &str| {
             let fields = format!(

@@ -24,6 +24,8 @@ fn parse(body: &[u8]) -> Result<Vec<(&str, bool)>, ContentError> {
 
 #[test]
 fn commands_are_parsed_as_git_writes_them() {
+    // A command is the old object id, the new one and the ref, where zeros mean that the ref does
+    // not exist. Capabilities follow a NUL, and a `shallow` line is not a command.
     let shallow = format!("shallow {OBJECT_ID}\n");
     let create = format!("{ZERO_ID} {OBJECT_ID} refs/heads/é\0 report-status");
     let delete = format!("{OBJECT_ID} {ZERO_ID} refs/tags/v\n");
@@ -38,11 +40,14 @@ fn commands_are_parsed_as_git_writes_them() {
         parse(&body(&[&sha256_update], "")),
         Ok(vec![("refs/a", false)])
     );
+    // git probes a server with a push that has no commands.
     assert_eq!(parse(b"0000"), Ok(vec![]));
 }
 
 #[test]
 fn ambiguous_commands_are_rejected() {
+    // `git check-ref-format` rejects these names, and a lenient server could read one as another
+    // ref.
     for name in [
         "refs/a/../b",
         "refs//a",
@@ -90,6 +95,8 @@ fn a_rejection_is_framed_as_the_client_asked() {
         let pieces = push.rejection_report(|_| "no".into())?;
         String::from_utf8(pieces.flatten().collect()).ok()
     };
+    // Each packet starts with its length in four hex digits, and `ng` marks a ref that was not
+    // updated.
     assert_eq!(
         report("report-status").unwrap(),
         "000eunpack ok\n0011ng refs/a no\n0000"
@@ -100,5 +107,6 @@ fn a_rejection_is_framed_as_the_client_asked() {
         report(" side-band-64k report-status-v2").unwrap(),
         "0013\x01000eunpack ok\n0016\x010011ng refs/a no\n0009\x0100000000"
     );
+    // A client that did not ask for a status report gets none.
     assert_eq!(report("side-band-64k"), None);
 }

@@ -23,6 +23,8 @@ const NO_TAKEOVER_OFFER: &str = "permessage-deflate; client_no_context_takeover"
 
 #[test]
 fn only_inspectable_extension_offers_are_forwarded() {
+    // The relay can decode only permessage-deflate with the parameters of RFC 7692. Every other
+    // offer is removed, including the `x-first` that each request starts with.
     let windows = "permessage-deflate;server_max_window_bits=9 ;client_max_window_bits=\"10\"";
     for (offered, sent) in [
         (DEFAULT_OFFER, Some(DEFAULT_OFFER)),
@@ -48,6 +50,7 @@ fn only_inspectable_extension_offers_are_forwarded() {
             "{offered}"
         );
     }
+    // A request needs exactly one key of 16 bytes, and version 13.
     for bad in [
         &[VERSION][..],
         &[NONCE, ("Version", "8")],
@@ -92,6 +95,7 @@ fn the_101_must_answer_what_was_offered() {
         (&[], Err(AcceptKey)),
         (&[("Accept", "dGhlIHNhbXBsZSBub25jZQ==")], Err(AcceptKey)),
         (&[ACCEPT, ("Protocol", "c")], Err(Subprotocol)),
+        // The server must select one of the subprotocols, and not repeat the list.
         (&[ACCEPT, ("Protocol", "a, b")], Err(Subprotocol)),
         (
             &[ACCEPT, ("Extensions", "permessage-deflate; x-unknown")],
@@ -108,6 +112,7 @@ fn the_101_must_answer_what_was_offered() {
     ] {
         assert_eq!(check(NO_TAKEOVER_OFFER, response), expected, "{response:?}");
     }
+    // The relay removed the only offer, so the server may not accept any extension.
     assert_eq!(
         check("x-other", &[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)]),
         Err(Extension)
@@ -116,6 +121,8 @@ fn the_101_must_answer_what_was_offered() {
 
 #[test]
 fn a_client_is_always_asked_to_compress_each_message_alone() {
+    // `client_no_context_takeover` is added to a response that lacks it, so that the relay need not
+    // keep a compression window between messages.
     let small_window = "permessage-deflate; client_max_window_bits=12";
     for (agreed, forwarded) in [
         (NO_TAKEOVER_OFFER, NO_TAKEOVER_OFFER),

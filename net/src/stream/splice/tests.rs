@@ -38,6 +38,8 @@ async fn a_transfer_larger_than_its_pipe_arrives_whole() {
     });
 
     let splices = Cell::new(0);
+    // `splice` returns when the source goes idle, and does nothing while either side has buffered
+    // bytes. This loop therefore copies whatever an ordinary read returns, and splices again.
     while source.reader.fill().await.unwrap() {
         sink.writer.write(source.reader.bytes(), &[]).await.unwrap();
         sink.writer.flush().await.unwrap();
@@ -73,6 +75,8 @@ async fn what_follows_a_bulk_transfer_is_not_kept_waiting_for_more() {
         sink.writer.splice(&mut source.reader, || ()).await.unwrap();
     }
     peers.join().unwrap();
+    // Past the threshold, a splice waits for large reads. A hit shows that such a wait timed out,
+    // which is what lets the last bytes through.
     assert!(limits.reading(PIPE_GATHER).hits > 0);
 }
 
@@ -108,6 +112,7 @@ async fn a_reset_of_the_source_is_left_for_its_reader() {
     rustix::net::sockopt::set_socket_linger(&sender, Some(std::time::Duration::ZERO)).unwrap();
     drop(sender);
 
+    // An error from `splice` concerns only the sink.
     assert_eq!(sink.writer.splice(&mut source.reader, || ()).await, Ok(()));
     assert_eq!(
         source.reader.fill().await,

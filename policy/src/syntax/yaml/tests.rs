@@ -19,8 +19,11 @@ fn an_extent_ends_at_the_last_word_or_bracket() {
         .map(|(_, value)| value)
         .collect();
 
+    // An alias covers only its own text, and an omitted value covers nothing. The map under `d`
+    // therefore ends at the key `f`.
     let written: Vec<_> = values.iter().map(|value| &text[value.extent()]).collect();
     assert_eq!(written, ["[1, 2 ]", "*x", "", "e: é  # two\n  f"]);
+    // A node is shared if it has an anchor, as the first does, or is an alias, as the second is.
     let shared: Vec<_> = values.iter().map(|value| value.is_shared()).collect();
     assert_eq!(shared, [true, true, false, false]);
 }
