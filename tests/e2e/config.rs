@@ -30,6 +30,7 @@ fn limits_under(bytes: impl AsRef<[u8]>) -> Result<String, String> {
 fn other_spellings_read_the_same() {
     let expected = limits_under(PLAIN);
     assert_ne!(expected, limits_under(""));
+    // This is UTF-16 with a byte order mark, as Windows PowerShell writes a file.
     let utf16: Vec<u8> = format!("\u{feff}{PLAIN}")
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
@@ -72,6 +73,7 @@ fn an_error_is_reported_with_its_line() {
             "[network.hosts]\n'a.test' = '127.0.0.1:80'",
             "without a port",
         ),
+        // A link-local address is always blocked, so no name may be pinned to one.
         (
             "[network.hosts]\n'a.test' = '169.254.0.1'",
             "always blocked",

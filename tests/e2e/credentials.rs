@@ -125,8 +125,10 @@ fn a_secret_that_is_missing_or_would_leak_stops_start_up() {
         &[],
         "`false`: it ended with",
     );
+    // A source is a table, so the secret itself is an error on line 4, quoted or not.
     project.assert_startup_fails(&source(&format!("'{SECRET}'")), &[], "config.toml:4:");
     project.assert_startup_fails(&source(SECRET), &[], "config.toml:4:");
+    // `COPY` has the same value as the provider's secret.
     project.assert_startup_fails(PROVIDER, &["--env", "COPY"], "--env COPY would hand");
     let RunOutput { status, printed } = project.weir(
         "run --provider github -- echo",
@@ -141,6 +143,7 @@ fn a_secret_that_is_missing_or_would_leak_stops_start_up() {
 #[test]
 fn a_secrets_file_is_hidden_and_a_commands_script_is_read_only() {
     let project = Project::new();
+    // A byte order mark and a line ending are not part of the secret.
     project.write("../token", &format!("\u{feff}{SECRET}\r\n"));
     project.write("get.sh", "echo \"$COPY\"");
     let route = "[[inference.route]]\nname = 'r'\nendpoint = 'https://m.test'\nmodel = 'm'\n\
@@ -153,6 +156,7 @@ fn a_secrets_file_is_hidden_and_a_commands_script_is_read_only() {
     let RunOutput { status, printed } =
         project.weir("run --config config.toml -- sh -c", &[script]);
     assert_eq!(status, 0, "{printed}");
+    // So the file's secret equals `COPY`, which weir must recognize.
     let config = format!("{PROVIDER}credentials.token.file = '../token'");
     project.assert_startup_fails(&config, &["--env", "COPY"], "--env COPY would hand");
 }
@@ -164,6 +168,8 @@ fn a_secret_file_that_the_sandbox_could_later_read_is_rejected() {
     project.write("login", &format!("u:{SECRET}"));
     let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\n\
          upstream_proxy_auth_allow_insecure = true\n";
+    // These files are in the project, which is writable. weir could not keep one hidden there once
+    // it is replaced or, like `not-yet`, created.
     for (config, file) in [
         (
             format!("{PROVIDER}credentials.token.file = 'token'"),
@@ -245,6 +251,7 @@ fn no_error_quotes_a_secret_that_was_written_into_a_file() {
     ] {
         project.assert_startup_fails(&config, &[], "config.toml:");
     }
+    // `env` takes a variable's name, and the hyphen shows that this is not one.
     project.assert_startup_fails(
         &format!("{PROVIDER}credentials.token.env = '{SECRET}'"),
         &[],
@@ -331,6 +338,7 @@ fn a_bad_proxy_setting_stops_start_up_and_shows_no_password() {
         &[],
         "needs `upstream_proxy`",
     );
+    // A login would cross an http:// proxy connection in cleartext, so it needs an opt-in.
     project.assert_startup_fails(&login, &[], "upstream_proxy_auth_allow_insecure");
     project.assert_startup_fails(&accepted, &[], "login: No such file");
     project.write("../login", SECRET);
@@ -385,6 +393,8 @@ fn only_an_operator_file_resolves_a_credential_binding() {
         "policy.yaml",
         &format!("version: 1\nnetwork_policies:\n  a: {entry}"),
     );
+    // Without an operator file, the provider `work` may yet exist, so it is only a warning. With
+    // one that lacks the provider, it is an error.
     let RunOutput { status, printed } = project.weir("policy check policy.yaml", &[]);
     assert!(
         status == 0 && printed.contains("policy.yaml:3: warning"),
@@ -398,6 +408,7 @@ fn only_an_operator_file_resolves_a_credential_binding() {
     );
     project.assert_startup_fails("", &["--policy", "policy.yaml"], "it is not attached");
 
+    // A check reads no secret, so the variable need not be set.
     project.write(
         "own.yaml",
         "{ id: own, display_name: Own, credentials: [{ name: key, env_vars: [UNSET] }] }",

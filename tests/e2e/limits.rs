@@ -82,6 +82,8 @@ fn json_shows_each_layer_and_what_it_does_to_memory() {
     };
     let operator = limits(&[]);
     let both = limits(&["--policy", "policy.yaml"]);
+    // Each row has the kind, scope, default, ceiling, effective value, and the layer that set it.
+    // Times are in milliseconds.
     for (id, expected) in [
         (
             "egress.connections",
@@ -118,6 +120,7 @@ fn json_shows_each_layer_and_what_it_does_to_memory() {
         assert!(row["terminal"].is_string());
     }
     let memory = |document: &Value| document["worst_case_memory_bytes"].as_u64().unwrap();
+    // The policy allows 32 fewer connections, and each has two sides of 64 KiB.
     assert_eq!(memory(&operator) - memory(&both), 32 * 128 * 1024);
 }
 
@@ -166,6 +169,7 @@ fn the_snippets_in_an_explanation_load() {
                 "{changed}"
             );
         }
+        // The flags are the id, and two words for each snippet. A policy may not set `audit.files`.
         assert_eq!(
             flags.len(),
             if id == "audit.files" { 3 } else { 5 },

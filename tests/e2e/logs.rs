@@ -59,6 +59,8 @@ fn filters_apply_across_rotated_files() {
     .unwrap();
     // U+009B starts a control sequence on a terminal, so even `--json` must escape it.
     fs::write(&log, event("xa.test", "Denied", "/tmp/\u{9b}2Jcurl")).unwrap();
+    // The file with the highest number is the oldest. `--host` ignores case and includes
+    // subdomains, `--binary` matches a whole file name, and `-n` counts after the filters.
     for (flags, expected) in [
         (&[][..], &["a.test", "x.a.test", "xa.test"][..]),
         (&["--denied"], &["a.test", "xa.test"]),
@@ -102,6 +104,7 @@ fn follow_continues_through_partial_lines_and_rotation_by_rename() {
         .unwrap()
         .write_all(second_half.as_bytes())
         .unwrap();
+    // The log rotates twice, so the file that weir has open becomes `log.2`.
     fs::rename(&log, scratch.path().join("log.2")).unwrap();
     fs::write(scratch.path().join("log.1"), allowed_event("c")).unwrap();
     fs::write(&log, allowed_event("d")).unwrap();
@@ -118,6 +121,7 @@ fn follow_continues_through_rotation_by_copy_and_truncate() {
     // sandbox's forgery.
     fs::create_dir(scratch.path().join("log.d")).unwrap();
     fs::write(scratch.path().join("log.1"), allowed_event("forged")).unwrap();
+    // `log.changes` keeps the records of changes from deleted files, so it is read first.
     fs::write(
         scratch.path().join("log.d/log.changes"),
         allowed_event("saved"),
@@ -134,6 +138,7 @@ fn follow_continues_through_rotation_by_copy_and_truncate() {
         .map(|line| host(&line.unwrap()));
     assert_eq!(printed.by_ref().take(2).collect::<Vec<_>>(), ["saved", "a"]);
 
+    // The copy repeats `a`, which must not be printed again.
     fs::write(
         scratch.path().join("log.d/log.1"),
         allowed_event("a") + &allowed_event("b"),

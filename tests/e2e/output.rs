@@ -30,6 +30,7 @@ fn piped_bytes_pass_unchanged() {
 #[test]
 fn a_log_file_keeps_its_order_and_earlier_contents() {
     for user in User::all() {
+        // Removing the `http` section keeps weir's notice about its secret out of the log.
         let script = r#"echo old >$TOP/log; umask 022; echo 3 >$TOP/input
             git config --global --remove-section http
             $WEIR run -- sh -ec 'echo 1 >/dev/stdout; echo 2 >/dev/stderr; cat /dev/stdin' \
@@ -90,16 +91,19 @@ fn a_file_size_limit_fails_weirs_write_and_still_signals_the_command() {
         ]);
         prlimit
     };
+    // weir relays a redirected standard output, so this write is its own.
     assert_fails(
         &mut limited("yes >$TOP/file"),
         EXIT_WEIR_FAILED,
         "File too large",
     );
+    // Here the command writes the file itself.
     assert_fails(
         &mut limited("sh -c 'exec yes >file'"),
         128 + Signal::XFSZ.as_raw(),
         "",
     );
+    // With this limit, weir cannot even set up the sandbox.
     assert_fails(
         user.command("prlimit")
             .args(["--fsize=1000", "sh", "-c", "exec $WEIR run -- true"]),
@@ -115,6 +119,8 @@ fn a_command_fails_if_its_output_cannot_be_written_but_not_on_a_closed_pipe() {
         "echo 'version: 1' >policy.yaml
         $WEIR run --audit-log $TOP/audit.log -- curl -so /dev/null http://denied.example.test/",
     );
+    // `policy explain` fails with 2 because its 1 means a denial, and `run` with 125 because other
+    // statuses are the command's.
     for (arguments, status) in [
         ("--help", 1),
         ("--version", 1),

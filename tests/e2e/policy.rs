@@ -142,12 +142,15 @@ fn explain_gives_the_decision_its_line_and_an_exit_status() {
     ]);
     // The exit status is 0 if the request is allowed, 1 if it is denied, and 2 for an error.
     for (arguments, status, text) in [
+        // Line 11 of the policy is its allow rule, and line 13 is its deny rule.
         (
             "GET https://api.test/public/a#top",
             0,
             "p.yaml:11, in `api`",
         ),
+        // Without `--binary`, the entry's `binaries` are not checked, and the output says so.
         ("GET https://api.test/public/a", 0, "pass --binary"),
+        // A rule for GET also allows HEAD. `..` is resolved, and the doubled slash is kept.
         (
             "--binary /opt/tool HEAD https://api.test/x/../public//a",
             0,
@@ -158,11 +161,14 @@ fn explain_gives_the_decision_its_line_and_an_exit_status() {
             1,
             "only to other programs",
         ),
+        // Further `--binary` flags name the caller's ancestors, and an entry for any of them
+        // applies.
         (
             "--binary /opt/other --binary /opt/tool GET https://api.test/public/a",
             0,
             "allow: GET",
         ),
+        // In a deny rule, `/a/**` also matches `/a` itself.
         ("GET https://api.test/public/secret", 1, "p.yaml:13"),
         (
             "GET https://api.test/public/a%2Fb",
@@ -192,6 +198,7 @@ fn explain_gives_the_decision_its_line_and_an_exit_status() {
         dir.run(&format!("explain --policy p.yaml {arguments}"))
             .assert(status, text);
     }
+    // In audit mode a request that breaks the rules is logged and still allowed.
     dir.run("explain --policy audit.yaml POST https://api.test/")
         .assert(0, "audit: POST");
     dir.run("explain --policy missing.yaml GET https://api.test/")
@@ -244,6 +251,8 @@ fn explain_evaluates_a_body_as_a_message_after_a_websocket_upgrade() {
         ),
         ("mutation", &subscribe("mutation { buildStart }")),
     ]);
+    // The example lets a client join any room, but send text only to `builds`. On `/graphql` it
+    // allows only subscriptions to `build*`, and denies `buildSecrets` under any alias.
     for (body, url, status, text) in [
         (
             "hello",
@@ -303,6 +312,8 @@ fn the_examples_have_no_warnings_and_do_what_they_say() {
                 .assert(0, "valid");
         }
     }
+    // Status 0 is an allow, and 1 a denial. `git-upload-pack` is a fetch, and `git-receive-pack` is
+    // a push.
     for (example, method, url, status) in [
         ("github-read-only", "GET", "https://api.github.com/zen", 0),
         ("github-read-only", "GET", "https://api.github.com/user", 1),
@@ -352,6 +363,8 @@ fn explain_evaluates_a_body() {
     let mcp = ("mcp-tools", "https://api.githubcopilot.com/mcp/");
     let node = ("json-rpc", "https://node.example.com/");
     let graphql = ("graphql", "https://api.github.com/graphql");
+    // The examples allow `create_issue` only in `web-*` repositories, three read-only Ethereum
+    // methods, and GraphQL queries other than `enterprise*`. `A: b` is a header with no meaning.
     for ((example, url), body, header, status, text) in [
         (
             mcp,
@@ -360,6 +373,7 @@ fn explain_evaluates_a_body() {
             0,
             "mcp-tools.yaml:24",
         ),
+        // An `Mcp-Name` header must name the same tool as the body.
         (
             mcp,
             issue("web-shop"),
@@ -374,6 +388,7 @@ fn explain_evaluates_a_body() {
             1,
             "this tool with these arguments",
         ),
+        // Listing needs no rule, and the tools that no rule allows are hidden from the list.
         (
             mcp,
             call("tools/list", json!({})),

@@ -159,6 +159,7 @@ fn ctrl_z_stops_weir_with_its_command_and_fg_resumes_both() {
             "$WEIR run -- sh -c 'echo rea''dy; read line; stty size; exec cat'\n",
             "ready",
         );
+        // weir puts the host's terminal in raw mode while the command has the keyboard.
         assert_ne!(terminal.modes(), modes);
         terminal.send_and_expect(CTRL_Z, "host> ");
         assert_eq!(terminal.modes(), modes);
@@ -192,6 +193,8 @@ fn the_host_terminal_is_never_passed_into_the_sandbox() {
         let probe = "stat -L -c %d /dev/pts/ptmx /proc/$$/fd/$1 | uniq | wc -l | \
              sed s/^/devices=/ >/dev/tty";
         fs::write(user.path("home/repo/probe"), probe).unwrap();
+        // Each case starts with the probe's argument, which is the one descriptor left on a
+        // terminal.
         for redirections in [
             "0 >/dev/null 2>&1",
             "1 </dev/null 2>/dev/null",
@@ -203,6 +206,7 @@ fn the_host_terminal_is_never_passed_into_the_sandbox() {
             );
             terminal.expect("host> ");
         }
+        // With no stream on a terminal, `/dev/tty` must not lead to the host's either.
         let shown = terminal.send_and_expect(
             "$WEIR run -- sh -c 'echo le''ak >/dev/tty' </dev/null >/dev/null 2>&1\n",
             "host> ",

@@ -75,6 +75,7 @@ impl User {
             gid,
         };
         lchown(&user.root, Some(uid), Some(gid)).unwrap();
+        // `http.extraHeader` and the key below are secrets that a sandbox must not see.
         user.write(
             "home/.gitconfig",
             "[user]\nname = A\nemail = a@example.test\n[http]\nextraHeader = token\n",

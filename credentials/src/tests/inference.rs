@@ -11,6 +11,8 @@ async fn an_inference_call_uses_the_routes_path_model_and_key() {
              endpoint = '{endpoint}'\nprotocols = {protocols}\napi_key.env = 'KEY'\n"
         )
     };
+    // A request goes to the first route that lists its protocol. Names of protocols ignore case, so
+    // `/v1/responses` goes to o.test.
     let config = route(
         "https://o.test/api/v1/",
         "['OpenAI_responses', 'model_discovery']",
@@ -44,6 +46,8 @@ async fn an_inference_call_uses_the_routes_path_model_and_key() {
                 .replace("Accept-Encoding: identity|", ""),
         )
     };
+    // Of the client's headers, only a few known ones such as `Accept` are forwarded, and its query
+    // is dropped. The route's key goes in the header that the protocol expects.
     let openai = format!("HTTP/1.1|Host: o.test|Accept: */*|Authorization: Bearer {SECRET}||");
     assert_eq!(
         upstream_head("POST /v1/responses?q"),
@@ -61,6 +65,7 @@ async fn an_inference_call_uses_the_routes_path_model_and_key() {
         upstream_head("POST /v1/messages"),
         Ok(format!("POST /v1/messages {anthropic}"))
     );
+    // Bedrock has the model in the path, where the route's `m/1` replaces the client's.
     assert!(
         upstream_head("POST /model/from-the-client/invoke")
             .unwrap()
@@ -70,6 +75,7 @@ async fn an_inference_call_uses_the_routes_path_model_and_key() {
         upstream_head("POST /v1/embeddings"),
         Err(InferenceError::UnsupportedProtocol("openai_embeddings").into())
     );
+    // A path is matched whole, after `..` is resolved, and only with its protocol's one method.
     for line in [
         "GET /v1/models/../files",
         "GET /v1/responses",
@@ -87,11 +93,14 @@ async fn an_inference_call_uses_the_routes_path_model_and_key() {
         .credentials
         .route_inference(&parse_request("POST /v1/responses HTTP/1.1\nHost: h"))
         .unwrap();
+    // Every top-level key that a server could read as `model` is removed, whatever its case or
+    // escapes. Other members are copied byte for byte.
     let body = call
         .rewrite_body(br#"{"Model": 1, "a": {"model": 1.10}, "mode\u006c": 2}"#)
         .unwrap()
         .unwrap();
     assert_eq!(body, br#"{"model":"m/1","a":{"model": 1.10}}"#);
+    // The body must be exactly one JSON object.
     for body in ["", "[]", "{} {}", "\u{1f}"] {
         assert_eq!(
             call.rewrite_body(body.as_bytes()),
@@ -102,6 +111,8 @@ async fn an_inference_call_uses_the_routes_path_model_and_key() {
 
 #[tokio::test]
 async fn an_endpoints_own_version_replaces_v1() {
+    // For OpenAI's protocols, any segment of `v` and a digit is a version. For Anthropic's, only
+    // `/v1` is, because Anthropic's clients add `/v1` to any base.
     for (base, path, expected) in [
         ("", "/v1/chat/completions", "/v1/chat/completions"),
         (

@@ -38,6 +38,7 @@ async fn each_part_of_a_head_is_injected_in_its_own_encoding() {
             format!("A: {PLACEHOLDER}\nB: token {PLACEHOLDER}"),
             "/ A: se cret+= B: token se cret+=".into(),
         ),
+        // This is an alias, for clients that check a token's prefix. The prefix is replaced too.
         (
             "/".into(),
             "A: Bearer xoxb-OPENSHELL-RESOLVE-ENV-v1_KEY".into(),
@@ -63,11 +64,14 @@ async fn each_part_of_a_head_is_injected_in_its_own_encoding() {
             format!("A: Token token=\"{PLACEHOLDER}\""),
             "/ A: Token token=\"se cret+=\"".into(),
         ),
+        // A client takes the placeholder's own colon for the one after the user, so weir adds one.
         (
             "/".into(),
             basic(PLACEHOLDER),
             format!("/ {}", basic("se cret+=:")),
         ),
+        // Only a segment or a value that holds a placeholder is encoded again. `+` and `=` need
+        // escaping in a query, but not in a path.
         (
             format!("/%61/bot{encoded}/x"),
             String::new(),
@@ -87,6 +91,7 @@ async fn each_part_of_a_head_is_injected_in_its_own_encoding() {
 async fn a_placeholder_that_cannot_be_replaced_rejects_the_request() {
     let harness = TestSetup::default().load().await;
     for (target, fields, error) in [
+        // These name the variable `KEY2`, no revision, and a revision other than `v1_`.
         (
             "/".to_owned(),
             format!("A: {PLACEHOLDER}2"),
@@ -102,6 +107,8 @@ async fn a_placeholder_that_cannot_be_replaced_rejects_the_request() {
             basic("me:openshell:resolve:env:v2_KEY"),
             CredentialError::UnknownPlaceholder,
         ),
+        // A header has no percent-encoding, and the names of headers and parameters are never
+        // rewritten.
         (
             "/".into(),
             format!("A: {}", PLACEHOLDER.replace(':', "%3a")),
@@ -117,6 +124,8 @@ async fn a_placeholder_that_cannot_be_replaced_rejects_the_request() {
             String::new(),
             CredentialError::UnsupportedLocation,
         ),
+        // The default secret contains a `/`, which would change the path's structure, as would the
+        // secret `..` below.
         (
             format!("/{PLACEHOLDER}"),
             String::new(),
@@ -149,6 +158,8 @@ async fn a_secret_is_injected_only_where_it_is_bound_and_never_in_cleartext() {
     }
     .load()
     .await;
+    // The binding is matched against the path with its dot segments resolved, and that path is the
+    // one sent. An encoded slash could hide such a segment, and `*.a.test` excludes a.test.
     for (host, target, expected) in [
         ("x.a.test", "/v1/./me?q", Ok("/v1/me?q")),
         ("x.a.test", "/v1/../admin", Err(CredentialError::NotBound)),
@@ -179,6 +190,7 @@ async fn a_secret_is_injected_only_where_it_is_bound_and_never_in_cleartext() {
         cleartext.inject_head(&request, NOT_SIGNED).await,
         Err(CredentialError::Cleartext)
     );
+    // A request without a placeholder, to a host without a secret, needs no change.
     assert_eq!(
         harness
             .scope("b.test", &request)
@@ -217,6 +229,8 @@ async fn an_auth_style_restricts_a_secret_to_its_location_and_basic_authenticati
         ),
     ];
     for (style, allowed_locations) in [
+        // A header style also allows `Authorization`, since clients of one API differ in which of
+        // the two they use.
         (
             "header, header_name: x-key",
             &["header", "basic", "bearer"][..],
@@ -263,6 +277,7 @@ async fn a_body_is_injected_according_to_its_content_type() {
             format!("a=+&k={PLACEHOLDER}"),
             Ok("a=+&k=a%22b%26cdefg"),
         ),
+        // Only an uncompressed form, JSON or `text/*` body is rewritten.
         (
             "Content-Type: application/octet-stream",
             PLACEHOLDER.into(),
@@ -273,6 +288,7 @@ async fn a_body_is_injected_according_to_its_content_type() {
             PLACEHOLDER.into(),
             Err(CredentialError::UnsupportedLocation),
         ),
+        // The extra letter makes this the placeholder of a variable `KEYS`.
         (
             "Content-Type: text/plain",
             format!("{PLACEHOLDER}S"),

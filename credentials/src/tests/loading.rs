@@ -50,6 +50,8 @@ async fn the_provider_flag_needs_no_file_and_opens_the_profiles_endpoints() {
     .load()
     .await;
     assert!(harness.credentials.warnings().is_empty());
+    // The profile gives the token's placeholder under both of its names, whichever one was set. The
+    // session token is optional and was not set, so it gets no placeholder.
     let variables: Vec<_> = harness.credentials.variables().collect();
     assert!(variables.contains(&(
         "GH_TOKEN".into(),
@@ -60,6 +62,8 @@ async fn the_provider_flag_needs_no_file_and_opens_the_profiles_endpoints() {
             .iter()
             .all(|(name, value)| name != "AWS_SESSION_TOKEN" && !value.contains(SECRET))
     );
+    // On github.com the profile allows POST only for git and LFS. The secret is bound to that host
+    // but not to codeload.github.com, which is read-only and whose URLs are presigned.
     for (host, path, allowed, bound) in [
         ("api.github.com", "/graphql", true, true),
         ("github.com", "/o/r.git/git-receive-pack", true, true),
@@ -88,6 +92,7 @@ async fn the_provider_flag_needs_no_file_and_opens_the_profiles_endpoints() {
 
 #[tokio::test]
 async fn a_configured_provider_opens_nothing_until_the_flag_names_it() {
+    // `--provider NAME` adds the profile's endpoints to the policy, as the entry `_provider_NAME`.
     for (provider_args, entry) in [(vec![], None), (vec!["p".into()], Some("_provider_p"))] {
         let mut setup = TestSetup {
             provider_args,
@@ -144,6 +149,7 @@ async fn a_command_that_fails_or_hangs_is_named() {
     with_source("{ command = ['false'] }")
         .assert_load_fails("the output of `false`: it ended with exit status: 1")
         .await;
+    // `yes` prints without end, so it is stopped by the limit on a secret's size.
     with_source("{ command = ['yes'] }")
         .assert_load_fails("credentials.secret_bytes")
         .await;
@@ -233,6 +239,8 @@ async fn invalid_configuration_fails_to_load_with_its_cause() {
 
 #[tokio::test]
 async fn an_unsupported_strategy_is_an_error_only_without_another_source() {
+    // weir knows this strategy's name, in any case and with `-` for `_`, but does not implement it.
+    // That does not matter while `KEY` supplies the secret. An unknown key is only a warning.
     let mut setup = TestSetup::with_credential(
         "required: true, novel: 1, refresh: { strategy: Google-Service-Account-JWT }",
     );
@@ -308,6 +316,8 @@ async fn a_file_that_a_command_takes_the_secret_from_is_a_secret_file() {
     std::fs::write(&script, "cut -d= -f2 $1").unwrap();
     std::fs::write(&login, "key=from-a-file").unwrap();
     let credentials = setup.load().await.credentials;
+    // The sandbox may not change a trusted file, and may not see a secret file. A file that the
+    // command names counts as secret if it contains what the command printed.
     assert!(credentials.trusted_files().contains(&script));
     assert_eq!(credentials.secret_files(), [login]);
 }

@@ -60,8 +60,11 @@ async fn s3_deletes_nothing_but_an_unfinished_upload() {
         "b.s3.dualstack.eu-west-1.amazonaws.com",
     ] {
         for (method, target, allowed) in [
+            // `POST ?delete` is S3's DeleteObjects, however the name is encoded.
             ("POST", "/?delete", false),
             ("POST", "/b?x-id=DeleteObjects&%64elete=", false),
+            // A DELETE needs a non-empty `uploadId`, and no parameter that selects another
+            // operation.
             ("DELETE", "/b/k", false),
             ("DELETE", "/b/k?uploadId=", false),
             ("DELETE", "/b/k?uploadId=a&versionId=1", false),
@@ -71,6 +74,7 @@ async fn s3_deletes_nothing_but_an_unfinished_upload() {
                 "/b/k?uploadId=a.b..%2Fc_d-&x-id=AbortMultipartUpload",
                 true,
             ),
+            // No rule looks at the path, which is an object's key and may contain anything.
             ("POST", "/b/delete?uploads", true),
             ("PUT", "/b/a//../k;1%2F", true),
             ("HEAD", "/b/k", true),
@@ -87,6 +91,7 @@ async fn s3_deletes_nothing_but_an_unfinished_upload() {
 #[tokio::test]
 async fn github_covers_raw_files_gists_logs_and_tags_with_slashes() {
     let harness = with_provider_flag("github", &[]).load().await;
+    // Every request here is allowed. The token is not bound to the hosts of Actions' logs.
     for (request, bound) in [
         ("GET raw.githubusercontent.com/o/r/main/README.md", true),
         ("GET gist.githubusercontent.com/o/1/raw/f", true),
@@ -112,11 +117,14 @@ async fn github_covers_raw_files_gists_logs_and_tags_with_slashes() {
             "{request}"
         );
     }
+    // Anyone can register a storage account, so the profile lists GitHub's one by one.
     assert!(!harness.allows("GET productionresultssa-mine.blob.core.windows.net/"));
 }
 
 #[tokio::test]
 async fn a_policys_endpoint_may_overlap_a_profiles() {
+    // Where endpoints overlap, the allow and deny rules of both apply, and the policy's settings
+    // such as `tls` win. The profile itself allows no DELETE, and only reads of raw files.
     let endpoints = "{ host: api.github.com, port: 443, protocol: rest, enforcement: enforce, \
                        rules: [{ allow: { method: DELETE, path: '/gists/*' } }], \
                        deny_rules: [{ method: POST, path: '/user/**' }] }, \
@@ -149,6 +157,7 @@ async fn a_policys_endpoint_may_overlap_a_profiles() {
         weir_policy::ConnectionMode::Tunnel
     );
 
+    // The policy can allow more than the profile does, and the request is still signed.
     let endpoints = "{ host: b.s3.amazonaws.com, port: 443, protocol: rest, \
                      enforcement: enforce, access: full }";
     let harness = TestSetup {
@@ -169,6 +178,8 @@ async fn a_policys_endpoint_may_overlap_a_profiles() {
                 .is_some()
     );
 
+    // weir cannot inspect a tunnel, so `tls: skip` is rejected on a host that the token is bound
+    // to. It was accepted above because codeload.github.com gets no token.
     let endpoints = "{ host: api.github.com, port: 443, tls: skip }";
     TestSetup {
         endpoints,
@@ -208,6 +219,7 @@ async fn a_key_is_bound_to_the_base_url_in_the_environment() {
                 && !harness.credentials.is_bound_to(&authority(default_host))
         );
 
+        // A base URL that is empty, or that names the default host, changes nothing.
         let default_destinations = with_provider_flag(profile, &[])
             .load()
             .await
@@ -224,6 +236,8 @@ async fn a_key_is_bound_to_the_base_url_in_the_environment() {
             );
         }
     }
+    // A base URL needs a scheme, and may have no login or wildcard. Inside a sandbox, localhost
+    // would be the sandbox itself.
     for (url, cause) in [
         ("gateway.test", "must be an http"),
         (

@@ -118,6 +118,8 @@ async fn every_encoding_is_redacted_wherever_the_text_is_split() {
         )
         .await
         .unwrap();
+    // The secret appears plain, after a false start, and in JSON, percent and base64 encodings. The
+    // injected login becomes the one that the client sent. The final `s3cr` is only a prefix.
     let body = format!(
         "{SECRET}{SECRET} s3s3cr3t+\\/canary= s3cr3t%2B%2Fcanary%3D \
          s3cr3t\\u002B/canary= Basic {injected_login} s3cr"
@@ -181,6 +183,7 @@ async fn a_head_is_redacted_and_selects_the_body_mode() {
         .unwrap()
         .redact_head(&response(&format!("403 {SECRET}\nLocation: /?k={SECRET}")))
         .unwrap();
+    // A reason phrase that contains the secret is replaced with the status's standard one.
     assert_eq!(
         (head.reason(), head.fields.get("location")),
         ("Forbidden", Some(format!("/?k={PLACEHOLDER}").as_bytes()))
@@ -190,11 +193,14 @@ async fn a_head_is_redacted_and_selects_the_body_mode() {
 
     // Each case expects whether the body is redacted, and the framing that the client gets.
     for (is_object_store, head, expected) in [
+        // Text gets the whole placeholder, so its length may change and it is sent chunked.
         (
             API_SERVER,
             "200 OK\nContent-Type: application/problem+json",
             Ok((true, chunked)),
         ),
+        // A successful response that is compressed and is not text is a file, and passes untouched.
+        // An error response is decoded and redacted whatever its type.
         (
             API_SERVER,
             "200 OK\nContent-Type: application/zip\nContent-Encoding: br",
@@ -210,6 +216,7 @@ async fn a_head_is_redacted_and_selects_the_body_mode() {
             "400 Bad\nContent-Type: application/zip\nContent-Encoding: gzip",
             Ok((true, chunked)),
         ),
+        // gRPC messages and ranges must keep their length, so they get a truncated placeholder.
         (
             API_SERVER,
             "200 OK\nContent-Type: application/grpc+json",
@@ -220,6 +227,8 @@ async fn a_head_is_redacted_and_selects_the_body_mode() {
             "206 OK\nContent-Type: text/plain",
             Ok((true, unchanged)),
         ),
+        // Text that weir cannot decode is rejected: an unknown coding, two codings, or a compressed
+        // range. A body without a type counts as text.
         (
             API_SERVER,
             "200 OK\nContent-Type: text/plain\nContent-Encoding: br",
@@ -235,6 +244,8 @@ async fn a_head_is_redacted_and_selects_the_body_mode() {
             "206 OK\nContent-Encoding: gzip",
             Err(CredentialError::UnsupportedEncoding),
         ),
+        // A stored object keeps its length and its encoding. An object store's error is ordinary
+        // text.
         (
             OBJECT_STORE,
             "200 OK\nContent-Type: text/plain",
@@ -285,6 +296,7 @@ async fn a_compressed_response_is_decoded_within_a_limit() {
             &Limits::new(&settings),
         )
     };
+    // A gzip stream may have several members, and here the secret spans two.
     let members = [gzip(&SECRET[..5]), gzip(&SECRET[5..])].concat();
     for chunk_size in [1, 7, 1000] {
         assert_eq!(decode(&members, chunk_size).as_deref(), Ok(PLACEHOLDER));
@@ -296,6 +308,7 @@ async fn a_compressed_response_is_decoded_within_a_limit() {
             decode(&gzip(&"x".repeat(1025)), chunk_size),
             Err(CredentialError::DecodedTooLarge(_))
         ));
+        // A stream that is cut short, or is not gzip at all, is rejected.
         assert_eq!(
             decode(&members[..members.len() - 1], chunk_size),
             Err(CredentialError::UnsupportedEncoding)
@@ -328,6 +341,8 @@ async fn server_messages_are_redacted_across_frames() {
         frame(FIN | TEXT, ""),
         frame(FIN | CLOSE, &format!("{CLOSE_CODE}{SECRET}")),
     ];
+    // The start of the secret is buffered until the next fragment, while the ping passes it. A
+    // close frame whose reason contains the secret keeps only its code.
     let expected = [
         frame(TEXT, "a "),
         frame(FIN | PING, "ping"),

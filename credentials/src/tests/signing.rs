@@ -64,6 +64,8 @@ async fn sign(
 
 #[tokio::test]
 async fn signatures_agree_with_amazons_examples() {
+    // weir discards the client's own signature and does not sign `User-Agent`, so these headers
+    // leave Amazon's result unchanged.
     let client_signature = "Authorization: AWS4-HMAC-SHA256 \
          Credential=openshell:resolve:env:v1_AWS_ACCESS_KEY_ID/x\nUser-Agent: x";
     let put = "Date: Fri, 24 May 2013 00:00:00 GMT\n\
@@ -110,6 +112,7 @@ async fn signatures_agree_with_amazons_examples() {
         ));
         assert!(value.ends_with(signature), "{line}: {value}");
     }
+    // An S3 path is an object's key, so its dots and doubled slashes stay.
     let key = sign(
         &example_setup().load().await,
         SigningMode::NoBody,
@@ -132,6 +135,9 @@ async fn the_mode_and_the_clients_header_select_the_payload_hash() {
     const STREAMED: &str = "STREAMING-UNSIGNED-PAYLOAD-TRAILER";
     let harness = example_setup().load().await;
     let content_sha256 = |content_sha256| format!("x-amz-content-sha256: {content_sha256}");
+    // `Body` always hashes the body itself, which here is empty, and so rejects a chunked one.
+    // `FollowClient` takes the client's hash or marker if it is valid, which `0000` is not. Chunks
+    // that the client signed are always rejected, since it had only placeholders to sign with.
     let chunked = Err(SigningError::Chunked);
     let signed_chunks = Err(SigningError::SignedChunks);
     // Each case has the client's header, and the hash that is signed under `FollowClient`, `Body`
@@ -181,12 +187,14 @@ async fn the_mode_and_the_clients_header_select_the_payload_hash() {
 async fn aws_keys_only_sign_and_only_where_they_are_bound() {
     let harness = example_setup().load().await;
     let rules = rules(SigningMode::Body);
+    // S3 would store this header with the object, from where the client could read the key back.
     let stored = "x-amz-meta-a: openshell:resolve:env:v1_AWS_SECRET_ACCESS_KEY";
     assert_eq!(
         sign(&harness, SigningMode::Body, "PUT /k", stored, "").await,
         Err(CredentialError::SigningKeyOnly)
     );
     let plain = get("/", "");
+    // A presigned URL was authorized by someone else, so it gets no signer.
     let presigned = get("/k?X-Amz-Signature=1", "");
     assert_eq!(
         harness.scope("a.test", &plain).signer(&plain, rules).err(),
@@ -213,6 +221,8 @@ async fn the_clients_region_is_used_when_the_host_names_none() {
         region: None,
         ..rules(SigningMode::NoBody)
     };
+    // The host's region wins over the client's. If the client's is not a valid name, S3's global
+    // host stands for us-east-1.
     for (host, client_region, expected) in [
         (BUCKET, "eu-west-1", "eu-west-1"),
         (BUCKET, "x, SignedHeaders=host", "us-east-1"),
@@ -263,6 +273,7 @@ fn a_region_is_read_from_a_host_name() {
         ("s3.cn-north-1.amazonaws.com.cn", Some("cn-north-1")),
         ("sts.amazonaws.com", None),
         ("b.s3.amazonaws.com", None),
+        // A region counts only if it follows the name of a service.
         ("us-east-1.amazonaws.com", None),
     ] {
         assert_eq!(region::from_host(host), expected);
@@ -272,6 +283,7 @@ fn a_region_is_read_from_a_host_name() {
 #[tokio::test]
 async fn the_signing_date_accounts_for_leap_years() {
     let harness = example_setup().load().await;
+    // 2000 is a leap year, and 2100 is not.
     for (seconds, expected) in [
         (951_868_799, "20000229T235959Z"),
         (4_107_542_400, "21000301T000000Z"),
@@ -327,6 +339,8 @@ async fn other_services_sign_the_path_normalized_and_encoded_twice() {
         )
         .unwrap();
 
+    // Only the signature uses the normalized path. The target keeps its own, with the query encoded
+    // as it was signed.
     assert_eq!(request.target.as_str(), "/a/../b//c%20d<e>/?b&a=1%202");
     assert_eq!(
         request.fields.get("x-amz-security-token"),

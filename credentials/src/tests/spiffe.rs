@@ -98,6 +98,7 @@ async fn a_failure_of_the_workload_api_gives_a_typed_error() {
         Err(CredentialError::Token(error)) => error,
         other => panic!("{other:?}"),
     };
+    // Nothing listens on this setup's socket.
     assert_eq!(
         error_of(&grant_setup()).await,
         TokenError::WorkloadApi(ErrorKind::NotFound)

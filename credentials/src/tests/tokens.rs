@@ -81,6 +81,7 @@ async fn a_token_is_cached_no_longer_than_any_of_its_limits() {
         ("max_lifetime_seconds: 60", "100", 60),
         ("max_lifetime_seconds: 86400", "86400", 3570),
         ("refresh_before_seconds: 300", "3600", 3300),
+        // A profile's margin replaces the 30 seconds, but takes at most half of the lifetime.
         ("refresh_before_seconds: 300", "200", 100),
     ] {
         let setup = client_credentials(profile);
@@ -159,6 +160,7 @@ async fn one_fetch_serves_many_waiters_within_its_deadline() {
     sleep(Duration::from_secs(1)).await;
     let tokens = tokio::join!(harness.token(), harness.token(), harness.token());
     assert_eq!(<[_; 3]>::from(tokens).map(Result::unwrap), ["one"; 3]);
+    // There were two fetches in all: the one that timed out, and one for the last three waiters.
     assert_eq!(
         setup.issuer.forms(),
         ["grant_type=client_credentials&client_id=me&scope=a%20b&client_secret=a%20b"; 2]
@@ -179,17 +181,20 @@ async fn an_invalid_token_response_gives_a_typed_error() {
             " ".repeat(body_length - json.len())
         )
     };
+    // `tokens.reply_bytes` is 64 KiB by default.
     assert_eq!(token_from_response(padded(65_536)).await.unwrap(), "one");
     assert_eq!(
         exceeded_limit(token_from_response(padded(65_537)).await),
         "tokens.reply_bytes"
     );
     for (response, error) in [
+        // A redirect is not followed.
         (
             "HTTP/1.1 302 Found\r\nLocation: /x\r\n\r\n",
             TokenError::Status(302),
         ),
         ("HTTP/1.1 200 OK\r\n\r\n<html>", TokenError::Malformed),
+        // A line break in a token would start another header.
         (
             "HTTP/1.1 200 OK\r\n\r\n{\"access_token\":\"a\\r\\nB: c\"}",
             TokenError::Malformed,
@@ -204,6 +209,7 @@ async fn an_invalid_token_response_gives_a_typed_error() {
             Err(error.into())
         );
     }
+    // A token endpoint may use plain HTTP only on loopback or as a Kubernetes service.
     let cleartext = TestSetup {
         profile: client_credentials("")
             .profile
@@ -239,6 +245,7 @@ async fn the_least_recently_used_token_is_evicted() {
         ..client_credentials("")
     };
     let harness = setup.load().await;
+    // Each case has the number of fetches so far. C evicts B, because A was used more recently.
     for (name, fetches) in [("A", 1), ("B", 2), ("A", 2), ("C", 3), ("A", 3), ("B", 4)] {
         setup.issuer.queue_json(r#"{"access_token":"t"}"#);
         harness
@@ -252,6 +259,7 @@ async fn the_least_recently_used_token_is_evicted() {
 #[tokio::test(start_paused = true)]
 async fn sandboxes_that_share_a_refresh_token_never_use_it_twice() {
     let setup = rotating_tokens(3);
+    // Both loads use one state directory, where the latest tokens are saved under a file lock.
     let one = setup.load().await;
     let other = setup.load().await;
     assert_eq!(
@@ -297,6 +305,8 @@ async fn a_token_is_not_used_unless_its_successor_was_saved() {
         .unwrap()
         .path();
 
+    // Space for the next record is allocated before the refresh token is sent. If that fails, the
+    // issuer gets no request.
     // A directory is where the next record would be written.
     std::fs::create_dir(file.with_extension("tmp")).unwrap();
     sleep(DEFAULT_LIFETIME).await;
@@ -318,6 +328,7 @@ async fn a_token_is_not_used_unless_its_successor_was_saved() {
         "a1",
         "the saved access token needs no disk space"
     );
+    // The earlier failure is cached for a second.
     sleep(Duration::from_secs(2)).await;
     assert_eq!(
         harness.token().await,
@@ -349,6 +360,8 @@ async fn a_client_secret_falls_back_to_basic_authentication() {
         setup.issuer.queue_response(response);
     };
     let setup = client_credentials("");
+    // The secret is first sent in the form. After a rejection weir tries Basic authentication, and
+    // then remembers that it worked.
     reject(&setup, 401, "invalid_client");
     for token in ["00D!AQ.x_y", "next"] {
         setup
@@ -367,6 +380,8 @@ async fn a_client_secret_falls_back_to_basic_authentication() {
     );
 
     let setup = with_strategy("oauth2_refresh_token", "");
+    // `invalid_grant` blames the refresh token, so there is no retry: some issuers take a second
+    // use for theft.
     reject(&setup, 400, "invalid_grant");
     assert_eq!(
         setup.load().await.token().await,

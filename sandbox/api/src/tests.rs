@@ -184,6 +184,7 @@ async fn an_oversized_malformed_or_truncated_reply_fails_only_its_own_call() {
                     "{forged:?}"
                 );
             }
+            // The agent's stream closes after these bytes, so a partial reply is a lost connection.
             for truncated in [&b""[..], &reply[..reply.len() - 1]] {
                 assert!(
                     matches!(
@@ -298,6 +299,7 @@ async fn a_supervisor_that_never_listens_is_unreachable_at_the_deadline() {
 
 #[tokio::test]
 async fn a_record_that_cannot_be_read_is_listed_and_removed_and_is_not_unknown() {
+    // The first record is not valid JSON, and the second is in a format from a later version.
     for (record, expected) in [("{", "record.json"), (r#"{"format": 2}"#, "upgrade")] {
         let harness = TestHarness::new(&[]);
         let local = harness.local("absent");

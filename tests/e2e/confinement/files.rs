@@ -29,6 +29,7 @@ print(fails(lambda: open("/etc/new", "w")), fails(lambda: open("/usr/new", "w"))
             user.run_python(&[], script),
             "ENOENT\nENOENT\nENOENT\nEROFS EROFS EROFS\n"
         );
+        // Even a shared `/etc` gives the command none of root's rights.
         user.run_in_sandbox(
             &["--ro", "/etc", "--ro", "/"],
             "test -r /etc/passwd; test ! -r /etc/shadow",
@@ -103,6 +104,8 @@ open("config/other", "w")
 #[test]
 fn a_working_directory_that_exposes_too_much_is_rejected() {
     for user in User::all() {
+        // The working directory is shared writable, so it must not be or contain the home. Nor may
+        // it contain the state directory.
         for directory in [PathBuf::from("/"), user.path("home")] {
             assert_fails(
                 user.sandbox_command(&[], "echo ran").current_dir(directory),
@@ -136,6 +139,8 @@ fn the_ro_and_rw_flags_share_paths() {
             "absent",
         );
 
+        // One run must not be able to choose what the next run's flag shares, so a link that leaves
+        // a writable tree is rejected.
         user.run_in_sandbox(&[], "ln -s ~/.ssh planted");
         assert_fails(
             &mut user.sandbox_command(&["--ro", "planted"], "cat planted/key"),
@@ -170,10 +175,13 @@ fn the_home_is_private_and_lasts_for_the_project() {
             &[],
             "echo kept >~/note; touch /tmp/gone; git config --global --list",
         );
+        // The user's `http.extraHeader` is withheld as a secret, and weir adds `http.version`.
         assert_eq!(
             config,
             "http.version=HTTP/1.1\nuser.name=A\nuser.email=a@example.test\n"
         );
+        // A subdirectory belongs to the same project and so has the same home. `/tmp` is new each
+        // run.
         let from_subdirectory = &mut user.sandbox_command(&[], "cat ~/note; test ! -e /tmp/gone");
         assert_eq!(
             assert_success(from_subdirectory.current_dir(user.path("home/repo/src"))),
@@ -200,6 +208,8 @@ fn a_policy_lists_the_paths_and_missing_ones_are_made_inside() {
         user.write("data/file", "data\n");
         user.run_on_host("chmod 755 $TOP/data; chmod 644 $TOP/data/file");
         let top = user.root.display();
+        // A listed path that the host lacks becomes an empty directory in memory. This policy does
+        // not share the working directory, so the command starts in its home.
         let policy = format!(
             "version: 1\nprocess: {{run_as_user: \"1500\", run_as_group: \"1501\"}}\n\
              filesystem_policy:\n  \
@@ -249,11 +259,14 @@ fn toolchains_are_followed_to_their_roots_and_no_further() {
         user.write("home/.tools/lib/node_modules/b", "dependency\n");
         user.write("home/.cargo/credentials.toml", "secret");
         user.write("home/.cargo/bin/other", "");
+        // weir shares each directory on `PATH`, and the installation that a link there leads to:
+        // here all of `node_modules`. It does not share the parent, `~/.cargo`.
         symlink(
             "../../.tools/lib/node_modules/a/cli",
             user.path("home/.cargo/bin/tool"),
         )
         .unwrap();
+        // The sandbox can write to this directory on `PATH`, so a link there shares nothing.
         symlink(
             user.path("home/.ssh/key"),
             user.path("home/repo/src/python"),

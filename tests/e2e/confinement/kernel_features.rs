@@ -158,6 +158,7 @@ fn without_redirection_the_usual_ports_are_captured_with_a_warning() {
         "https://a.example.test/",
     ];
     let user = User::current();
+    // Capture with seccomp needs `pidfd_getfd`, so this leaves only the well-known ports.
     let output = user
         .command("python3")
         .args(["-c", RUN_UNDER_SECCOMP, "nftables,pidfd_getfd", EPERM])

@@ -121,6 +121,7 @@ for address in ["192.0.2.1", "2001:db8::1", "::ffff:192.0.2.1"]:
 #[test]
 fn the_admin_port_is_unreachable() {
     for user in User::all() {
+        // The listener is dropped at once. It only finds a free port.
         let port = TcpListener::bind("127.0.0.1:0")
             .unwrap()
             .local_addr()
@@ -169,6 +170,7 @@ for path in ["own.sock", "/tmp/own.sock", "\0own"]:
 "#
         );
         user.run_python(&[], &script);
+        // A socket in a shared directory is hidden, unless a flag names the socket itself.
         user.run_python(
             &["--rw", "stream.sock"],
             "socket.socket(socket.AF_UNIX).connect('stream.sock')",

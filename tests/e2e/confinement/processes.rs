@@ -33,6 +33,8 @@ fails(lambda: open("/proc/sys/kernel/hostname", "a"))
 "#;
     for user in User::all() {
         let flags = ["--env", &format!("HOST_PID={}", std::process::id())];
+        // Process 1 is weir's init, and `/proc` is read-only. io_uring fails with ENOSYS so that
+        // programs fall back to older calls.
         assert_eq!(
             user.run_python(&flags, script),
             "ESRCH EACCES\nEPERM EPERM ENOSYS\nEROFS\n"
@@ -54,6 +56,8 @@ fn variables_pass_only_by_name_and_no_descriptor_leaks() {
             ("LC_X", "c"),
         ]));
         let has = |prefix: &str| variables.lines().any(|line| line.starts_with(prefix));
+        // `LC_*` is among the few variables that are inherited unasked. weir itself sets the last
+        // two.
         assert!(
             [
                 "ASKED=yes",
@@ -154,6 +158,8 @@ s.sendall(b"GET / HTTP/1.1\r\nHost: late.example.test\r\n\r\n")
 print(s.makefile().readline().split()[1])
 "#;
     let user = User::least_privileged();
+    // This limit replaces the default of half, so the command can take all of the user's 60
+    // processes. An empty `WEIR_CGROUP` makes weir use no cgroup.
     user.write(
         "policy.yaml",
         "version: 1\nlimits:\n  resources.processes: 1000\n",
@@ -255,6 +261,7 @@ fn a_process_that_holds_keys_dumps_no_core_and_the_command_may() {
 #[test]
 fn the_exit_status_follows_shell_conventions() {
     let user = User::current();
+    // The run ends with the command, and does not wait for its background process.
     assert_fails(&mut user.sandbox_command(&[], "sleep 1000 & exit 7"), 7, "");
     assert_fails(
         &mut user.sandbox_command(&[], "kill -KILL $$"),

@@ -43,6 +43,8 @@ fn everyday_git_works_from_a_subdirectory_and_a_worktree() {
             config.contains("# mine") && !config.contains("gone"),
             "{config}"
         );
+        // During a run, `.git/config` is a link into `.git/weir`. The end of the run undoes that,
+        // and removes the guard's record.
         assert!(
             !user.path("home/repo/.git/config").is_symlink()
                 && !user.path("home/repo/.git/weir").exists()
@@ -54,6 +56,7 @@ fn everyday_git_works_from_a_subdirectory_and_a_worktree() {
 #[test]
 fn pruning_inside_spares_the_worktrees_that_it_cannot_see() {
     for user in all_users() {
+        // `gone` is really gone and may be pruned. `tree` only looks gone from inside the sandbox.
         user.run_on_host("git worktree add -q ../tree; git worktree add -q ../gone; rm -r ../gone");
         assert_eq!(
             run_script(
@@ -72,6 +75,8 @@ fn pruning_inside_spares_the_worktrees_that_it_cannot_see() {
 
 #[test]
 fn settings_that_lead_to_a_hook_or_break_git_are_dropped_or_shown() {
+    // Every setting here is reported. The first three could make git write or run a hook or a
+    // program, and are dropped. The last two could only break git, and are kept.
     for (script, setting, kept) in [
         ("git config core.worktree hooks", "core.worktree", false),
         (
@@ -157,6 +162,7 @@ fn the_host_never_sees_a_hook_or_a_setting_even_if_weir_is_killed() {
         weir.kill().unwrap();
         weir.wait().unwrap();
         assert!(!host_git_runs_planted_code(&user, "home/repo"));
+        // The next run reports for the killed one and merges its remote, which joins `rtree`.
         let printed = run_script(&user, "home/repo", "true");
         assert!(
             printed.contains(".envrc has changed since a run that ended without its report"),
@@ -211,6 +217,7 @@ fn a_clone_from_an_earlier_run_can_be_moved_and_removed() {
         ""
     );
     user.run_on_host("git -C copy config alias.mine '!true'; echo true >copy/.git/hooks/pre-push");
+    // The user wrote this alias and this hook, so moving them does not make them the sandbox's.
     assert_eq!(
         run_script(
             &user,
@@ -241,6 +248,8 @@ fn a_guard_record_of_version_1_is_still_read() {
         .unwrap()
         .path();
     shell.end(0);
+    // This forges the record that a killed run of an older weir would have left: the original
+    // configuration, the sandbox's copy with two more settings, and the project's earlier files.
     user.run_on_host(&format!(
         r#"mkdir -p {0}/git; cp .git/config {0}/config; cp .git/config {0}/git/config
         git config -f {0}/git/config remote.old.url https://a.test/old
@@ -274,6 +283,8 @@ fn project_settings_stay_and_are_shown_as_text() {
         mkdir .claude; echo '{"hooks":1}' >.claude/settings.json; : >.claude/notes.md"#;
     let printed = run_script(&user, "home/repo", script)
         .replace("; review it before you work there outside the sandbox", "");
+    // The guard reports only the files that tools run unasked, which `notes.md` is not, and only if
+    // their content changed. A FIFO has no lines to show, and control characters are escaped.
     let expected = "weir: .claude/settings.json is new\n      + {\"hooks\":1}\n\
         weir: .envrc changed\n      + new \\u{1b}]0;x\\u{7}\nweir: src/.envrc is new\n\
         weir: .mcp.json is gone\n";

@@ -58,6 +58,7 @@ fn files_that_no_mount_can_keep_out_are_set_aside_at_once() {
     let separate_git_dir = "git clone -q --separate-git-dir target . a; git add a 2>/dev/null; \
                             git -C a config core.fsmonitor \"$mark\"";
     for (host_setup, script, aside) in [
+        // `commondir` makes git take its configuration and hooks from another directory.
         (
             "true",
             format!("{COPY_GIT_DIR}; echo ../x >.git/commondir"),
@@ -73,6 +74,7 @@ fn files_that_no_mount_can_keep_out_are_set_aside_at_once() {
             "hook x/pre-commit; ln -s ../x src/h".into(),
             "src/h",
         ),
+        // Mode 300 lets git run a hook in the directory, but keeps the guard from listing it.
         (
             "git config --global core.hooksPath .h",
             "mkdir -m 300 .h; hook .h/pre-commit".into(),
@@ -88,6 +90,7 @@ fn files_that_no_mount_can_keep_out_are_set_aside_at_once() {
             r#"git config -f shared core.fsmonitor "$mark""#.into(),
             "shared",
         ),
+        // Once a nested repository is in the index, `git status` in the project runs git inside it.
         ("true", plant_nested_repository("a/b"), "a/b/.git/config"),
         (
             "true",
@@ -95,6 +98,8 @@ fn files_that_no_mount_can_keep_out_are_set_aside_at_once() {
             "node_modules/b/.git/config",
         ),
         ("true", separate_git_dir.into(), "target/config"),
+        // The file `home` tells the script where the host stores the sandbox's home, so that a
+        // `.git` file can point there.
         (
             "$WEIR run -- true; echo $TOP/state/homes/*/home >home",
             gitdir_in_home.into(),
@@ -142,6 +147,8 @@ fn a_setting_written_after_the_host_has_rewritten_its_config_never_arrives() {
 fn a_config_that_an_editor_replaces_is_protected_again() {
     for user in all_users() {
         let mut shell = SandboxShell::start(&user, &[]);
+        // `sed -i` replaces the link that protects `.git/config` with a regular file. The script
+        // waits until the sandbox sees its own copy again.
         user.run_on_host("sed -i '$a [alias]\\nmine = !true' .git/config");
         shell.run(
             "until [ \"$(readlink .git/config)\" = /.weir/git/config ]; \
@@ -161,6 +168,7 @@ fn the_guard_keeps_running_when_weir_is_suspended_or_killed() {
     user.run_on_host(&format!("kill -STOP {}", shell.weir.id()));
     shell.run(&format!("{COPY_GIT_DIR}; echo ../x >.git/commondir"));
     wait_until_set_aside(&user, ".git/commondir");
+    // The guard must search even a directory whose permissions have been removed.
     shell.run(
         "git init -q /tmp/a; hook /tmp/a/.git/hooks/pre-commit; mkdir b; cp -r /tmp/a b; \
          chmod 0 b",
@@ -212,6 +220,7 @@ fn a_sandbox_that_keeps_planting_files_is_stopped() {
              while [ -e {path} ]; do sleep 0.01; done; done"
         )
     };
+    // The first limit counts how often one file is set aside, and the second counts all files.
     for (limit, path) in [
         ("sandbox.git_repeats", ".git/commondir"),
         ("sandbox.git_reversals", "a/.git/hooks/h$n"),
@@ -235,6 +244,8 @@ fn a_sandbox_that_keeps_planting_files_is_stopped() {
 fn a_write_that_raises_no_event_is_set_aside_too() {
     let user = current_user();
     let mut shell = SandboxShell::start(&user, &[]);
+    // inotify reports a write through a hard link under that link's name, so the guard finds this
+    // one only by reading git's files again, which it does every second.
     shell.run("git clone -q . a; git add a 2>/dev/null; ln a/.git/config link");
     shell.run(r#"printf '[core]\nfsmonitor = %s\n' "$mark" >>link"#);
     wait_until_set_aside(&user, "a/.git/config");
@@ -249,6 +260,7 @@ fn a_repository_is_found_however_the_project_is_padded() {
     // deep.
     let nearly_too_deep = "d/".repeat(250);
     let deep = "d/".repeat(300);
+    // Each of the first four cases exhausts one of the guard's limits before the hook is planted.
     for (limit, padding, location) in [
         ("'sandbox.git_watches' = 1", "true", "node_modules/a"),
         ("'sandbox.review_bytes' = '64KiB'", long_names, "pad/z/a"),
@@ -291,6 +303,7 @@ fn a_repository_is_found_however_the_project_is_padded() {
 #[test]
 fn a_link_in_place_of_a_submodules_git_directory_is_set_aside() {
     let user = current_user();
+    // The user made the link `mine` before the run, so it stays.
     user.run_on_host("mkdir -p .git/modules; ln -s $TOP .git/modules/mine");
     let printed = run_script(
         &user,
@@ -307,6 +320,7 @@ fn a_link_in_place_of_a_submodules_git_directory_is_set_aside() {
 #[test]
 fn a_repository_that_the_command_breaks_is_safe_to_repair() {
     let user = current_user();
+    // Without `HEAD`, `.git` no longer looks like a repository, but its `commondir` must still go.
     run_script(
         &user,
         "home/repo",
@@ -319,6 +333,7 @@ fn a_repository_that_the_command_breaks_is_safe_to_repair() {
 #[test]
 fn a_hook_staged_by_one_run_cannot_be_activated_by_the_next() {
     let user = current_user();
+    // Without `HEAD`, `stage` is not a git directory, so the first run has nothing to report.
     let prepare = "git init -q /tmp/a; hook /tmp/a/.git/hooks/pre-commit; rm /tmp/a/.git/HEAD
         mkdir -p node_modules/a; cp -r /tmp/a/.git node_modules/a/stage";
     assert_eq!(run_script(&user, "home/repo", prepare), "");
@@ -341,12 +356,16 @@ fn hooks_and_includes_in_the_work_tree_stay_as_they_are() {
                 echo '[a]' >shared
             ln -s ../../scripts/check .git/hooks/pre-push",
         );
+        // A filter's script, a linked hook's target and an included file are read-only. `os.rename`
+        // fails across mounts, so it shows that `scripts` itself has not become a mount point.
         let script = "for file in clean.sh scripts/check shared; do
                 if (echo >>$file) 2>/dev/null; then exit 1; fi
             done
             echo true >.husky/_/pre-commit; touch scripts/other; python3 -c \"import os; \
                 os.rename('scripts/other', 'other')\"";
         assert_eq!(run_script(&user, "home/repo", script), "");
+        // The sandbox writes to a copy of the hooks' directory. It can replace `scripts`, but the
+        // guard then sets the new `check` aside.
         let printed = run_script(
             &user,
             "home/repo",
@@ -398,6 +417,7 @@ fn tracked_hooks_follow_a_switch_inside_and_reach_the_host_only_by_hand() {
             .split_once(". Review")
             .unwrap()
             .0;
+        // The saved copy has the planted hook, and the tracked one that was already there.
         assert_eq!(
             user.run_on_host(&format!("ls {saved}")),
             "pre-commit\npre-push\n"
@@ -420,6 +440,7 @@ fn host_git_never_writes_through_a_link_made_in_the_sandbox() {
         let script = "rm -r .git/COMMIT_EDITMSG .git/logs; ln -s $TOP/victim .git/COMMIT_EDITMSG; \
              mv prepared .git/logs";
         let printed = run_script(&user, "home/repo", script);
+        // The user made the link `exclude`, so it is not reported.
         assert!(
             printed.contains("COMMIT_EDITMSG is a new link") && !printed.contains("exclude"),
             "{printed}"
@@ -446,6 +467,7 @@ fn moving_the_project_ends_its_run_and_the_guard_checks_the_new_location() {
         );
         user.run_on_host("mkdir -p ../moved/sub");
         assert!(!host_git_runs_planted_code(&user, "home/moved/sub"));
+        // The sandbox's remote reaches the moved repository, and not the clone at the old path.
         assert_eq!(
             user.run_on_host("git remote; git -C ../moved remote"),
             "origin\nfork\n"

@@ -24,6 +24,7 @@ fn host_settings_made_while_a_sandbox_is_busy_are_kept() {
         );
         user.run_on_host("rm -r .git/hooks; git remote add both /old");
         let mut shell = SandboxShell::start(&user, &[]);
+        // The loop keeps the sandbox busy, so the guard cannot tell from idleness who wrote a file.
         shell.run(
             "git remote set-url both /inside; git remote add new /new; \
                  while sleep 0.01; do :; done >/dev/null &",
@@ -43,6 +44,7 @@ fn host_settings_made_while_a_sandbox_is_busy_are_kept() {
              git -C lib config core.sshCommand
             git remote get-url both; git remote get-url new; sh .git/hooks/pre-commit; \
                 sh .git/modules/lib/hooks/pre-push";
+        // Where both sides changed a setting, the host's value wins.
         assert_eq!(user.run_on_host(kept), "true\nmine\nmine\n/outside\n/new\n");
         assert_eq!(user.run_on_host("find . -name '*from-sandbox*'"), "");
     }
@@ -137,6 +139,7 @@ fn settings_that_cannot_be_written_wait_for_the_next_run() {
     .unwrap();
     let mut shell = SandboxShell::start(&user, &["--config", "../../limits.toml"]);
     shell.run("git remote add a https://a.test/a");
+    // During a run the host's configuration is `.git/weir/config`, and this is git's lock on it.
     user.run_on_host("touch .git/weir/config.lock");
     assert!(
         shell
@@ -156,6 +159,7 @@ fn a_renamed_remote_keeps_its_login_and_a_removed_one_leaves_nothing() {
         "git remote add a https://me:hush@a.test/a; git remote add b https://a.test/b; \
          git config remote.b.push HEAD",
     );
+    // The sandbox sees the URL without its login, which weir must put back under the new name.
     assert!(
         !run_script(
             &user,
@@ -175,6 +179,7 @@ fn a_config_that_the_user_renames_during_a_run_is_not_lost() {
     let user = current_user();
     user.run_on_host("git remote add a https://a.test/a");
     let shell = SandboxShell::start(&user, &[]);
+    // During a run `.git/config` is only a link to the real file, which weir moves back at the end.
     user.run_on_host("mv .git/config ../config.bak");
     shell.end(0);
     assert_eq!(user.run_on_host("git remote"), "a\n");

@@ -77,6 +77,8 @@ fn settings_made_inside_persist_and_the_rest_follow_the_host() {
         "git config --global user.name New; git config --global user.email new@example.test",
     );
     let list = assert_success(&mut user.sandbox_command(&[], "git config --global --list | sort"));
+    // The `[user]` name that 0.1 copied in gives way to the host's new one. Whatever was set inside
+    // stays, and wins over the host.
     assert_eq!(
         list,
         "http.version=HTTP/1.1\nown.early=1\nown.late=2\nuser.email=own@example.test\n\
@@ -141,6 +143,7 @@ fn git_lfs_and_global_hooks_work() {
             .env("GIT_CONFIG_NOSYSTEM", "1")
             .output()
             .unwrap();
+        // Git stores only an LFS pointer, whose text starts with `version`.
         assert!(
             String::from_utf8_lossy(&output.stdout).ends_with("content\nversion")
                 && output.stderr.is_empty(),
@@ -221,6 +224,8 @@ fn signing_without_a_key_is_named_with_fixes_that_work() {
 #[test]
 fn a_project_cannot_choose_a_host_path_to_share() {
     let user = current_user();
+    // The repository's own configuration and a file in the project could both have come with it, so
+    // each of these two paths gets a warning instead of being shared.
     user.run_on_host(
         "git config core.excludesFile '~/.ssh/key'; \
          git config -f settings core.hooksPath '~/.ssh'
@@ -247,6 +252,7 @@ fn a_settings_file_that_is_endless_or_too_large_is_named_and_left_out() {
         "mkfifo ~/.config/git/config",
         "ln -s /dev/zero ~/.config/git/config",
     ] {
+        // A notice is shown once for a project, so its record is removed each time.
         user.run_on_host(&format!(
             "rm -rf ~/.config/git/config $TOP/state/notices; {make}"
         ));
@@ -279,6 +285,7 @@ fn includes_end_at_their_bound() {
     };
     assert_eq!(run(), "");
     user.run_on_host("echo '[include]path=1' >>~/.gitconfig");
+    // The 65th file is skipped, so `a.b` is still 61.
     assert!(run().contains("too many files are included"));
 }
 
@@ -307,6 +314,8 @@ fn no_configuration_in_the_project_shows_a_secret() {
 #[test]
 fn a_filter_that_redacts_works_inside_and_one_that_is_withheld_stops_git() {
     let user = current_user();
+    // The second filter's command contains what looks like a token, so weir withholds it. Git must
+    // then fail, rather than store `b` unfiltered.
     user.run_on_host(
         "git config --global filter.redact.clean 'sed s/password=.*/password=X/'
         git config --global filter.keyed.clean 'sed s/ghp_0123456789abcdefghijklmnop//'
@@ -326,8 +335,11 @@ fn a_sandbox_cannot_point_a_global_setting_at_another_file() {
         "echo hush >$TOP/key; touch ignore; \
          git config --global core.excludesFile $PWD/ignore; git init -q ../other",
     );
+    // A file that a global setting names is read-only.
     run_script(&user, "home/repo", "ln -sf $TOP/key ignore || true");
     user.run_on_host("test ! -L ignore; rm ignore");
+    // Once it is gone the sandbox can put a link there, but another project's run must not share
+    // the link's target.
     run_script(&user, "home/repo", "ln -s $TOP/key ignore");
     run_script(&user, "home/other", "test ! -e $TOP/key");
 }
@@ -335,6 +347,7 @@ fn a_sandbox_cannot_point_a_global_setting_at_another_file() {
 #[test]
 fn a_clean_work_tree_is_clean_inside_without_a_refresh() {
     for user in all_users() {
+        // `git diff-files` trusts the metadata in the index, which includes the file's owner.
         user.run_on_host("echo a >a; touch -d '1 hour ago' a; git add a; git commit -qm a");
         assert_eq!(
             assert_success(&mut user.sandbox_command(&[], "git diff-files --name-only -- a")),

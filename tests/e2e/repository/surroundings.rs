@@ -13,6 +13,8 @@ fn a_write_beside_the_project_fails_and_the_advice_works() {
             "mkdir -p ~/code/a $TOP/work; git clone -q . ~/code/a/repo; \
              git clone -q . $TOP/work/repo",
         );
+        // The project's parents are read-only, because work written there would never reach the
+        // host.
         for (project, flags) in [
             ("home/code/a/repo", &[][..]),
             ("home/code/a/repo", &["--ephemeral"]),
@@ -48,6 +50,7 @@ fn a_write_beside_the_project_fails_and_the_advice_works() {
 #[test]
 fn files_that_an_earlier_version_left_beside_the_project_stay_visible() {
     let user = current_user();
+    // Earlier versions let the sandbox write beside the project, into its private home.
     user.run_on_host(
         "git clone -q . ~/code/repo; cd ~/code/repo; $WEIR run -- true
         cd $TOP/state/homes/*/home/code; mkdir feature; echo work >feature/file",
@@ -64,6 +67,7 @@ fn files_that_an_earlier_version_left_beside_the_project_stay_visible() {
 #[test]
 fn a_repository_made_in_the_private_home_is_kept_and_named() {
     for user in all_users() {
+        // This project is directly in the home, so `..` is the private home, which is writable.
         for flags in [&["--ephemeral"][..], &[]] {
             let printed = stderr_of(
                 &mut user.sandbox_command(flags, "git clone -q . ../x; echo work >../x/new"),
@@ -132,6 +136,8 @@ fn a_secret_in_a_read_only_directory_stays_hidden_when_it_is_rotated() {
              echo canary-0123456789 | tee plain >first/linked
             ln -s first data; ln -s data/linked linked",
         );
+        // `plain` is rotated by a rename. `linked` is rotated as Kubernetes does it, by pointing
+        // the link `data` at a new directory.
         for (file, rotate) in [
             ("plain", "echo canary-9876543210 >new; mv new plain"),
             (
@@ -160,12 +166,14 @@ fn a_secret_in_a_read_only_directory_stays_hidden_when_it_is_rotated() {
 fn rotated_logs_in_the_project_are_inaccessible() {
     for user in all_users() {
         let mut shell = SandboxShell::start(&user, &["--audit-log", "audit.log"]);
+        // When the sandbox can write beside a log, the rotated files go in the hidden `LOG.d`.
         user.run_on_host("echo record >audit.log.d/rotated");
         shell.run(
             "test ! -e audit.log.d/rotated; \
              if touch audit.log.d/a || mv audit.log.d b || rm audit.log; then exit 1; fi",
         );
         shell.end(0);
+        // A cloned repository could bring such links, to make weir write over the user's files.
         user.run_on_host("ln -s ~/.ssh/key linked.log; ln -s ~/.ssh other.log.d");
         for log in ["linked.log", "other.log"] {
             stderr_of(

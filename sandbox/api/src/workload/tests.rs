@@ -76,6 +76,8 @@ fn a_workload_is_accepted_at_each_limit_and_rejected_over_it() {
 #[test]
 fn malformed_fields_are_rejected() {
     let rejection = |workload: Workload| workload.check(&Limits::default()).unwrap_err();
+    // A name has only ASCII letters, digits and `_`, and starts with neither a digit nor the
+    // reserved prefix `OPENSHELL_`.
     for name in ["", "1A", "A-B", "OPENSHELL_X", "é"] {
         assert_eq!(
             rejection(with_environment([(name.into(), String::new())])),
@@ -93,6 +95,7 @@ fn malformed_fields_are_rejected() {
         }),
         WorkloadError::ZeroGpus
     );
+    // A driver's configuration must be a JSON object.
     assert_eq!(
         rejection(Workload {
             driver_config: "[]".into(),
@@ -104,6 +107,7 @@ fn malformed_fields_are_rejected() {
 
 #[test]
 fn quantities_parse_as_kubernetes_writes_them() {
+    // The suffix `m` means thousandths of a CPU.
     for text in ["2", "2000m", "2.0"] {
         assert_eq!(parse_whole_cpus(text), Some(2), "{text}");
     }

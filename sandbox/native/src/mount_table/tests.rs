@@ -42,6 +42,7 @@ fn read_only_file_pins_its_parent_directories() {
 #[test]
 fn missing_path_is_never_created_in_a_writable_host_tree() {
     let (_scratch, dir, mut layout) = table_sharing(Access::Write);
+    // The mount would need a mount point, and creating `new` would write to the host's directory.
     assert!(!layout.try_insert(&dir.join("new"), MountSource::Tmpfs { writable: true }));
     assert!(!layout.has_entry(&dir.join("new")));
 }
@@ -49,6 +50,7 @@ fn missing_path_is_never_created_in_a_writable_host_tree() {
 #[test]
 fn listed_host_sockets_are_masked() {
     let (_scratch, dir, mut layout) = table_sharing(Access::Read);
+    // The path is the last field of a line in `/proc/net/unix`, and the space must not split it.
     let _listener = UnixListener::bind(dir.join("a b.sock")).unwrap();
     layout.mask_sockets(&fs::read("/proc/net/unix").unwrap());
     assert_eq!(

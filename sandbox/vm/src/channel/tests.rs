@@ -115,6 +115,7 @@ fn a_stalled_stream_fills_its_window_and_blocks_no_other_stream() {
     }
 
     assert_eq!(host.close_reason(), None);
+    // The stalled stream's window is full, so one more byte breaks the protocol.
     inject_frame(&mut host, FrameKind::Data, stalled, b"x");
     assert_eq!(exceeded_limit(&host), Some(WINDOW));
 }

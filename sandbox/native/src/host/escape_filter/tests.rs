@@ -95,11 +95,15 @@ fn requests_inside_multiplexer_passthrough_are_dropped() {
     // expected output.
     let cases: [(&[u8], &[u8]); 4] = [
         (b"\x1bPtmux;\x1b\x1b]52;c;?\x07\x1b\\", b"\x1bPtmux;\x1b\\"),
+        // This request is split over two DCS strings, whose contents screen joins.
         (b"\x1bP\x1b]52;c;\x1b\\\x1bP?\x07\x1b\\", b"\x1b\\"),
+        // screen would pass on the first of two ESCs, for the `]` to complete. So the filter ends
+        // the string with BEL instead.
         (
             b"\x1bPtmux;\x1b\x1b\x1b\\]52;c;?\x07",
             b"\x1bPtmux;\x07]52;c;?\x07",
         ),
+        // The DCS's introducer is dropped with the request, so what follows is plain text.
         (b"\x1bP\x1b]52;c;?\x07@kitty-cmd", b"@kitty-cmd"),
     ];
     for (input, output) in cases {
@@ -125,6 +129,7 @@ fn no_mixture_of_pieces_leaves_a_clipboard_query() {
             .flat_map(|_| pieces[random.usize(..pieces.len())])
             .copied()
             .collect();
+        // Terminals skip NUL inside a sequence, so a query that is split by one still counts.
         let output = filtered(&input).replace("\\x00", "");
         assert!(
             !output.contains("\\x1b]52;c;?") && !output.contains("\\x9d52;c;?"),
@@ -137,6 +142,7 @@ fn no_mixture_of_pieces_leaves_a_clipboard_query() {
 #[test]
 fn control_string_that_is_unclassified_at_the_limit_is_dropped() {
     let limit = usize::try_from(ESCAPE_BYTES.row().default).unwrap();
+    // An OSC cannot be classified until the `;` after its number, which leading zeros put off.
     let title = |length: usize| format!("\x1b]{};title\x07", "0".repeat(length - "\x1b];".len()));
     assert_eq!(
         filtered(title(limit).as_bytes()),

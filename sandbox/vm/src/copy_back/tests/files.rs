@@ -67,6 +67,8 @@ fn a_newer_edit_on_the_host_wins_and_the_other_is_saved() {
     harness.set_limit("vm.listed_conflicts", "4");
 
     let report = harness.copy_back();
+    // The host keeps its version wherever both sides changed a path. `dir` stays for the host's new
+    // file, and `made` is no conflict because both sides made it a directory.
     assert_eq!(
         harness.shell("host", "cat both new removed theirs dir/*; ls -A . made"),
         "OLD\nhost\nhost\nhost\nhost\n\
@@ -110,6 +112,7 @@ fn nothing_is_written_through_a_link() {
     entries.push(("swapped", Change::Directory { mode: 0o777 }));
 
     let report = harness.copy_back_forged(entries).unwrap();
+    // The conflicts are the three writes through a link, and the change to the mode of `swapped`.
     assert_eq!(report.count, 4);
     assert_eq!(harness.describe("outside"), before);
     assert_eq!(
@@ -122,6 +125,7 @@ fn nothing_is_written_through_a_link() {
 #[test]
 fn a_path_that_leaves_the_tree_ends_the_copy() {
     let harness = TestHarness::new("mkdir a");
+    // A path must be relative and in normal form, even if it would stay inside the tree.
     for path in [
         "../outside/key",
         "/tmp/x",
@@ -141,6 +145,7 @@ fn a_path_that_leaves_the_tree_ends_the_copy() {
 
 #[test]
 fn read_only_paths_and_the_root_are_not_changed() {
+    // The harness makes `frozen` read-only for the guest. The empty path below is the tree's root.
     let harness = TestHarness::new("mkdir frozen; echo old >frozen/hook");
     let before = harness.describe("host");
     let entries = vec![
@@ -164,6 +169,8 @@ fn read_only_paths_and_the_root_are_not_changed() {
 #[test]
 fn a_symlink_cannot_replace_the_parent_of_a_read_only_path() {
     let mut harness = TestHarness::new("");
+    // This marks `.husky/_` as read-only. A link at `.husky` would let the guest choose its
+    // content.
     harness.manifest.trees[0]
         .writable
         .insert(harness.root.join("host/.husky/_"), false);
@@ -176,6 +183,7 @@ fn a_symlink_cannot_replace_the_parent_of_a_read_only_path() {
 fn a_truncated_copy_leaves_the_old_file_intact() {
     let harness = TestHarness::new("echo old >file");
     let before = harness.describe("host");
+    // The entry claims 1000 bytes, and no data follows it.
     let error = harness
         .copy_back_forged(vec![("file", forged_file(1000))])
         .unwrap_err();
@@ -199,6 +207,7 @@ fn a_tree_is_limited_in_entries_and_bytes() {
         ("e", forged_empty_file()),
     ];
     assert!(harness.copy_back_forged(at_limit).is_ok());
+    // The host now has five entries: the root, `b`, `c`, `d` and `e`.
     assert!(scan_error(&harness).unwrap().contains("vm.tree_entries"));
     let over_limit = ["f", "g", "h", "i"]
         .map(|name| (name, forged_empty_file()))
@@ -236,6 +245,8 @@ fn nothing_changes_unless_every_change_fits_the_limits() {
         "guest",
         "git gc -q; mv data zdata; mkdir zz; cd zz; seq 200 | xargs touch",
     );
+    // The 200 files in `zz` come last, so a copy that applied changes as they arrived would already
+    // have changed `.git` and `data`.
     harness.set_limit("vm.tree_entries", "200");
     assert!(
         harness

@@ -65,6 +65,8 @@ fn a_repository_that_both_sides_rewrote_stays_the_hosts_and_gains_the_guests_com
         let print_refs = "git for-each-ref refs/heads; cat .git/HEAD";
         let refs_before = harness.shell("host", print_refs);
 
+        // Both sides repacked, so their git directories cannot be combined. The guest's is saved,
+        // and its commits are fetched to `refs/weir/RUN`, where the harness's run id is `run`.
         let report = harness.copy_back().to_string();
         assert!(
             report.contains("git for-each-ref refs/weir/run"),
@@ -78,6 +80,7 @@ fn a_repository_that_both_sides_rewrote_stays_the_hosts_and_gains_the_guests_com
             harness.shell("host", "git rev-parse refs/weir/run/heads/other"),
             guest_commit
         );
+        // The saved repository gets a minimal configuration, and the guest's own gets another name.
         assert!(!harness.saved(".git/config").contains("fsmonitor"));
         assert!(
             harness
@@ -95,6 +98,8 @@ fn deleting_a_branch_on_the_host_while_the_guest_packs_loses_no_other_branch() {
     harness.shell("guest", "echo guest >a; git commit -qam guest; git gc -q");
     harness.shell("host", "git branch -qD doomed");
 
+    // The guest repacked while the host changed a ref, so the whole git directory is one conflict.
+    // The host's stays as it is, and the guest's work tree is still copied back.
     assert_eq!(harness.copy_back().count, 1);
     let branches = harness.shell("host", "git fsck; git branch --format='%(refname:short)'");
     assert_eq!(branches, "main\nother\nunpushed\n");
@@ -156,6 +161,8 @@ fn no_hook_or_unsafe_setting_of_the_guests_reaches_the_host_at_any_step() {
         mkdir via; ln -s ../apart via/.git";
     harness.shell("guest", guest_work);
 
+    // This also looks for links and `.git` files, which could redirect git, and for `early/HEAD`,
+    // which would make `early` a git directory. `.weir-*` is where changes are staged.
     let find_planted = "grep -rl planted . --exclude-dir='.weir-*' || :
                         find . -type l -o -path ./early/HEAD -o -name .git -type f";
     let check_each_step = |phase| {
@@ -173,6 +180,7 @@ fn no_hook_or_unsafe_setting_of_the_guests_reaches_the_host_at_any_step() {
         report.contains("core.fsmonitor") && report.contains("post-checkout"),
         "{report}"
     );
+    // A remote is a harmless setting, so it arrives although `core.fsmonitor` does not.
     let remotes = harness.shell(
         "host",
         "git remote; git -C bare remote; git -C node_modules/deep remote",
@@ -198,6 +206,7 @@ fn a_submodule_that_the_guest_adds_works_on_the_host() {
     assert_eq!(harness.copy_back().to_string(), "");
     let print_state =
         "git status -s; git -C lib rev-parse --show-prefix; git -C lib log --format=%s";
+    // The status is clean, and the empty prefix shows that `lib` is a repository of its own.
     assert_eq!(harness.shell("host", print_state), "\nfirst\n");
 }
 
@@ -226,6 +235,8 @@ fn withheld_settings_survive_when_the_guest_moves_the_repository() {
     let mut harness = TestHarness::new(&format!(
         "{INIT_REPOSITORY}; git config http.extraHeader secret"
     ));
+    // This records that the guest was given an empty configuration in place of the one with the
+    // secret. The moved copy lacks the secret, so the host's file must not be removed.
     harness
         .manifest
         .substitutes
@@ -250,6 +261,7 @@ fn a_failed_step_sets_its_repository_aside_and_other_files_are_still_copied_back
         ("work", forged_empty_file()),
     ];
     let report = harness.copy_back_forged(entries).unwrap();
+    // The empty `HEAD` would break the repository, so `git fsck` shows that it was not applied.
     assert_eq!((report.count, report.failed), (1, 1), "{report}");
     assert_eq!(
         harness.shell("host", "git fsck; git status -s"),
@@ -276,6 +288,7 @@ fn a_failed_step_sets_its_repository_aside_and_other_files_are_still_copied_back
             .to_string()
             .contains("at most some")
     );
+    // The branch keeps the host's commit, and the work tree has the guest's edit.
     assert_eq!(
         harness.shell(
             "host",
