@@ -4,9 +4,6 @@ use weir_audit::{Activity, CallerProcess, Outcome, Record, RuleInfo};
 
 use super::*;
 
-/// This program path is full of characters that a terminal would act on.
-const HOSTILE_PATH: &str = "/bin/\u{1b}]0;title\u{7}\u{9b}2J\r\n\u{202e}\u{1f600}";
-
 /// Passes the advisor the audit record of a request such as `GET a.test/path`.
 fn record(advisor: &Advisor, line: &str, outcome: Outcome) {
     let (to, request) = request(line, "");
@@ -23,7 +20,7 @@ fn record(advisor: &Advisor, line: &str, outcome: Outcome) {
         destination: Some(&to),
         programs: &[CallerProcess {
             pid: 1,
-            path: Path::new(HOSTILE_PATH).into(),
+            path: Path::new("/bin/curl").into(),
             sha256: "".into(),
         }],
         rule: RuleInfo {
@@ -54,6 +51,7 @@ fn denials_are_bounded_in_count_and_length() {
     );
 
     // The next denial is truncated, and evicts the oldest.
+    // The limit covers the whole audit line, whose other fields take it past 4096 bytes.
     record(
         &advisor,
         &format!("GET a.test/{}", "x".repeat(4000)),

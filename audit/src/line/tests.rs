@@ -90,6 +90,10 @@ fn loss_and_reload_events_have_lines_too() {
         "1970-01-01T00:00:00.000Z OCSF CONFIG:REFUSED [MED] \
          a reload did not apply in full [version:2 reason:p.yaml:3: no]"
     );
+}
+
+#[test]
+fn a_line_that_has_no_class_or_is_cut_short_is_not_an_event() {
     assert!(
         AuditEvent::parse(b"{\"time\":1}").is_none()
             && AuditEvent::parse(b"{\"class_uid\":0,\"ti").is_none()

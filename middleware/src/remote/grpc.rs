@@ -82,6 +82,7 @@ impl GrpcCall {
             let mut frame = Vec::with_capacity(frame_size);
             while frame.len() < frame_size {
                 if current_part.is_empty() {
+                    // This cannot fail: `remaining` counts exactly the bytes left in the prefix and the parts.
                     current_part = later_parts.next().ok_or(GrpcError::Disconnected)?;
                 }
                 let (chunk, rest) =

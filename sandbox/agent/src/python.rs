@@ -17,7 +17,7 @@ use tokio::net::UnixStream;
 use tokio::process::Child;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::timeout;
-use weir_proto::control::{Ending, Python, Terms, Text};
+use weir_proto::control::{Ending, Python as PythonResult, Terms, Text};
 
 use crate::launcher::{Launcher, ProcessGroup};
 use crate::pipe::OutputCapture;
@@ -47,7 +47,7 @@ struct Interpreter {
 
 /// The outcome of giving one call to one interpreter.
 struct Attempt {
-    result: Python,
+    result: PythonResult,
     /// Whether the interpreter was dead before the code could start.
     was_already_dead: bool,
 }
@@ -76,12 +76,12 @@ impl PythonSession {
         code: &str,
         terms: &Terms,
         stop: impl Future,
-    ) -> Python {
+    ) -> PythonResult {
         let mut stop = pin!(stop);
         let mut state = tokio::select! {
             biased;
             state = self.0.lock() => state,
-            _ = &mut stop => return Python { ending: Ending::NotStarted.into(), ..Python::default() },
+            _ = &mut stop => return PythonResult { ending: Ending::NotStarted.into(), ..PythonResult::default() },
         };
 
         loop {
@@ -108,7 +108,7 @@ impl PythonSession {
             // If the interpreter had died since the last call, none of the code ran, so a new
             // interpreter can run it.
             if is_new || !was_already_dead {
-                return Python {
+                return PythonResult {
                     restarted,
                     ..result
                 };
@@ -122,16 +122,16 @@ impl PythonSession {
     }
 }
 
-fn start_failure(error: &io::Error) -> Python {
+fn start_failure(error: &io::Error) -> PythonResult {
     let message = format!("weir: cannot start python3 in the sandbox: {error}\n");
     let stderr = Text {
         bytes: message.len() as u64,
         head: message.into(),
     };
-    Python {
+    PythonResult {
         stderr: Some(stderr),
         ending: Ending::Died.into(),
-        ..Python::default()
+        ..PythonResult::default()
     }
 }
 
@@ -207,7 +207,7 @@ impl Interpreter {
         };
         let stdout = Some(self.stdout.take());
         let stderr = Some(self.stderr.take());
-        let result = Python {
+        let result = PythonResult {
             stdout,
             stderr,
             value,

@@ -27,6 +27,7 @@ pub struct ControlListener(UnixListener);
 
 impl ControlListener {
     /// Binds the socket in `directory`, replacing any socket that a dead supervisor left there.
+    /// The caller must have made `directory` private to its owner.
     pub fn bind(directory: &Path) -> io::Result<Self> {
         let directory = File::open(directory)?;
         let path = short_socket_path(&directory);

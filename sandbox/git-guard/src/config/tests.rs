@@ -73,6 +73,8 @@ fn a_change_leaves_the_rest_of_the_text_alone() {
     let settings = |text: &str| Config::parse(text.as_bytes()).unwrap().settings();
     let mut changes =
         settings("[core]\nb = \"x\\n[evil] #\"\n[remote \"o\\\"\"]\nurl = u\nurl = v\n");
+    // A setting with no values is removed, and so is a section that this leaves empty. The text is
+    // parsed only to get the key.
     changes.extend(
         settings("[branch \"old\"]\nremote")
             .into_keys()

@@ -59,7 +59,7 @@ fn the_number_of_concurrent_hashes_is_bounded() {
 }
 
 #[test]
-fn a_new_hash_at_a_known_path_is_a_change() {
+fn a_hash_that_differs_from_the_first_at_its_path_is_a_change() {
     let hashes = BinaryHashCache::new(&Limits::default());
     assert_eq!(
         &*hash_contents(&hashes, "/a", "abc").sha256,
