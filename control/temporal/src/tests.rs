@@ -229,6 +229,7 @@ async fn a_failed_call_is_retried_with_exponential_backoff() {
         }
     };
     worker.retry("call", fail_eight_times).await;
+    assert_eq!(attempts.borrow().len(), 9);
 
     // The delay doubles up to 30 s, and jitter shortens each by up to half. The timer may round up
     // by a millisecond.

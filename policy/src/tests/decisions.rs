@@ -466,7 +466,8 @@ fn the_most_specific_path_picks_the_enforcement() {
 
 #[test]
 fn a_websocket_endpoint_takes_only_upgrades_even_in_audit_mode() {
-    let sockets = parse(&policy_with_endpoint("protocol: websocket, access: full")).unwrap();
+    let endpoint = "protocol: websocket, access: full, enforcement: audit";
+    let sockets = parse(&policy_with_endpoint(endpoint)).unwrap();
     let upgrade = |policy: &Policy| {
         grant(policy, "/")
             .evaluate_request("GET", &url("/").target, UPGRADE)

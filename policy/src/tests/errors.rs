@@ -422,10 +422,10 @@ fn endpoints_that_overlap_must_agree() {
         ("/a/**", "/a/b/**"),
         ("/v1/**", "/v10*"),
     ] {
-        let enforced = format!("{exact}, {rest}, path: {second}, enforcement: enforce");
+        let audited = format!("{exact}, {rest}, path: {second}, enforcement: audit");
         parse(&policy_with_endpoints(&[
             &format!("{exact}, {rest}, path: {first}"),
-            &enforced,
+            &audited,
         ]))
         .unwrap();
     }
