@@ -1,13 +1,25 @@
 //! This module keeps tasks that copy large bodies from monopolizing the single reactor thread.
 
+use std::cell::Cell;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 /// A task copies or checks this many bytes before it lets other tasks run.
 pub(crate) const TURN_BYTES: usize = 64 * 1024;
 
+/// A thread that keeps the core for this long after [`offer_core`] is computing, not answering.
+const BUSY_NEIGHBOUR: Duration = Duration::from_millis(1);
+
+/// How long the reactor stops offering its core after it has lost it to a busy thread.
+const OFFER_BACKOFF: Duration = Duration::from_millis(50);
+
 thread_local! {
+    /// The time before which [`offer_core`] does nothing.
+    static NEXT_OFFER: Cell<Option<Instant>> = const { Cell::new(None) };
+
     /// Orders the tasks of this thread that wait for another turn. Tokio's mutex is first in, first
     /// out.
     static TURN_QUEUE: Arc<Mutex<()>> = Arc::default();
@@ -44,10 +56,27 @@ async fn next_turn() {
     // the queue.
     let turn = tokio::spawn(async move {
         let _first_in_queue = queue.lock().await;
+        offer_core();
         tokio::task::yield_now().await;
     });
     // The task fails only when the runtime shuts down.
     let _ = turn.await;
+}
+
+/// Lets another thread that is waiting for this core run.
+///
+/// A reactor with bulk work never sleeps, so a client that it has just woken on the same core would
+/// wait for the kernel's next tick. A thread that is computing would take a whole time slice at
+/// every offer, so offers stop for a while once that has happened.
+fn offer_core() {
+    let offered_at = Instant::now();
+    if NEXT_OFFER.get().is_some_and(|next| offered_at < next) {
+        return;
+    }
+    std::thread::yield_now();
+    if offered_at.elapsed() >= BUSY_NEIGHBOUR {
+        NEXT_OFFER.set(Some(Instant::now() + OFFER_BACKOFF));
+    }
 }
 
 #[cfg(test)]
