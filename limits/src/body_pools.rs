@@ -192,6 +192,10 @@ mod tests {
             held.push(pools.body(share, 10 * MIB).await.unwrap());
             assert_eq!(pools.body(share, 1).await.unwrap_err().limit(), share);
         }
+        // Two kinds have filled the pool, so a third is rejected although its own share is empty.
+        let third_kind = pools.body(crate::middleware::BODIES, 1).await;
+        assert_eq!(third_kind.unwrap_err().limit(), BODIES);
+
         held[0].shrink_to(MIB);
         assert_eq!(
             (
