@@ -150,7 +150,7 @@ if os.environ.get("WEIR_TEST_FULL"):
         enter = """mount --bind "$0" "$0" && mount --rbind /dev "$0/dev" && mount --rbind /proc "$0/proc" &&
             cd "$0" && pivot_root . old && exec "$@" """
         inside = ["unshare", "--mount", "--map-root-user", "sh", "-c", enter, root]
-        environment = ADMIN | {"HOME": "/home"}
+        environment = ADMIN | {"HOME": "/home", "LD_LIBRARY_PATH": "/usr/lib"}
         assert "The first request got through" in output(*inside, "/usr/bin/weir", "demo", env=environment)
         dynamic = subprocess.run([*inside, "/usr/bin/dynamic-weir"], env=environment, capture_output=True, check=False)
         assert b"GLIBC_" in dynamic.stderr, "this root can't run a binary that needs this machine's C library"
