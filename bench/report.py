@@ -24,7 +24,7 @@ TARGETS = [
     ("i", "wall_ms", "A sandboxed `true`, ms", "bwrap", 2),
     ("j", "cpu_us", "WebSocket message, CPU µs", "nginx", 1.2),
     ("k", "cpu_us", "As a, captured by `weir run`", "a", 1.1),
-    ("l", "cpu_us", "As a, with a credential and scrubbing", "a", None),
+    ("l", "cpu_us", "As a, with a credential and redaction", "a", None),
     ("m", "cpu_us", "As a, over HTTP/2", "a", None),
     ("n", "cpu_us", "As a, with one gRPC middleware", "a", None),
     ("o", "cpu_s_per_gb", "As d, 1 MiB at a time through a VM's channel", "d", None),
