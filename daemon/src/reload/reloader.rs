@@ -35,7 +35,8 @@ pub(crate) struct Reloader {
     /// deleted is seen to return.
     initial_files: FileSnapshot,
     /// The start-up state of the scripts and skills that `[delegate]` names, which are read-only in
-    /// the sandbox but never loaded here.
+    /// the sandbox but never loaded here. They are polled so that their read-only mounts are
+    /// renewed when one changes.
     pub(super) protected_files: FileSnapshot,
     /// This lock is held for the whole of a reload.
     pub(super) reload_lock: tokio::sync::Mutex<()>,
@@ -203,6 +204,9 @@ impl Reloader {
 
     /// Reads the files, and returns the best candidate that loads, with the errors that ruled out
     /// better ones.
+    ///
+    /// `unsettled` lists the files that are still being written. The policy or the operator file is
+    /// not read again while one of its files is in that list.
     pub(super) async fn load_best_candidate(
         &self,
         unsettled: Vec<Arc<Path>>,
@@ -282,7 +286,8 @@ impl Reloader {
     }
 
     /// Makes a candidate the active generation, reports its warnings and problems, and returns the
-    /// first problem.
+    /// first problem. A problem is something that was left out or that needs a restart, and the
+    /// rest is installed regardless.
     pub(super) fn install(&self, candidate: Candidate) -> Option<DaemonError> {
         let Candidate {
             loaded,

@@ -88,6 +88,7 @@ impl NameServer {
     }
 
     async fn read_message(&self, reader: &mut BufferedReader) -> Option<DnsMessage> {
+        // The timeout for a new connection's first bytes also bounds each whole query and response.
         let deadline = Deadline::total(&self.limits, OPENING);
         fill_to(reader, LENGTH_PREFIX_BYTES, &deadline).await?;
         let length = usize::from(u16::from_be_bytes(*reader.bytes().first_chunk()?));

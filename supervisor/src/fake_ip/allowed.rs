@@ -5,8 +5,8 @@
 //! name when a client connects.
 //!
 //! A wildcard lets the sandbox ask for any number of names. So names are grouped by the pattern
-//! that allows them, and one pattern can neither evict the names of the others nor use up the
-//! range.
+//! that allows them, and a full table evicts from the largest group. A pattern that floods the
+//! table thus ends up evicting its own names, and no wildcard can use up the range.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -29,6 +29,7 @@ pub(super) struct AllowedNames {
     pub(super) used: RangeSet,
     addresses: HashMap<Host, Ipv4Addr>,
     entries: HashMap<Ipv4Addr, AllowedEntry>,
+    /// The key is `None` for the names that the policy lists exactly, which form one group.
     groups: HashMap<WildcardPattern, PatternGroup>,
 }
 

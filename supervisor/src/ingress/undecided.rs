@@ -37,8 +37,9 @@ pub(super) async fn applies(session: &ClientSession, authority: &Authority) -> b
     }
 }
 
-/// Returns the stream and its routing mode if it carries HTTP or starts TLS. Anything else is
-/// decided as a whole.
+/// Returns the stream and its routing mode if it is to be served as HTTP or TLS, which on ports 80
+/// and 443 it always is. Elsewhere, `--learn` or `--ask` decides another protocol once for the
+/// whole connection. `None` means that the connection was relayed to its end, rejected or closed.
 ///
 /// With `tls`, the stream is the plaintext inside the client's TLS.
 pub(super) async fn sniff_or_relay(
